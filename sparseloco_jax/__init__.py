@@ -1,0 +1,1 @@
+"""SparseLoCo for JAX: train language models over slow links."""

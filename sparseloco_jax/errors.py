@@ -1,0 +1,19 @@
+"""The error that the command line reports as a user's mistake."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """Bad input. The command line prints the message alone and exits with status 2."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or names the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs the package {error.name!r}. In a clone of sparseloco-jax, install it "
+            f'with: pip install ".[{extra}]"'
+        ) from error
