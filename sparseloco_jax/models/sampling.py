@@ -1,0 +1,95 @@
+"""Text generation with a key-value cache."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.llama import Cache, Llama
+
+
+def generate(
+    config: ModelConfig,
+    params: Params,
+    prompt_tokens: Sequence[int] | np.ndarray | jax.Array,
+    *,
+    max_new_tokens: int,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    stop_token: int | None = None,
+) -> np.ndarray:
+    """The tokens that follow one prompt, as int32, without the prompt.
+
+    Temperature 0 takes the likeliest token. `top_p` samples from the fewest likeliest tokens that
+    hold this much probability. `stop_token` ends the text early and is left out.
+    """
+    prompt = np.asarray(prompt_tokens, np.int32)
+    if prompt.ndim != 1 or not prompt.size:
+        raise UserError("The prompt must be one sequence of at least one token.")
+    if prompt.min() < 0 or prompt.max() >= config.vocab_size:
+        raise UserError(f"The prompt has tokens outside the model's {config.vocab_size}.")
+    if max_new_tokens < 1:
+        raise UserError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    if not 0 <= temperature < math.inf:
+        raise UserError(f"temperature must be 0 or more, not {temperature}.")
+    if not 0 < top_p <= 1:
+        raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
+    if not 0 <= seed < 2**32:
+        raise UserError(f"seed must be from 0 to 2^32 - 1, not {seed}.")
+    stop = -1 if stop_token is None else stop_token
+    tokens, count = _generate(
+        config, max_new_tokens, temperature, top_p, params, prompt, np.uint32(seed), stop
+    )
+    new = np.asarray(tokens)[: int(count)]
+    return new[new != stop]
+
+
+def sample(key: jax.Array, logits_V: jax.Array, temperature: float, top_p: float) -> jax.Array:
+    """One token."""
+    if temperature == 0:
+        return jnp.argmax(logits_V)
+    logits_V = (logits_V - logits_V.max()) / max(temperature, 1e-20)
+    if top_p < 1:
+        ranked = jnp.sort(logits_V, descending=True)
+        chances = jax.nn.softmax(ranked)
+        last = jnp.sum(jnp.cumsum(chances)[:-1] < top_p)
+        logits_V = jnp.where(logits_V >= ranked[last], logits_V, -jnp.inf)
+    return jax.random.categorical(key, logits_V)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _generate(
+    config: ModelConfig,
+    limit: int,
+    temperature: float,
+    top_p: float,
+    params: Params,
+    prompt: jax.Array,
+    seed: jax.Array,
+    stop: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    model, key, known = Llama(config, params), jax.random.key(seed), len(prompt) - 1
+    cache: Cache | None = Cache.empty(config, 1, known + limit)
+    if known:
+        _, cache = model.features(prompt[None, :-1], cache)
+
+    # tokens[0] is the prompt's last token, and tokens[i] the i-th new one.
+    def unfinished(state: tuple) -> jax.Array:
+        count, tokens, _ = state
+        return (count < limit) & ((count == 0) | (tokens[count] != stop))
+
+    def step(state: tuple) -> tuple:
+        count, tokens, cache = state
+        x, cache = model.features(tokens[count][None, None], cache, known + count)
+        token = sample(jax.random.fold_in(key, count), model.logits(x)[0, 0], temperature, top_p)
+        return count + 1, tokens.at[count + 1].set(token), cache
+
+    first = (jnp.int32(0), jnp.full(limit + 1, prompt[-1]), cache)
+    count, tokens, _ = jax.lax.while_loop(unfinished, step, first)
+    return tokens[1:], count
