@@ -39,8 +39,8 @@ def init_params(config: ModelConfig, key: jax.Array) -> Params:
         return jax.random.normal(key, shape, jnp.float32) * (fan_in * additions) ** -0.5
 
     keys = jax.random.split(key, len(leaves))
-    return tree.unflatten(
-        init(path[-1].key, leaf.shape, keys[i]) for i, (path, leaf) in enumerate(leaves)
+    return jax.tree.unflatten(
+        tree, [init(path[-1].key, leaf.shape, keys[i]) for i, (path, leaf) in enumerate(leaves)]
     )
 
 
