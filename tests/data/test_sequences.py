@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from sparseloco_jax.data import (
+    Corpus,
+    DataConfig,
+    load_tokenizer,
+    open_corpus,
+    replica_sequences,
+    validation_sequences,
+)
+from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.errors import UserError
+
+CONFIG = DataConfig(sequence_length=4, batch_size=2)
+
+
+def counting(train, validation=9):
+    """A corpus in which each token is its own position."""
+    parts = np.array_split(np.arange(train), 3)
+    return Corpus(Tokens(parts), Tokens([np.arange(validation)]), load_tokenizer("bytes"), "")
+
+
+def starts(corpus, span, config=CONFIG, seed=0, replica=0, replicas=1):
+    stream = replica_sequences(corpus, config, seed=seed, replica=replica, replicas=replicas)
+    return [int(stream[i][0]) for i in span]
+
+
+def test_an_item_is_consecutive_tokens_at_any_position():
+    item = replica_sequences(counting(401), CONFIG, seed=0, replica=1, replicas=3)[10**15]
+    assert item.dtype == np.int32
+    assert item.tolist() == list(range(item[0], item[0] + 5))
+
+
+def test_replicas_divide_the_corpus_for_ever_and_reshuffle_their_shares():
+    corpus, seen = counting(401), []
+    for replica, share in enumerate([34, 33, 33]):
+        epochs = np.reshape(starts(corpus, range(3 * share), replica=replica, replicas=3), (3, -1))
+        assert len({tuple(epoch) for epoch in epochs}) == 3
+        assert len({frozenset(epoch) for epoch in epochs}) == 1
+        seen += list(epochs[0])
+    assert sorted(seen) == list(range(0, 400, 4))
+    assert starts(corpus, range(20), seed=1) != starts(corpus, range(20))
+
+
+def test_another_replica_count_continues_on_unseen_data():
+    corpus = counting(401)
+    before = [s for r in range(4) for s in starts(corpus, range(10), replica=r, replicas=4)]
+    after = [s for r in range(2) for s in starts(corpus, range(20, 50), replica=r, replicas=2)]
+    assert sorted(before + after) == list(range(0, 400, 4))
+
+
+def test_a_corpus_too_large_for_a_table_is_still_read_once_per_epoch():
+    windows = 2**18 + 1
+    order = starts(counting(windows + 1), range(windows), DataConfig(sequence_length=1))
+    assert order != sorted(order) == list(range(windows))
+
+
+def test_validation_is_held_out_from_all_over_the_corpus():
+    train, validation = Tokens(np.array_split(np.arange(500_000), 7)).split(0.1)
+    assert len(validation) == pytest.approx(50_000, abs=32)
+    np.testing.assert_array_equal(np.sort(np.r_[train[:], validation[:]]), np.arange(500_000))
+    rows = validation_sequences(Corpus(train, validation, None, ""), CONFIG, 50)
+    assert rows.shape == (50, 5)
+    assert set(rows[:, 0] // 100_000) == set(range(5))
+    assert validation_sequences(counting(401), CONFIG, 50).shape == (2, 5)
+
+
+def test_the_default_corpus_is_the_standard_library():
+    corpus = open_corpus(DataConfig())
+    assert 5e6 < len(corpus.train) < 3e7
+    assert "def " in corpus.tokenizer.decode(corpus.validation[:50_000])
+
+
+def test_a_missing_empty_or_short_corpus_is_refused(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "short.txt").write_text("too little")
+    for name, message in [
+        ("missing", "does not exist"),
+        ("folder", "no text"),
+        ("empty.txt", "is empty"),
+        ("short.txt", "too short"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            open_corpus(DataConfig(path=(str(tmp_path / name),)))
+    with pytest.raises(UserError, match="one batch"):
+        replica_sequences(counting(29), CONFIG, seed=0, replica=0, replicas=4)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("batch_size", 0), ("validation_fraction", 1.0), ("path", "one.txt")]
+)
+def test_a_bad_setting_is_named(field, value):
+    with pytest.raises(UserError, match=f"data.{field}"):
+        DataConfig(**{field: value})
