@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: tiling, selection, quantizers, bit packing and kernels."""

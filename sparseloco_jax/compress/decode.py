@@ -1,0 +1,75 @@
+"""A payload to its dense leaf."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sparseloco_jax.compress import quantizers, selection, tiling
+from sparseloco_jax.compress.bands import scan_bands
+from sparseloco_jax.compress.basis import dct
+from sparseloco_jax.compress.payload import Chunks, Format, Payload
+from sparseloco_jax.compress.tiling import Region
+from sparseloco_jax.compress.varying import varying_like
+
+
+def entries(
+    kept: Chunks,
+    format: Format,
+    region: Region,
+    table: jax.Array | None,
+    seed: jax.Array | None,
+    first_chunk: jax.Array | int = 0,
+) -> tuple[jax.Array | None, jax.Array]:
+    """The indices (None when dense) and float32 values that chunks stand for."""
+    indices = kept.indices if seed is None else selection.seeded(seed, region, first_chunk)
+    if kept.levels is not None:
+        values = quantizers.lloyd_values(kept.values, kept.levels, format.bits)
+    elif table is not None:
+        values = table[kept.values]
+    else:
+        values = kept.values.astype(jnp.float32)
+    return indices, values
+
+
+def scatter_add(x_NxS: jax.Array, indices: jax.Array | None, values: jax.Array) -> jax.Array:
+    """Adds each chunk's values at its indices. Unused slots add nothing."""
+    if indices is None:
+        return x_NxS + values
+    add = jax.vmap(lambda x, i, v: x.at[i].add(v, mode="drop", indices_are_sorted=True))
+    return add(x_NxS, indices, values)
+
+
+def assemble(
+    format: Format, chunks_of: Callable[[int, Region, jax.Array], jax.Array], *like: object
+) -> jax.Array:
+    """A dense leaf from `chunks_of(region_number, band, first_chunk)`, in the format's basis."""
+    matrix = varying_like(jnp.zeros(tiling.matrix_shape(format.shape), jnp.float32), *like)
+    for number, region in enumerate(format.regions):
+
+        def step(
+            matrix: jax.Array, band: Region, row: jax.Array, first: jax.Array, number: int = number
+        ) -> tuple[jax.Array, None]:
+            chunks = chunks_of(number, band, first)
+            if format.basis == "dct":
+                chunks = dct(chunks, band, inverse=True)
+            return tiling.write(matrix, chunks, band, row), None
+
+        matrix, _ = scan_bands(step, matrix, region)
+    return matrix.reshape(format.shape)
+
+
+@jax.jit
+def decode(payload: Payload) -> jax.Array:
+    """The float32 leaf that a payload stands for."""
+    payload.check()
+
+    def chunks_of(number: int, band: Region, first: jax.Array) -> jax.Array:
+        kept = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, first, band.chunks), payload.regions[number]
+        )
+        indices, values = entries(kept, payload.format, band, payload.table, payload.seed, first)
+        return scatter_add(jnp.zeros((band.chunks, band.size), jnp.float32), indices, values)
+
+    return assemble(payload.format, chunks_of, payload)

@@ -1,0 +1,125 @@
+"""A dense leaf to its payload."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sparseloco_jax.compress import quantizers, selection, tiling
+from sparseloco_jax.compress.bands import scan_bands
+from sparseloco_jax.compress.basis import dct
+from sparseloco_jax.compress.decode import decode, entries, scatter_add
+from sparseloco_jax.compress.payload import Chunks, Format, Payload
+from sparseloco_jax.compress.tiling import Region
+from sparseloco_jax.compress.varying import varying_like
+
+
+def _unquantized(format: Format) -> Format:
+    return dataclasses.replace(format, code="float32", bits=32)
+
+
+def _code(kept: Chunks, format: Format) -> Chunks:
+    """Applies a code that needs nothing from other chunks."""
+    if format.code == "lloyd":
+        return Chunks(kept.indices, *quantizers.lloyd(kept.values, format.bits))
+    largest = float(jnp.finfo(format.value_dtype).max)
+    values = jnp.clip(kept.values, -largest, largest).astype(format.value_dtype)
+    return kept._replace(values=values)
+
+
+def _select(
+    x_NxS: jax.Array,
+    format: Format,
+    band: Region,
+    send: jax.Array,
+    seed: jax.Array | None,
+    first_chunk: jax.Array,
+) -> Chunks:
+    if format.basis == "dct":
+        x_NxS = dct(x_NxS, band)
+    if format.indices == "dense":
+        indices, values = None, x_NxS
+    else:
+        if seed is None:
+            indices = selection.top_k(x_NxS, band.keep, send)
+        else:
+            indices = selection.seeded(seed, band, first_chunk)
+        values = jnp.take_along_axis(x_NxS, indices, axis=1, mode="fill", fill_value=0)
+    values = jnp.where(send & (selection.magnitudes(values) > 0), values, 0)
+    return Chunks(indices if format.indices == "explicit" else None, values, None)
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def quantize(payload: Payload, format: Format) -> Payload:
+    """Codes the values of an unquantized payload."""
+    if format.code != "published":
+        regions = tuple(_code(kept, format) for kept in payload.regions)
+        return Payload(format, regions, None, payload.seed)
+    codes, table = quantizers.published([kept.values for kept in payload.regions], format.bits)
+    regions = tuple(kept._replace(values=c) for kept, c in zip(payload.regions, codes, strict=True))
+    return Payload(format, regions, table, payload.seed)
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def encode(
+    leaf: jax.Array, format: Format, send: jax.Array | bool = True, seed: jax.Array | None = None
+) -> Payload:
+    """The leaf's payload, which is empty where `send` is false."""
+    matrix = leaf.astype(jnp.float32).reshape(tiling.matrix_shape(format.shape))
+
+    def step(_: None, band: Region, row: jax.Array, first: jax.Array) -> tuple[None, Chunks]:
+        x_NxS = tiling.read(matrix, band, row)
+        return None, _select(x_NxS, format, band, jnp.asarray(send), seed, first)
+
+    regions = tuple(scan_bands(step, None, region)[1] for region in format.regions)
+    return quantize(Payload(_unquantized(format), regions, None, seed), format)
+
+
+def accumulate(delta: jax.Array, error: jax.Array, decay: jax.Array, send: jax.Array) -> jax.Array:
+    """β·e + Δ; the old buffer for a replica that sends nothing, and wherever that overflows."""
+    total = decay * error + delta.astype(jnp.float32)
+    return jnp.where(send & jnp.isfinite(total), total, error)
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def encode_with_feedback(
+    delta: jax.Array,
+    error: jax.Array,
+    decay: jax.Array,
+    format: Format,
+    send: jax.Array,
+    seed: jax.Array | None = None,
+) -> tuple[Payload, jax.Array]:
+    """Accumulates, selects, quantizes and subtracts in one pass: the payload, and the new error."""
+    if format.code == "published":  # Its bins depend on the whole leaf.
+        total = lax.optimization_barrier(accumulate(delta, error, decay, send))
+        payload = encode(total, format, send, seed)
+        return payload, total - decode(payload)
+
+    shape = tiling.matrix_shape(format.shape)
+    delta, error = delta.reshape(shape), varying_like(error.reshape(shape), delta, send)
+
+    def step(
+        error: jax.Array, band: Region, row: jax.Array, first: jax.Array
+    ) -> tuple[jax.Array, Chunks]:
+        total = accumulate(
+            tiling.read(delta, band, row), tiling.read(error, band, row), decay, send
+        )
+        # Computed once: two copies of a multiply-add need not round alike.
+        total = lax.optimization_barrier(total)
+        kept = _code(_select(total, format, band, send, seed, first), format)
+        indices, values = entries(kept, format, band, None, seed, first)
+        if format.basis == "dct":
+            sent = scatter_add(jnp.zeros_like(total), indices, values)
+            total -= dct(sent, band, inverse=True)
+        else:
+            total = scatter_add(total, indices, -values)
+        return tiling.write(error, total, band, row), kept
+
+    regions = []
+    for region in format.regions:
+        error, kept = scan_bands(step, error, region)
+        regions.append(kept)
+    return Payload(format, tuple(regions), None, seed), error.reshape(format.shape)
