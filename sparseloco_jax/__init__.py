@@ -1,1 +1,38 @@
-"""SparseLoCo for JAX: train language models over slow links."""
+"""SparseLoCo for JAX: train language models over slow links.
+
+The names listed here are public, with `sparseloco_jax.wire` and `sparseloco_jax.swarm`. All else
+is private.
+"""
+
+import importlib
+from types import ModuleType
+
+from sparseloco_jax.transforms.compressors import chunked_top_k, quantize, random_k
+from sparseloco_jax.transforms.error_feedback import error_feedback
+from sparseloco_jax.transforms.gather import all_gather_average
+from sparseloco_jax.transforms.local_steps import local_steps, synced_params
+from sparseloco_jax.transforms.payloads import decode, payload_bytes
+from sparseloco_jax.transforms.per_shard import per_shard
+from sparseloco_jax.transforms.presets import diloco, sparseloco
+
+__all__ = [
+    "all_gather_average",
+    "chunked_top_k",
+    "decode",
+    "diloco",
+    "error_feedback",
+    "local_steps",
+    "payload_bytes",
+    "per_shard",
+    "quantize",
+    "random_k",
+    "sparseloco",
+    "synced_params",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These two need optional packages, so they load on first use.
+    if name in ("wire", "swarm"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The optax transformations, and the presets built from them."""

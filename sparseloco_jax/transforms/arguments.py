@@ -1,0 +1,51 @@
+"""Checks on users' arguments, and the extra arguments that the parts pass to each other."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparseloco_jax.compress.payload import is_compressed
+
+SENDS = "replica_sends"
+"""A boolean scalar. Where false, the replica sends nothing and keeps its error buffer."""
+DEFER = "defer_payloads"
+"""Set by `error_feedback`, which would rather run its whole compressor as one kernel."""
+LOCAL = "after_local_steps"
+"""Set by `local_steps`, whose replicas must each have parameters of their own."""
+
+
+def sends(extra_args: Mapping[str, Any]) -> jax.Array:
+    return jnp.asarray(extra_args.get(SENDS, True))
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, not {value!r}.")
+    if int(value) < low or (high is not None and int(value) > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {allowed}, not {value}.")
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_transformation(name: str, value: Any, example: str) -> None:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"{name} must be an optax transformation such as {example}, not {value!r}.")
+
+
+def check_dense(tree: Any, caller: str, fix: str) -> None:
+    """Raises unless every leaf is a floating-point array."""
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_compressed):
+        if is_compressed(leaf):
+            raise TypeError(f"{caller} takes dense arrays, but got payloads. {fix}")
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            raise TypeError(
+                f"{caller} takes floating-point leaves, but {jax.tree_util.keystr(path)} is "
+                f"{jnp.result_type(leaf)}. Leave it out with optax.masked or optax.partition."
+            )

@@ -1,0 +1,78 @@
+"""Error feedback: what a compressor drops is kept, and offered again."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparseloco_jax.compress import encode
+from sparseloco_jax.compress.payload import Deferred
+from sparseloco_jax.compress.varying import varying_like
+from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.payloads import decode
+
+
+class ErrorFeedbackState(NamedTuple):
+    error: Any
+    """What has not been sent yet: a float32 tree like the parameters, private to the replica."""
+    compressor: optax.OptState
+
+
+def error_feedback(
+    compressor: optax.GradientTransformation, decay: float = 0.95
+) -> optax.GradientTransformationExtraArgs:
+    """Compresses the sum of the updates and what earlier calls left unsent.
+
+        error   ← decay·error + updates
+        payload = compressor(error)
+        error   ← error − decode(payload)
+
+    Updates that are not all finite are dropped: nothing is sent, and the buffer stays as it is.
+
+    >>> tx = sl.error_feedback(sl.chunked_top_k(k=1, chunk_size=4))
+    >>> delta = jnp.array([[1.0, -4.0], [3.0, 2.0]])
+    >>> payloads, state = tx.update(delta, tx.init(delta))
+    >>> state.error.tolist()
+    [[1.0, 0.0], [3.0, 2.0]]
+    """
+    arguments.check_transformation("compressor", compressor, "sl.chunked_top_k()")
+    if not isinstance(decay, numbers.Real | jax.Array):
+        raise TypeError(f"decay must be a number from 0 to 1, not {decay!r}.")
+    if isinstance(decay, numbers.Real) and not 0 <= float(decay) <= 1:
+        raise ValueError(f"decay must be from 0 to 1, not {decay}.")
+    compress = optax.with_extra_args_support(compressor)
+
+    def init(params: Any) -> ErrorFeedbackState:
+        error = jax.tree.map(lambda p: varying_like(jnp.zeros_like(p, jnp.float32), p), params)
+        return ErrorFeedbackState(error, compress.init(params))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        fix = "Put the compressor inside it: sl.error_feedback(optax.chain(sl.chunked_top_k(), …))."
+        arguments.check_dense(updates, "sl.error_feedback", fix)
+        send = arguments.sends({arguments.SENDS: all_finite(updates), **extra_args})
+        beta = jnp.asarray(decay, jnp.float32)
+        deltas, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
+        errors = structure.flatten_up_to(state.error)
+        totals = [encode.accumulate(d, e, beta, send) for d, e in zip(deltas, errors, strict=True)]
+        outputs, compressor_state = compress.update(
+            structure.unflatten(totals),
+            state.compressor,
+            params,
+            **{**extra_args, arguments.SENDS: send, arguments.DEFER: True},
+        )
+
+        def finish(out: Any, total: jax.Array, delta: jax.Array, error: jax.Array) -> Any:
+            if isinstance(out, Deferred) and out.source is total:
+                return encode.encode_with_feedback(delta, error, beta, out.format, send, out.seed)
+            if isinstance(out, Deferred):
+                out = encode.encode(out.source, out.format, send, out.seed)
+            return out, jnp.where(send, total - decode(out).astype(jnp.float32), total)
+
+        results = list(map(finish, structure.flatten_up_to(outputs), totals, deltas, errors))
+        payloads, error = (structure.unflatten([pair[i] for pair in results]) for i in (0, 1))
+        return payloads, ErrorFeedbackState(error, compressor_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

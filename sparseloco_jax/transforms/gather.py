@@ -1,0 +1,100 @@
+"""The one collective between replicas."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from sparseloco_jax.compress import aggregate
+from sparseloco_jax.compress.aggregate import Over
+from sparseloco_jax.compress.payload import Payload, is_compressed
+from sparseloco_jax.compress.varying import varying_axes
+from sparseloco_jax.transforms import arguments
+
+AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def _check_bound(axes: tuple[Hashable, ...]) -> None:
+    for axis in axes:
+        try:
+            lax.axis_size(axis)
+        except NameError as error:
+            raise NameError(
+                f"No axis is named {axis!r} here. Call update inside jax.shard_map or "
+                f"jax.vmap(..., axis_name={axis!r}), or pass axis_name=None for one replica."
+            ) from error
+
+
+def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
+    for axis in axes:
+        if axis in varying_axes(lax.axis_index(axis)) - varying_axes(params):
+            raise ValueError(
+                f"The parameters are replicated over {axis!r}, so shard_map sums their gradients "
+                "over the replicas at every step. Give them a leading replica axis, or mark them "
+                f"before init with jax.lax.pcast(params, {axis!r}, to='varying')."
+            )
+
+
+def _gather(payloads: list[Payload], axes: tuple[Hashable, ...]) -> list[jax.Array]:
+    """Every replica's words for each payload, exchanged as one flat buffer."""
+    words = [aggregate.to_words(payload) for payload in payloads]
+    buffer_RxW = jnp.concatenate([jnp.zeros(0, jnp.uint32), *words])[None]
+    if buffer_RxW.size:
+        for axis in reversed(axes):
+            to = "invarying" if axis in varying_axes(buffer_RxW) else "varying"
+            buffer_RxW = lax.all_gather(buffer_RxW, axis, tiled=True, to=to)
+    return list(lax.split(buffer_RxW, [len(w) for w in words], axis=1)) if words else []
+
+
+def all_gather_average(
+    axis_name: AxisName, over: Over = "senders"
+) -> optax.GradientTransformationExtraArgs:
+    """Exchanges bit-packed payloads, and gives every replica the same dense average.
+
+    Dense leaves are averaged with an all-reduce. A replica that sends nothing because it met a
+    non-finite value does not count in any divisor.
+
+    >>> tx = optax.chain(sl.chunked_top_k(k=1, chunk_size=2), sl.all_gather_average("replica"))
+    >>> average = lambda x: tx.update(x, tx.init(x))[0]
+    >>> jax.vmap(average, axis_name="replica")(jnp.array([[4.0, 1.0], [1.0, 2.0]])).tolist()
+    [[4.0, 2.0], [4.0, 2.0]]
+
+    Args:
+      axis_name: the replicas' axis in `shard_map` or `vmap`, a tuple of such axes, outermost
+        first, or None for one replica.
+      over: divide each entry by the replicas that sent it ("senders"), or by all ("replicas").
+    """
+    arguments.check_choice("over", over, ("senders", "replicas"))
+    if isinstance(axis_name, list):
+        raise TypeError(f"axis_name must be a name, a tuple of names or None, not {axis_name!r}.")
+    axes = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if extra_args.get(arguments.DEFER):
+            raise TypeError("sl.all_gather_average goes after sl.error_feedback, not inside it.")
+        _check_bound(axes)
+        if extra_args.get(arguments.LOCAL) and jax.tree.leaves(params):
+            _check_private(params, axes)
+        leaves, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
+        send = arguments.sends(extra_args)
+
+        def total(x: jax.Array) -> jax.Array:
+            return functools.reduce(lax.psum, reversed(axes), x)
+
+        # A scalar collective, which the compiler drops when only senders are counted.
+        replicas = jnp.maximum(total(send.astype(jnp.float32)), 1)
+        gathered = iter(_gather([leaf for leaf in leaves if is_compressed(leaf)], axes))
+
+        def average(leaf: Any) -> jax.Array:
+            if is_compressed(leaf):
+                return aggregate.average(next(gathered), leaf.format, over, replicas, leaf.seed)
+            dense = total(jnp.where(send, leaf, 0))
+            return dense / replicas.astype(dense.dtype)
+
+        return jax.tree.unflatten(structure, map(average, leaves)), state
+
+    return optax.GradientTransformationExtraArgs(optax.identity().init, update)

@@ -1,0 +1,136 @@
+"""Runs a chain on each device's own shard of a sharded model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from sparseloco_jax.compress import tiling
+from sparseloco_jax.compress.payload import MISPLACED, is_compressed
+from sparseloco_jax.compress.varying import varying_like
+from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.finite import all_finite
+
+
+def _specs_of_leaves(param_specs: Any, params: Any) -> Any:
+    """A spec for each leaf. Matching by path lets the specs be a prefix, and leaves be masked."""
+
+    def is_spec(node: Any) -> bool:
+        return node is None or isinstance(node, P | NamedSharding)
+
+    by_path = dict(jax.tree.leaves_with_path(param_specs, is_leaf=is_spec))
+    for path, spec in list(by_path.items()):
+        # Flax NNX wraps specs in Variables, but hands bare arrays to `update`.
+        if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+            by_path.setdefault(path[:-1], spec)
+
+    def find(path: Any, leaf: Any) -> P:
+        prefixes = [path[:n] for n in range(len(path) + 1) if path[:n] in by_path]
+        if not prefixes or not is_spec(spec := by_path[prefixes[-1]]):
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"param_specs holds no PartitionSpec for the parameter {name}.")
+        return spec.spec if isinstance(spec, NamedSharding) else spec or P()
+
+    return jax.tree.map_with_path(find, params)
+
+
+def aligned_spec(spec: P, shape: tuple[int, ...], mesh: AbstractMesh, chunk_size: int) -> P:
+    """The spec, with each cut that would split a tile moved to another axis, or dropped."""
+    if len(spec) > len(shape):
+        raise ValueError(f"param_specs gives {spec} for a parameter of shape {shape}.")
+    cuts = [*spec, *[None] * (len(shape) - len(spec))]
+    for axis, names in enumerate(list(cuts)):
+        if names is None:
+            continue
+        group = names if isinstance(names, tuple) else (names,)
+        if any(name not in mesh.axis_names or name in mesh.manual_axes for name in group):
+            raise ValueError(
+                f"param_specs gives {spec}, but must name only the axes that shard one replica. "
+                f"The mesh has {mesh.axis_names}, of which {mesh.manual_axes} are manual."
+            )
+        shards = math.prod(mesh.shape[name] for name in group)
+        cuts[axis] = None
+        for other in (axis, *range(len(shape))):
+            if cuts[other] is None and tiling.cuts_on_tiles(shape, other, shards, chunk_size):
+                cuts[other] = names
+                break
+    return P(*cuts)
+
+
+def state_specs(state: Any, params: Any, specs: Any) -> Any:
+    """Gives each copy of a parameter in an optimizer's state that parameter's spec."""
+    pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(specs), strict=True)
+    known = {(path, jnp.shape(leaf)): spec for (path, leaf), spec in pairs}
+
+    def find(path: Any, leaf: Any) -> P:
+        endings = ((path[n:], jnp.shape(leaf)) for n in range(len(path) + 1))
+        return next((known[key] for key in endings if key in known), P())
+
+    return jax.tree.map_with_path(find, state)
+
+
+def map_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any, *args: Any) -> Any:
+    """Calls `function` in a `shard_map` over every axis that is not manual yet."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    if not axes:
+        return function(*args)
+    if mesh.explicit_axes:
+        args = jax.reshard(args, in_specs)
+    # Unchecked, since sharded and whole leaves travel in one buffer, which hides which is which.
+    mapped = jax.shard_map(
+        function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+    )
+    return mapped(*args)
+
+
+def per_shard(
+    chain: optax.GradientTransformation, param_specs: Any, chunk_size: int = 4096
+) -> optax.GradientTransformationExtraArgs:
+    """Makes each device compress its own shard, and gather only with its counterparts.
+
+    `chain` must end with `all_gather_average`. It sees shards, so keep whatever needs a whole
+    leaf, such as a norm, outside. A leaf whose shards would split a tile is cut along another
+    axis, or else handled whole, so the result does not depend on the sharding.
+
+    Args:
+      chain: the compressor and the gather.
+      param_specs: a tree like the parameters, or a prefix of it, of one replica's PartitionSpecs.
+      chunk_size: that of the compressor.
+    """
+    arguments.check_transformation("chain", chain, "optax.chain(compressor, gather)")
+    arguments.check_integer("chunk_size", chunk_size, 1)
+    inner = optax.with_extra_args_support(chain)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            raise ValueError("param_specs needs a mesh. Call update under jax.set_mesh(mesh).")
+        specs = jax.tree.map(
+            lambda spec, leaf: aligned_spec(spec, jnp.shape(leaf), mesh, chunk_size),
+            _specs_of_leaves(param_specs, updates),
+            updates,
+        )
+        # Whether to send is one decision for the whole replica, not one for each shard.
+        send = arguments.sends({arguments.SENDS: all_finite(updates), **extra_args})
+
+        def on_shard(updates: Any, state: Any, params: Any, send: jax.Array) -> tuple[Any, Any]:
+            result = inner.update(updates, state, params, **{**extra_args, arguments.SENDS: send})
+            if any(map(is_compressed, jax.tree.leaves(result[0], is_leaf=is_compressed))):
+                raise TypeError(MISPLACED)
+            return result
+
+        out_specs = specs, state_specs(state, updates, specs)
+        in_specs = *out_specs, None if params is None else specs, P()
+        result = map_shards(on_shard, in_specs, out_specs, updates, state, params, send)
+        if mesh.explicit_axes:
+            before = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (updates, state))
+            result = jax.reshard(result, before)
+        return result[0], jax.tree.map(varying_like, result[1], state)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
