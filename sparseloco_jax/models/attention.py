@@ -18,14 +18,18 @@ def attend(
     q_BxTxHxK: jax.Array, k_BxSxGxK: jax.Array, v_BxSxGxK: jax.Array, start: jax.Array | int = 0
 ) -> jax.Array:
     """Attention in plain XLA, for queries at positions `start`, `start + 1`, and so on."""
-    batch, length, _, size = q_BxTxHxK.shape
+    batch, length, heads, size = q_BxTxHxK.shape
     _, keys, groups, _ = k_BxSxGxK.shape
-    q = (q_BxTxHxK * size**-0.5).reshape(batch, length, groups, -1, size)
-    scores = jnp.einsum("btgrk,bsgk->bgrts", q, k_BxSxGxK, preferred_element_type=jnp.float32)
-    visible = jnp.arange(keys)[None, :] <= start + jnp.arange(length)[:, None]
-    weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -1e30))
-    out = jnp.einsum("bgrts,bsgk->btgrk", weights.astype(q.dtype), v_BxSxGxK)
-    return out.reshape(q_BxTxHxK.shape)
+    # The queries that share a key head become rows of one matrix.
+    q = (q_BxTxHxK * size**-0.5).swapaxes(1, 2).reshape(batch, groups, -1, size)
+    k, v = k_BxSxGxK.swapaxes(1, 2), v_BxSxGxK.swapaxes(1, 2)
+    positions = start + jnp.tile(jnp.arange(length), heads // groups)
+    mask = jnp.where(jnp.arange(keys)[None, :] <= positions[:, None], 0, -1e30)[None, None]
+    scores = jnp.einsum("bgtk,bgsk->bgts", q, k, preferred_element_type=jnp.float32) + mask
+    # The softmax divides after the product with the values, which is the smaller array.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    out = (weights.astype(v.dtype) @ v) / weights.sum(axis=-1, keepdims=True)
+    return out.astype(v.dtype).reshape(batch, heads, length, size).swapaxes(1, 2)
 
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, choice: str) -> jax.Array:

@@ -11,7 +11,7 @@ from flax import nnx
 from sparseloco_jax.models.attention import attend, causal_attention
 from sparseloco_jax.models.config import ModelConfig, Params, param_shapes
 from sparseloco_jax.models.rotary import Rotation, rotate, rotation
-from sparseloco_jax.models.sharding import embed, gather, project, shard_batch
+from sparseloco_jax.models.sharding import embed, fsdp_size, gather, project, shard_batch
 
 
 class Cache(NamedTuple):
@@ -127,6 +127,9 @@ class Llama(nnx.Module):
             jax.checkpoint(layer, prevent_cse=False) if config.remat else layer,
             embed(self.embedding[...], tokens_BxT, config.dtype),
             (stacked, cache),
+            # A few layers compile as fast in a row, and run faster. But in a row, XLA would keep
+            # what rematerialization and sharding mean to compute again.
+            unroll=config.layers <= 4 and not config.remat and fsdp_size() == 1,
         )
         return _rms_norm(x_BxTxD, self.final_norm[...], config.norm_eps), cache
 

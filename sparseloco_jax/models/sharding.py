@@ -65,9 +65,11 @@ def project(
     """`x @ weight`, or `x @ weight.T`, in the type of `x`."""
 
     def product(x: jax.Array, shard: jax.Array) -> jax.Array:
-        formula = "bti,oi->bto" if transposed else "bti,io->bto"
-        whole = gather(shard, x.dtype)
-        return shard_batch(jnp.einsum(formula, x, whole, preferred_element_type=out_dtype))
+        # With a single row axis, XLA's CPU backend needs far fewer transposed copies.
+        rows, whole = x.reshape(-1, x.shape[-1]), gather(shard, x.dtype)
+        formula = "ni,oi->no" if transposed else "ni,io->no"
+        out = jnp.einsum(formula, rows, whole, preferred_element_type=out_dtype)
+        return shard_batch(out.reshape(*x.shape[:-1], -1))
 
     if fsdp_size() == 1:
         return product(x_BxTxI, weight)

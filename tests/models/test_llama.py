@@ -82,8 +82,8 @@ def test_neither_pass_holds_all_logits():
         tokens = np.zeros((4, 41), np.int32)
         return jax.jit(jax.grad(partial(loss, config))).lower(PARAMS, tokens).as_text()
 
-    assert "4x40x96xf32" in lowered(40)
-    assert not re.search(r"(4x40|5x4x8)x96xf32", lowered(8))
+    assert "160x96xf32" in lowered(40)
+    assert not re.search(r"(160|4x40|5x32|5x4x8)x96xf32", lowered(8))
 
 
 def test_program_does_not_grow_with_depth():
@@ -92,7 +92,7 @@ def test_program_does_not_grow_with_depth():
         program = jax.jit(jax.grad(partial(loss, config))).lower(param_shapes(config), TOKENS)
         return program.as_text().count("\n")
 
-    assert lines(3) == lines(80)
+    assert lines(5) == lines(80)
 
 
 def test_sharded_replicas_get_the_plain_gradient_and_keep_no_gathered_stack(plain):
