@@ -2,7 +2,9 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from sparseloco_jax.errors import UserError, require
@@ -15,18 +17,27 @@ def model_file(source: str | Path, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
         raise UserError(f"{source} is not a folder, nor the name of a Hugging Face model.")
-    hub, errors = require("huggingface_hub", "hf"), require("huggingface_hub.errors", "hf")
+    hub = require("huggingface_hub", "hf")
     try:
         return Path(hub.hf_hub_download(str(source), name))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # The client passes on the errors of whichever HTTP library it uses.
-        if hub.try_to_load_from_cache(str(source), name) is not None:
-            return None  # Offline, and the cache remembers that the model has no such file.
+        if _is_absent(hub, str(source), name, error):
+            return None
         raise UserError(
             f"{source} is not a folder here, and the Hugging Face hub did not give its {name} "
             f"({type(error).__name__}). Check the name, the network and, if gated, HF_TOKEN."
         ) from error
+
+
+def _is_absent(hub: ModuleType, model: str, name: str, error: Exception) -> bool:
+    """Tells a file that the model lacks from a failure, which must not change the result."""
+    if isinstance(error, hub.errors.RemoteEntryNotFoundError):
+        return True
+    cached = partial(hub.try_to_load_from_cache, model)
+    known = any(isinstance(cached(file), str) for file in ("config.json", "tokenizer.json"))
+    # A mirror answers a bare 404. Offline, the cache is all that there is.
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    return known and (status == 404 or hub.constants.HF_HUB_OFFLINE or cached(name) is not None)
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
