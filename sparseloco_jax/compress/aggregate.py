@@ -1,15 +1,16 @@
 """Many replicas' packed payloads to their dense average."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import packing
-from sparseloco_jax.compress.decode import assemble, entries, scatter_add
+from sparseloco_jax.compress.decode import assemble, entries
 from sparseloco_jax.compress.payload import Format, Payload
+from sparseloco_jax.compress.slots import scatter_add
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
 
@@ -63,18 +64,22 @@ def average(
         width = packing.layout(format, band).words
         words = lax.dynamic_slice_in_dim(fields[number], first * width, band.chunks * width, 1)
 
-        def add(
-            sums: tuple[jax.Array, jax.Array], one: tuple[jax.Array, jax.Array | None]
-        ) -> tuple[tuple[jax.Array, jax.Array], None]:
-            (total, senders), (words, table) = sums, one
+        def unpack(words: jax.Array, table: jax.Array | None) -> tuple[jax.Array | None, jax.Array]:
             kept = packing.unpack(words.reshape(band.chunks, width), format, band)
-            indices, values = entries(kept, format, band, table, seed, first)
-            if count_senders:
-                senders = scatter_add(senders, indices, (values != 0).astype(jnp.float32))
-            return (scatter_add(total, indices, values), senders), None
+            return entries(kept, format, band, table, seed, first)
 
-        zeros = varying_like(jnp.zeros((band.chunks, band.size), jnp.float32), words, seed)
-        (total, senders), _ = lax.scan(add, (zeros, zeros), (words, tables))
-        return total / jnp.maximum(senders if count_senders else replicas, 1)
+        # Sparse payloads are small enough to unpack ahead, in one pass that a CPU vectorizes.
+        ahead = format.indices == "explicit"
+
+        def add(sums: jax.Array, one: tuple[Any, Any]) -> tuple[jax.Array, None]:
+            indices, values = one if ahead else unpack(*one)
+            if count_senders:  # One scatter keeps both the total and the count.
+                values = lax.complex(values, (values != 0).astype(jnp.float32))
+            return scatter_add(sums, indices, values), None
+
+        zeros = jnp.zeros((band.chunks, band.size), jnp.complex64 if count_senders else jnp.float32)
+        payloads = jax.vmap(unpack)(words, tables) if ahead else (words, tables)
+        sums, _ = lax.scan(add, varying_like(zeros, words, seed), payloads)
+        return sums.real / jnp.maximum(sums.imag if count_senders else replicas, 1)
 
     return assemble(format, chunks_of, words_RxW, replicas, seed)

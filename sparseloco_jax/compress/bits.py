@@ -1,12 +1,19 @@
 """Vectors of bits, held 32 to a word, lowest bit first. The last axis is the vector."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Up to here, comparing everything with everything beats a gather or a scatter, which
-# accelerators do one element at a time.
-_SMALL = 32
+from sparseloco_jax.compress.reductions import sums
+from sparseloco_jax.compress.slots import scatter_add, take
+
+# Up to this many words, comparing everything with everything beats a search or a scatter, which
+# go one element at a time.
+_SMALL = 128
+# Up to this many, one pass with a choice for each word beats that in turn.
+_FEW = 16
 
 
 def words_for(bits: int) -> int:
@@ -31,52 +38,56 @@ def from_words(words: jax.Array, count: int) -> jax.Array:
     return bits.reshape(*words.shape[:-1], 32 * words.shape[-1])[..., :count]
 
 
-def lookup(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """`table[..., indices]` row by row, and 0 for an index past the end."""
-    if table.shape[-1] > _SMALL:
-        return jnp.take_along_axis(table, indices, axis=-1, mode="fill", fill_value=0)
-    found = jnp.zeros(indices.shape, table.dtype)
-    for i in range(table.shape[-1]):
-        found = jnp.where(indices == i, table[..., i : i + 1], found)
-    return found
-
-
 def set_bits(positions_NxK: jax.Array, words: int) -> jax.Array:
     """Words with the given distinct bits set. Positions past the end set nothing."""
     word, bit = positions_NxK >> 5, jnp.uint32(1) << (positions_NxK & 31).astype(jnp.uint32)
     if words > _SMALL:
-        empty = jnp.zeros(words, jnp.uint32)
-        return jax.vmap(lambda w, b: empty.at[w].add(b, mode="drop", indices_are_sorted=True))(
-            word, bit
-        )
+        return scatter_add(jnp.zeros((len(word), words), jnp.uint32), word, bit)
     here = word[:, None, :] == jnp.arange(words, dtype=jnp.int32)[None, :, None]
-    return jnp.sum(jnp.where(here, bit[:, None, :], 0), axis=-1, dtype=jnp.uint32)
+    return sums(jnp.where(here, bit[:, None, :], 0))[0][..., 0].astype(jnp.uint32)
 
 
 def find_bits(words_NxW: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The positions of the first `count` set bits, and which of those exist."""
-    ones = lax.population_count(words_NxW).astype(jnp.int32)
-    through = jnp.cumsum(ones, axis=-1, dtype=jnp.int32)
-    rank = jnp.broadcast_to(iota(count, ones), (ones.shape[0], count))
-    exists = rank < through[:, -1:]
-
-    word_index = jnp.zeros_like(rank)
-    if ones.shape[-1] > _SMALL:
-        for step in reversed(range(ones.shape[-1].bit_length())):
-            ahead = word_index + (1 << step)
-            passed = jnp.take_along_axis(through, ahead - 1, axis=-1, mode="clip") <= rank
-            word_index = jnp.where(passed, ahead, word_index)
+    words = words_NxW.astype(jnp.int32)
+    ones = lax.population_count(words)
+    rank = iota(count, ones)
+    if words.shape[1] <= _FEW:
+        columns = jnp.split(words, words.shape[1], axis=1)
+        return find_in_columns(columns, jnp.broadcast_to(rank, (len(words), count)))
+    if words.shape[1] <= _SMALL:
+        # Counts up to 32 are exact at any precision of the product.
+        triangle = jnp.tri(words.shape[1], dtype=jnp.float32).T
+        through = (ones.astype(jnp.float32) @ triangle).astype(jnp.int32)
+        passed = through[:, None] <= rank[..., None]
+        # Each word passed is exchanged for the next, which leaves the one that holds the bit.
+        change = jnp.pad(words[:, 1:], ((0, 0), (0, 1))) - words
+        both, word = sums(*(jnp.where(passed, x[:, None], 0) for x in (ones << 8 | 1, change)))
+        number, before, word = both[..., 0] & 255, both[..., 0] >> 8, word[..., 0] + words[:, :1]
     else:
-        for i in range(ones.shape[-1]):
-            word_index += through[:, i : i + 1] <= rank
+        through = jnp.cumsum(ones, axis=1, dtype=jnp.int32)
+        number = jax.vmap(lambda row: jnp.searchsorted(row, rank[0], side="right"))(through)
+        word, before = take(words, number), take(through - ones, number)
+    return 32 * number + _nth_bit(word, rank - before), number < words.shape[1]
 
-    word = lookup(words_NxW, word_index)
-    rank -= lookup(through - ones, word_index)
-    position = 32 * word_index
+
+def find_in_columns(columns: Sequence[jax.Array], rank: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`find_bits` for a few int32 words, each a column that broadcasts against `rank`."""
+    word = start = before = jnp.zeros_like(rank)
+    through = jnp.zeros_like(columns[0])
+    for number, column in enumerate(columns):
+        here = rank >= through
+        word, before = jnp.where(here, column, word), jnp.where(here, through, before)
+        start = jnp.where(here, 32 * number, start)
+        through += lax.population_count(column)
+    return start + _nth_bit(word, rank - before), rank < through
+
+
+def _nth_bit(word: jax.Array, rank: jax.Array) -> jax.Array:
+    """The position in an int32 word of the set bit that has `rank` set bits below it."""
+    position = jnp.zeros_like(rank)
     for half in (16, 8, 4, 2, 1):
-        below = lax.population_count(word & jnp.uint32(2**half - 1)).astype(jnp.int32)
-        above = rank >= below
-        word = jnp.where(above, word >> half, word)
-        rank = jnp.where(above, rank - below, rank)
-        position = jnp.where(above, position + half, position)
-    return position, exists
+        ahead = position + half
+        below = lax.population_count(word << (32 - ahead))
+        position = lax.select(below <= rank, ahead, position)
+    return position

@@ -10,6 +10,7 @@ from sparseloco_jax.compress import quantizers, selection, tiling
 from sparseloco_jax.compress.bands import scan_bands
 from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
+from sparseloco_jax.compress.slots import scatter_add
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
 
@@ -31,14 +32,6 @@ def entries(
     else:
         values = kept.values.astype(jnp.float32)
     return indices, values
-
-
-def scatter_add(x_NxS: jax.Array, indices: jax.Array | None, values: jax.Array) -> jax.Array:
-    """Adds each chunk's values at its indices. Unused slots add nothing."""
-    if indices is None:
-        return x_NxS + values
-    add = jax.vmap(lambda x, i, v: x.at[i].add(v, mode="drop", indices_are_sorted=True))
-    return add(x_NxS, indices, values)
 
 
 def assemble(

@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import quantizers, selection, tiling
+from sparseloco_jax.compress import quantizers, selection, target, tiling
 from sparseloco_jax.compress.bands import scan_bands
 from sparseloco_jax.compress.basis import dct
-from sparseloco_jax.compress.decode import decode, entries, scatter_add
+from sparseloco_jax.compress.decode import decode, entries
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
+from sparseloco_jax.compress.slots import scatter_add, take
 from sparseloco_jax.compress.tiling import Region
-from sparseloco_jax.compress.varying import varying_like
+
+# On a CPU, a leaf this small would take hundreds of rounds to repay compiling the bisection.
+SMALL_LEAF = 2**17
 
 
 def _unquantized(format: Format) -> Format:
@@ -42,11 +46,13 @@ def _select(
     if format.indices == "dense":
         indices, values = None, x_NxS
     else:
-        if seed is None:
-            indices = selection.top_k(x_NxS, band.keep, send)
-        else:
+        if seed is not None:
             indices = selection.seeded(seed, band, first_chunk)
-        values = jnp.take_along_axis(x_NxS, indices, axis=1, mode="fill", fill_value=0)
+        elif math.prod(format.shape) <= SMALL_LEAF and target.platform() == "cpu":
+            indices = selection.top_k_by_sorting(x_NxS, band.keep, send)
+        else:
+            indices = selection.top_k(x_NxS, band.keep, send)
+        values = take(x_NxS, indices)
     values = jnp.where(send & (selection.magnitudes(values) > 0), values, 0)
     return Chunks(indices if format.indices == "explicit" else None, values, None)
 
@@ -93,22 +99,19 @@ def encode_with_feedback(
     seed: jax.Array | None = None,
 ) -> tuple[Payload, jax.Array]:
     """Accumulates, selects, quantizes and subtracts in one pass: the payload, and the new error."""
+    # Over the whole leaf at once, this happens in place, and the pseudo-gradient is never stored.
+    # The barrier has it computed once: two copies of a multiply-add need not round alike.
+    total = lax.optimization_barrier(accumulate(delta, error, decay, send))
     if format.code == "published":  # Its bins depend on the whole leaf.
-        total = lax.optimization_barrier(accumulate(delta, error, decay, send))
         payload = encode(total, format, send, seed)
         return payload, total - decode(payload)
 
-    shape = tiling.matrix_shape(format.shape)
-    delta, error = delta.reshape(shape), varying_like(error.reshape(shape), delta, send)
+    error = total.reshape(tiling.matrix_shape(format.shape))
 
     def step(
         error: jax.Array, band: Region, row: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, Chunks]:
-        total = accumulate(
-            tiling.read(delta, band, row), tiling.read(error, band, row), decay, send
-        )
-        # Computed once: two copies of a multiply-add need not round alike.
-        total = lax.optimization_barrier(total)
+        total = tiling.read(error, band, row)
         kept = _code(_select(total, format, band, send, seed, first), format)
         indices, values = entries(kept, format, band, None, seed, first)
         if format.basis == "dct":

@@ -53,9 +53,16 @@ def _to_planes(numbers_NxK: jax.Array, width: int) -> jax.Array:
 
 
 def _from_planes(words_NxW: jax.Array, count: int, width: int) -> jax.Array:
-    planes = bits.from_words(words_NxW, count * width).reshape(len(words_NxW), width, count)
-    shifts = jnp.arange(width, dtype=jnp.uint32)[None, :, None]
-    return jnp.sum(planes << shifts, axis=1, dtype=jnp.uint32).astype(jnp.int32)
+    if count % 32:
+        planes = bits.from_words(words_NxW, count * width).reshape(len(words_NxW), width, count)
+        shifts = jnp.arange(width, dtype=jnp.uint32)[None, :, None]
+        return jnp.sum(planes << shifts, axis=1, dtype=jnp.uint32).astype(jnp.int32)
+    # Planes of whole words need no sum, which lets a CPU unpack several numbers at once.
+    numbers = jnp.zeros((len(words_NxW), count // 32, 32), jnp.uint32)
+    for bit in range(width):
+        plane = words_NxW[:, bit * count // 32 : (bit + 1) * count // 32, None]
+        numbers |= ((plane >> bits.iota(32, plane, jnp.uint32)) & 1) << bit
+    return numbers.reshape(len(words_NxW), count).astype(jnp.int32)
 
 
 def pack(chunks: Chunks, format: Format, region: Region) -> jax.Array:

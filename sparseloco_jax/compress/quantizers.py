@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import bits
+from sparseloco_jax.compress import reductions
+from sparseloco_jax.compress.reductions import Reduction
 from sparseloco_jax.compress.selection import magnitudes
 
 LEVEL_BITS = 12
@@ -21,14 +22,15 @@ LARGEST_LEVEL = 0xFEF
 LLOYD_STEPS = 6
 
 
-def _sum(x: jax.Array) -> jax.Array:
-    return jnp.sum(x, axis=-1, keepdims=True, dtype=jnp.int32)
-
-
-def _mean(fixed: jax.Array, members: jax.Array, otherwise: jax.Array) -> jax.Array:
-    count = _sum(members)
-    mean = lax.div(_sum(jnp.where(members, fixed, 0)), jnp.maximum(count, 1))
-    return jnp.where(count > 0, mean, otherwise)
+def _means(
+    fixed: jax.Array, groups: list[jax.Array], otherwise: list[jax.Array], sums: Reduction
+) -> list[jax.Array]:
+    results = sums(*groups, *(jnp.where(members, fixed, 0) for members in groups))
+    counts, totals = results[: len(groups)], results[len(groups) :]
+    return [
+        lax.select(count > 0, lax.div(total, jnp.maximum(count, 1)), old)
+        for count, total, old in zip(counts, totals, otherwise, strict=True)
+    ]
 
 
 def _on_grid(pattern: jax.Array, rounding: int) -> jax.Array:
@@ -43,13 +45,22 @@ def _spacing(low: jax.Array, high: jax.Array, count: int) -> jax.Array:
 
 def lloyd(values_NxK: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """Codes of `width` bits, and each chunk's levels. Zeros take no part in the fit."""
+    keep = values_NxK.shape[-1]
+    codes, levels = fit(values_NxK, width, keep, reductions.sums, reductions.maxima)
+    return codes.astype(jnp.uint8), jnp.concatenate(levels, axis=-1).astype(jnp.uint16)
+
+
+def fit(
+    values: jax.Array, width: int, keep: int, sums: Reduction, maxima: Reduction
+) -> tuple[jax.Array, list[jax.Array]]:
+    """`lloyd` in int32, with a column for each level. The kernels bring their own reductions."""
     count = 2 ** (width - 1)
-    magnitude = magnitudes(values_NxK)
+    magnitude = magnitudes(values)
     used = magnitude > 0
-    largest = jnp.max(magnitude, axis=-1, keepdims=True)
+    (largest,) = maxima(magnitude)
 
     # Fixed point, relative to the chunk's largest exponent, with room for a sum of all values.
-    precision = min(23, 30 - values_NxK.shape[-1].bit_length())
+    precision = min(23, 30 - keep.bit_length())
     shift = (largest >> 23) - (magnitude >> 23) + 24 - precision
     fixed = jnp.where(used, ((magnitude & 0x7F_FFFF) | 0x80_0000) >> jnp.minimum(shift, 24), 0)
 
@@ -58,30 +69,29 @@ def lloyd(values_NxK: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
         scaled = pattern + (((largest >> 23) - 126 - precision) << 23)
         return jnp.where(fixed > 0, jnp.maximum(scaled, 0), 0)
 
-    mean = _mean(fixed, used, jnp.zeros_like(largest))
+    (mean,) = _means(fixed, [used], [jnp.zeros_like(largest)], sums)
     if width <= 3:
-        number, centres = _fit(fixed, used, mean, count)
-        levels = _on_grid(to_pattern(centres), rounding=1 << (LEVEL_SHIFT - 1))
+        number, centres = _iterate(fixed, used, mean, count, sums)
+        levels = [_on_grid(to_pattern(c), rounding=1 << (LEVEL_SHIFT - 1)) for c in centres]
     else:
         # Storing every level would cost more than the codes, so these are spaced evenly in their
         # bit patterns, which is nearly logarithmic. The floor keeps one tiny value from
         # stretching the range.
-        smallest = jnp.min(jnp.where(used, magnitude, largest), axis=-1, keepdims=True)
+        smallest = largest - maxima(jnp.where(used, largest - magnitude, 0))[0]
         low = _on_grid(jnp.maximum(smallest, to_pattern(mean >> (width - 3))), rounding=0)
         high = _on_grid(largest, rounding=(1 << LEVEL_SHIFT) - 1)
         step = jnp.maximum(_spacing(low, high, count), 1)
         number = lax.div(jnp.maximum(magnitude - (low << LEVEL_SHIFT), 0) + (step >> 1), step)
         number = jnp.minimum(number, count - 1)
-        levels = jnp.concatenate([low, high], axis=-1)
+        levels = [low, high]
 
-    negative = lax.bitcast_convert_type(values_NxK, jnp.int32) < 0
-    codes = jnp.where(used, 2 * number + negative.astype(jnp.int32), 0)
-    return codes.astype(jnp.uint8), levels.astype(jnp.uint16)
+    negative = lax.bitcast_convert_type(values, jnp.int32) < 0
+    return jnp.where(used, 2 * number + negative.astype(jnp.int32), 0), levels
 
 
-def _fit(
-    fixed: jax.Array, used: jax.Array, mean: jax.Array, count: int
-) -> tuple[jax.Array, jax.Array]:
+def _iterate(
+    fixed: jax.Array, used: jax.Array, mean: jax.Array, count: int, sums: Reduction
+) -> tuple[jax.Array, list[jax.Array]]:
     """Lloyd's algorithm in one dimension: each value's level number, and the levels."""
 
     def assign(centres: Sequence[jax.Array]) -> jax.Array:
@@ -92,30 +102,38 @@ def _fit(
 
     def step(_: jax.Array, centres: list[jax.Array]) -> list[jax.Array]:
         number = assign(centres)
-        return [_mean(fixed, used & (number == i), old) for i, old in enumerate(centres)]
+        return _means(fixed, [used & (number == i) for i in range(len(centres))], centres, sums)
 
-    # Start by halving each bin at its mean.
-    centres = [mean]
-    while len(centres) < count:
-        number = assign(centres)
-        centres = [
-            _mean(fixed, used & (number == i) & side, centre)
-            for i, centre in enumerate(centres)
-            for side in (fixed <= centre, fixed > centre)
-        ]
-    if count > 1:
+    # Start by halving each bin at its mean. The first halving is a step from two equal centres.
+    if count == 1:
+        centres = [mean]
+    elif count == 2:
+        centres = lax.fori_loop(0, 1 + LLOYD_STEPS, step, [mean, mean])
+    else:
+        low, high = step(mean, [mean, mean])
+        upper = assign([low, high]) > 0
+        above = fixed > jnp.where(upper, high, low)
+        quarters = [used & half & side for half in (~upper, upper) for side in (~above, above)]
+        centres = _means(fixed, quarters, [low, low, high, high], sums)
         centres = lax.fori_loop(0, LLOYD_STEPS, step, centres)
-    return assign(centres), jnp.concatenate(centres, axis=-1)
+    return assign(centres), centres
 
 
 def lloyd_values(codes_NxK: jax.Array, levels_NxL: jax.Array, width: int) -> jax.Array:
     """The float32 values that codes stand for."""
-    codes, levels = codes_NxK.astype(jnp.int32), levels_NxL.astype(jnp.int32)
+    levels = jnp.split(levels_NxL.astype(jnp.int32), levels_NxL.shape[-1], axis=-1)
+    return fitted_values(codes_NxK.astype(jnp.int32), levels, width)
+
+
+def fitted_values(codes: jax.Array, levels: Sequence[jax.Array], width: int) -> jax.Array:
+    """`lloyd_values` for the results of `fit`."""
+    number = codes >> 1
+    pattern = levels[0] << LEVEL_SHIFT
     if width <= 3:
-        pattern = bits.lookup(levels, codes >> 1) << LEVEL_SHIFT
+        for i, level in enumerate(levels[1:], 1):
+            pattern = jnp.where(number == i, level << LEVEL_SHIFT, pattern)
     else:
-        low, high = levels[..., :1], levels[..., 1:]
-        pattern = (low << LEVEL_SHIFT) + (codes >> 1) * _spacing(low, high, 2 ** (width - 1))
+        pattern += number * _spacing(levels[0], levels[1], 2 ** (width - 1))
     return lax.bitcast_convert_type(pattern | (codes << 31), jnp.float32)
 
 

@@ -1,10 +1,14 @@
-"""Which entries of each chunk are kept, without a sort."""
+"""Which entries of each chunk are kept."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import bits
+from sparseloco_jax.compress.reductions import sums
 from sparseloco_jax.compress.tiling import Region
 
 _SMALLEST_NORMAL = 0x0080_0000
@@ -20,28 +24,65 @@ def magnitudes(x: jax.Array) -> jax.Array:
     return jnp.where((pattern >= _SMALLEST_NORMAL) & (pattern < _INFINITY), pattern, 0)
 
 
+def _bisect(
+    count: Callable[[jax.Array], jax.Array], width: int, reached: jax.Array, keep: int
+) -> tuple[jax.Array, jax.Array]:
+    """Raises a bar of `width` bits while `keep` entries still reach it; also how many then do.
+
+    `reached` is the count for a bar of zero. The search ends once every chunk is exact.
+    """
+
+    def refine(state: Any) -> Any:
+        bit, bar, reached = state
+        reaching = count(bar | bit)
+        enough = reaching >= keep
+        return bit >> 1, lax.select(enough, bar | bit, bar), lax.select(enough, reaching, reached)
+
+    def inexact(state: Any) -> jax.Array:
+        return (state[0] > 0) & (jnp.max(state[2]) > keep)
+
+    return lax.while_loop(inexact, refine, (jnp.int32(1 << (width - 1)), reached & 0, reached))[1:]
+
+
+def largest(
+    magnitude: jax.Array,
+    index: jax.Array,
+    size: int,
+    keep: int,
+    count: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """Marks the `keep` largest non-zero magnitudes of each chunk; ties go to the lower index.
+
+    Finds the k-th magnitude by bisection on its bit pattern, and then, only if it is tied, the
+    index of the last tie to keep. `count` sums a mask over each chunk of `size` entries.
+    """
+    nonzero = count(magnitude > 0)
+    kth, reached = _bisect(lambda bar: count(magnitude >= bar), 31, nonzero, keep)
+
+    def kept(dropped: jax.Array) -> jax.Array:
+        late = (index >= size - dropped).astype(jnp.int32)
+        return magnitude - late >= jnp.maximum(kth, 1)
+
+    return kept(_bisect(lambda bar: count(kept(bar)), size.bit_length(), reached, keep)[0])
+
+
 def top_k(x_NxS: jax.Array, keep: int, send: jax.Array) -> jax.Array:
     """Ascending indices of the `keep` largest non-zero magnitudes; ties go to the lower index.
 
     Unused slots hold the chunk's size. All are unused where `send` is false.
     """
-    size = x_NxS.shape[-1]
+    size = x_NxS.shape[1]
     magnitude = jnp.where(send, magnitudes(x_NxS), 0)
-
-    def refine(step: jax.Array, threshold: jax.Array) -> jax.Array:
-        higher = threshold | (jnp.int32(1 << 30) >> step.astype(jnp.int32))
-        reaching = jnp.sum(magnitude >= higher, axis=-1, keepdims=True, dtype=jnp.int32)
-        return jnp.where(reaching >= keep, higher, threshold)
-
-    kth = lax.fori_loop(0, 31, refine, jnp.zeros_like(magnitude[:, :1]))
-    above = magnitude > kth
-    tied = (magnitude == kth) & (kth > 0)
-    room = keep - jnp.sum(above, axis=-1, keepdims=True, dtype=jnp.int32)
-    ties, _ = bits.find_bits(bits.to_words(tied), keep)
-    last_tie = jnp.max(jnp.where(bits.iota(keep, ties) == room - 1, ties, -1), -1, keepdims=True)
-    kept = above | (tied & (bits.iota(size, tied) <= last_tie))
+    kept = largest(magnitude, bits.iota(size, magnitude), size, keep, lambda mask: sums(mask)[0])
     indices, exists = bits.find_bits(bits.to_words(kept), keep)
     return jnp.where(exists, indices, size)
+
+
+def top_k_by_sorting(x_NxS: jax.Array, keep: int, send: jax.Array) -> jax.Array:
+    """The same as `top_k`. On a CPU it compiles in a fraction of the time, and runs slower."""
+    magnitude = lax.bitcast_convert_type(jnp.where(send, magnitudes(x_NxS), 0), jnp.float32)
+    found, indices = lax.top_k(magnitude, keep)
+    return lax.sort(jnp.where(found > 0, indices, x_NxS.shape[1]), is_stable=False)
 
 
 def seeded(seed: jax.Array, region: Region, first_chunk: jax.Array | int = 0) -> jax.Array:
