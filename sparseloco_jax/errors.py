@@ -17,3 +17,7 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs the package {error.name!r}. In a clone of sparseloco-jax, install it "
             f'with: pip install ".[{extra}]"'
         ) from error
+
+
+class RunFailed(RuntimeError):
+    """A run cannot go on. The command line prints the message alone and exits with status 1."""

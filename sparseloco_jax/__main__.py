@@ -1,0 +1,6 @@
+"""`python -m sparseloco_jax` is the `sparseloco` command."""
+
+from sparseloco_jax.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The trainer: settings, the mesh, the compiled round, checkpoints, and the one loop."""

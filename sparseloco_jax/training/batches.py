@@ -1,0 +1,60 @@
+"""Token batches on the mesh. Each host reads only what its own devices train on."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from sparseloco_jax import data
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.engine import BATCHES, PRIVATE
+
+
+class Batches:
+    """The batches of replicas `first` onward, out of `slots` that divide the corpus."""
+
+    def __init__(
+        self, corpus: data.Corpus, config: Config, mesh: Mesh, first: int = 0, slots: int = 0
+    ) -> None:
+        self._config, self._sharding = config, NamedSharding(mesh, BATCHES)
+        slots = slots or config.replicas
+        self._streams = [
+            data.replica_sequences(corpus, config.data, seed=config.seed, replica=r, replicas=slots)
+            for r in range(first, first + config.replicas)
+        ]
+
+    def read(self, start: int, steps: int) -> jax.Array:
+        """The batches of `steps` steps, for replicas that have each read `start` sequences."""
+        config = self._config
+        flat = start + np.arange(steps * config.data.batch_size)
+        numbers = flat.reshape(steps, config.inner.accumulate, config.microbatch)
+        length = config.data.sequence_length + 1
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            wanted = numbers[index[1:4]]
+            rows = [[stream[int(n)] for n in wanted.flat] for stream in self._streams[index[0]]]
+            return np.array(rows, np.int32).reshape(-1, *wanted.shape, length)
+
+        shape = (config.replicas, *numbers.shape, length)
+        return jax.make_array_from_callback(shape, self._sharding, shard)
+
+
+def validation_batches(
+    corpus: data.Corpus, config: Config, mesh: Mesh
+) -> tuple[jax.Array, jax.Array]:
+    """Held-out batches dealt out to the replicas, and each one's share of the mean."""
+    size = config.data.batch_size
+    rows = data.validation_sequences(corpus, config.data, max(config.log.eval_sequences, size))
+    batches = max(1, len(rows) // size) * config.inner.accumulate
+    dealt = (config.replicas, -(-batches // config.replicas))
+    # `resize` repeats rows, to fill one batch from a tiny split and to pad the last deal.
+    tokens = np.resize(rows, (*dealt, config.microbatch, rows.shape[1]))
+    shares = np.float32(np.arange(dealt[0] * dealt[1]).reshape(dealt) < batches) / batches
+
+    def place(array: np.ndarray, spec: P) -> jax.Array:
+        return jax.make_array_from_callback(
+            array.shape, NamedSharding(mesh, spec), array.__getitem__
+        )
+
+    return place(tokens, P("replica", None, "fsdp")), place(np.asarray(shares), PRIVATE)

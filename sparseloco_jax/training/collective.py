@@ -1,0 +1,92 @@
+"""The transport of one host or one cluster: a round is one compiled program."""
+
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from sparseloco_jax.training.batches import Batches
+from sparseloco_jax.training.checkpoints import Checkpoints
+from sparseloco_jax.training.state import Position
+from sparseloco_jax.training.transport import Run
+
+
+class Collective:
+    """Exchanges payloads through a gather over the mesh."""
+
+    def __init__(self, run: Run) -> None:
+        self._config, self._engine = run.config, run.engine
+        self._batches = Batches(run.corpus, run.config, run.engine.mesh)
+        self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint)
+        self._exchange_bytes = run.engine.exchange_bytes()
+        self._selected = run.engine.method.selected(run.engine.shapes.anchor)
+        self._sync_seconds = self._time_a_sync()
+        restored = self._checkpoints.restore()
+        self.state, self.position = restored or (run.engine.initial_state(), Position())
+        self._saved = self.position
+        self._next = self._read(self.position.sequences)
+
+    @property
+    def anchor(self) -> Any:
+        return self.state.anchor
+
+    def _read(self, start: int) -> jax.Array:
+        return self._batches.read(start, min(self._config.sync_every, self._config.steps))
+
+    def _time_a_sync(self) -> float:
+        """Compiles the round, and times one of no steps, on a state that is then dropped.
+
+        A real round is one program, so its sync cannot be timed apart.
+        """
+        engine, batches = self._engine, self._read(0)
+        state, _ = engine.round(engine.random_state(self._config.seed), batches, np.int32(1))
+        jax.block_until_ready(state)
+        start = time.perf_counter()
+        jax.block_until_ready(engine.round(state, batches, np.int32(0)))
+        return time.perf_counter() - start
+
+    def round(self) -> dict[str, Any]:
+        config, before = self._config, self.position
+        steps = min(config.sync_every, config.steps - before.step)
+        sequences = steps * config.data.batch_size
+        start = time.perf_counter()
+        self.state, totals = self._engine.round(self.state, self._next, np.int32(steps))
+        self._next = self._read(before.sequences + sequences)  # While the devices work.
+        totals = jax.tree.map(float, jax.device_get(totals))
+        seconds = time.perf_counter() - start
+
+        tokens = sequences * config.data.sequence_length * config.replicas
+        self.position = Position(
+            before.round + 1,
+            before.step + steps,
+            before.sequences + sequences,
+            before.tokens + tokens,
+        )
+        exchanges = steps if self._engine.method.every_step else 1
+        finite_steps, senders = totals["finite_steps"], round(totals["healthy"])
+        metrics = {
+            "train_loss": totals["loss"] / finite_steps if senders else math.nan,
+            "bytes_sent": exchanges * self._exchange_bytes,
+            "seconds": seconds,
+            "unhealthy_replicas": config.replicas - senders,
+        }
+        if not self._engine.method.every_step:
+            sync = min(self._sync_seconds, seconds)
+            metrics |= {"compute_seconds": seconds - sync, "sync_seconds": sync}
+        if "error_norm" in totals:
+            metrics["error_norm"] = totals["error_norm"] / config.replicas
+        if self._selected and senders > 1:
+            # 0 if no two replicas chose the same coordinate, and 1 if all chose the same ones.
+            repeats = senders - totals["moved"] / self._selected
+            metrics["overlap"] = min(1.0, repeats / (senders - 1))
+        return metrics
+
+    def save(self) -> None:
+        if self.position != self._saved:
+            self._checkpoints.save(self.state, self.position)
+            self._saved = self.position
+
+    def close(self) -> None:
+        self._checkpoints.close()

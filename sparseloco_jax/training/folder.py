@@ -1,0 +1,130 @@
+"""A run's directory: which run it holds, who writes to it, and its metrics."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.data import Corpus
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.config import Config
+
+VERSION = 1
+RUN, METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+
+
+def identity(config: Config, fingerprint: str) -> dict[str, Any]:
+    """What names a run, in its directory and in each of its checkpoints."""
+    return {"version": VERSION, "config": config.to_dict(), "corpus": fingerprint}
+
+
+def stored_config(stored: dict[str, Any], place: object) -> Config:
+    if stored["version"] != VERSION:
+        raise UserError(
+            f"{place} has format version {stored['version']}, and this release reads version "
+            f"{VERSION}. Upgrade sparseloco-jax."
+        )
+    return Config.from_dict(stored["config"])
+
+
+def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, place: object) -> None:
+    found = config.differences(stored_config(stored, place))
+    if stored["corpus"] != fingerprint:
+        found.append("it trained on other data")
+    if found:
+        raise UserError(
+            f"{place} holds a different run: {'; '.join(found)}. Choose another --out, or repeat "
+            "that run's settings to resume it."
+        )
+
+
+def read_identity(out: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads((out / RUN).read_bytes())
+        return {key: stored[key] for key in ("version", "config", "corpus")}
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UserError(f"{out} holds no run: it has no {RUN}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{out / RUN} is damaged, or not from sparseloco train.") from error
+
+
+def read_config(out: Path) -> Config:
+    """The settings of the run in `out`, with `out` as they are found now."""
+    stored = read_identity(out)
+    stored_config(stored, out)
+    return Config.from_dict({**stored["config"], "out": str(out)})
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    """The records so far, without a last line that a crash cut short."""
+    path, records = out / METRICS, []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                records.append(json.loads(line))
+                int(records[-1]["round"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path}, line {number}, is damaged. Mend or remove it.") from error
+    return records
+
+
+@contextlib.contextmanager
+def claim(config: Config, corpus: Corpus) -> Iterator[None]:
+    """Holds `config.out` for this run, after checking that it is new or this run's own."""
+    out = Path(config.out)
+
+    def check() -> None:
+        if (out / RUN).exists():
+            check_same_run(read_identity(out), config, corpus.fingerprint, out)
+        elif any(not p.name.startswith((_LOCK, f".{RUN}")) for p in out.iterdir()):
+            raise UserError(f"{out} holds other files, and no run. Choose another --out.")
+
+    lock = filelock.FileLock(out / _LOCK, blocking=False)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        check()  # Before the lock too, so that no lock file is left among a stranger's files.
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"Another process is training in {out}. Stop it first.") from error
+    except OSError as error:
+        raise UserError(f"{out} cannot be used as a directory: {error.strerror}.") from error
+    try:
+        check()
+        if not (out / RUN).exists():
+            describe(config, corpus)
+        yield
+    finally:
+        lock.release()
+
+
+def describe(config: Config, corpus: Corpus) -> None:
+    """Records the settings in force, and the tokenizer."""
+    text = json.dumps(identity(config, corpus.fingerprint), indent=2) + "\n"
+    write_atomically(Path(config.out, RUN), text.encode())
+    corpus.tokenizer.save(Path(config.out, "tokenizer"))
+
+
+class MetricsFile:
+    """`metrics.jsonl`, as a tracker. Opening it drops the rounds that will be run again."""
+
+    def __init__(self, out: Path, rounds_done: int) -> None:
+        kept = [record for record in read_metrics(out) if record["round"] <= rounds_done]
+        write_atomically(out / METRICS, b"".join(map(self._line, kept)))
+        self._file = (out / METRICS).open("ab", buffering=0)
+
+    @staticmethod
+    def _line(record: Mapping[str, Any]) -> bytes:
+        return json.dumps(dict(record)).encode() + b"\n"
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        self._file.write(self._line(record))
+        os.fsync(self._file.fileno())  # A checkpoint must never be ahead of its metrics.
+
+    def close(self) -> None:
+        self._file.close()

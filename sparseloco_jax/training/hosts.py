@@ -1,0 +1,129 @@
+"""Several processes as one run."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from sparseloco_jax.errors import RunFailed, UserError
+from sparseloco_jax.training.config import ClusterConfig, Config
+
+
+def _detected() -> bool:
+    """Whether this is one task of several under Slurm, or a host of a TPU slice."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        return True
+    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
+        return False
+    # JAX sets this when it finds TPU chips on the PCI bus, and then knows how to find the hosts.
+    from jax._src import cloud_tpu_init
+
+    return bool(getattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False))
+
+
+def join(cluster: ClusterConfig) -> None:
+    """Connects to the other hosts, if there are any. Call it before anything uses a device."""
+    given = cluster.coordinator, cluster.processes, cluster.process_id
+    explicit = None not in given
+    if jax.distributed.is_initialized():
+        return
+    if not explicit and not _detected():
+        if given != (None, None, None):
+            raise UserError(
+                "Give cluster.coordinator, cluster.processes and cluster.process_id together."
+            )
+        return
+    if cluster.coordinator is not None and not re.fullmatch(r".+:\d{1,5}", cluster.coordinator):
+        raise UserError(f"cluster.coordinator must be HOST:PORT, not {cluster.coordinator!r}.")
+    if explicit and (cluster.process_id or 0) >= (cluster.processes or 1):
+        raise UserError("cluster.process_id counts from 0, and must be below cluster.processes.")
+    # The loop handles SIGTERM itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    loopback = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+        *given,
+        cluster_detection_method="deactivate" if explicit else None,
+        heartbeat_timeout_seconds=cluster.heartbeat_seconds,
+        coordinator_bind_address=cluster.coordinator if loopback else None,
+    )
+    if not is_first():
+        logging.getLogger("sparseloco_jax").setLevel(logging.ERROR)
+
+
+def is_first() -> bool:
+    """Whether this is the host that logs."""
+    return jax.process_index() == 0
+
+
+def from_all(value: Any) -> list[Any]:
+    """Every host's value, which must be JSON data, in the order of the hosts."""
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    if jax.process_count() == 1:
+        return [json.loads(text.tobytes())]
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    # Few distinct lengths, since each is compiled.
+    padded = np.pad(text, (0, 8 ** -(-longest.bit_length() // 3) - len(text)), constant_values=32)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Makes a `UserError` on any host one on all, so that none is left waiting."""
+    try:
+        yield
+    except UserError as error:
+        from_all(str(error))
+        raise
+    for host, message in enumerate(from_all(None)):
+        if message is not None:
+            raise UserError(f"On host {host}: {message}")
+
+
+def check_alike(config: Config, fingerprint: str) -> None:
+    """Refuses to train unless all hosts have the same settings, data and JAX."""
+    mine = {"config": config.to_dict(), "data": fingerprint, "JAX": jax.__version__}
+    first, *others = from_all(mine)
+    for host, other in enumerate(others, 1):
+        reference = Config.from_dict(first["config"])
+        free = ("cluster.", "data.path", *(("out",) if config.checkpoint.directory else ()))
+        found = reference.differences(Config.from_dict(other["config"]), free)
+        found += [f"the {name} differs" for name in ("data", "JAX") if first[name] != other[name]]
+        if found:
+            raise UserError(
+                f"Host {host} (there) was started unlike host 0 (here): {'; '.join(found)}. "
+                "Start every host with the same command."
+            )
+
+
+@contextlib.contextmanager
+def leaving_on_failure() -> Iterator[None]:
+    """Ends the process at once on an error that other hosts may not share.
+
+    An orderly exit would wait for hosts that are gone, or that wait in a collective.
+    """
+    try:
+        yield
+    except (UserError, RunFailed):
+        raise
+    except Exception as error:
+        if not jax.distributed.is_initialized():
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        if not re.search("gloo|nccl|barrier|heartbeat|unavailable", cause, re.IGNORECASE):
+            traceback.print_exc()
+        print(
+            f"Error: this host or another has failed ({cause}). Start all hosts again to resume "
+            "from the last checkpoint.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)

@@ -1,0 +1,160 @@
+"""The one training loop, for every method and every transport."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from sparseloco_jax import data, models
+from sparseloco_jax.errors import RunFailed
+from sparseloco_jax.training import folder, hosts
+from sparseloco_jax.training.batches import Batches, validation_batches
+from sparseloco_jax.training.checkpoints import directory
+from sparseloco_jax.training.collective import Collective
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.mesh import build_mesh, set_up_cpu_devices
+from sparseloco_jax.training.methods import count, with_defaults
+from sparseloco_jax.training.progress import ProgressBar
+from sparseloco_jax.training.signals import stop_requests
+from sparseloco_jax.training.summary import summarize
+from sparseloco_jax.training.trackers import Tracker, open_trackers
+from sparseloco_jax.training.transport import Connect, Run, Transport
+
+_log = logging.getLogger(__name__)
+
+
+def resolved(config: Config) -> Config:
+    """The config with its method's defaults, and the shape and tokenizer of `init`."""
+    config = dataclasses.replace(with_defaults(config), out=str(Path(config.out).expanduser()))
+    if config.init is None:
+        return config
+    own = {
+        name: getattr(config.model, name) for name in ("dtype", "remat", "attention", "loss_chunk")
+    }
+    model = dataclasses.replace(models.pretrained_config(config.init), **own)
+    tokenizer = config.init if config.data.tokenizer == "bytes" else config.data.tokenizer
+    return dataclasses.replace(
+        config, model=model, data=dataclasses.replace(config.data, tokenizer=tokenizer)
+    )
+
+
+def train(config: Config, connect: Connect = Collective) -> int:
+    """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
+    set_up_cpu_devices(config)
+    hosts.join(config.cluster)
+    with hosts.together():
+        config = resolved(config)
+        corpus = data.open_corpus(config.data)
+        corpus.check_model(config.model.vocab_size, pretrained=config.init)
+    hosts.check_alike(config, corpus.fingerprint)
+
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            engine = Engine(config, build_mesh(config))
+            # These refuse a short corpus and a bad location before anything is written.
+            Batches(corpus, config, engine.mesh)
+            directory(config)
+            if hosts.is_first():
+                stack.enter_context(folder.claim(config, corpus))
+        signal = stack.enter_context(stop_requests())
+        run = Run(config, corpus, engine, lambda: bool(signal()))
+        _introduce(run)
+        transport = stack.enter_context(contextlib.closing(connect(run)))
+        held_out = validation_batches(corpus, config, engine.mesh)
+
+        def validate() -> float:
+            return float(engine.evaluate(transport.anchor, *held_out))
+
+        with contextlib.ExitStack() as open_files:
+            with hosts.together():
+                trackers = _open_trackers(run, transport, open_files) if hosts.is_first() else []
+            stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
+        transport.save()
+        if stopped:
+            _log.info("Saved at step %d. The same command resumes.", transport.position.step)
+        else:
+            summarize(run, transport.anchor, validate() if val_loss is None else val_loss)
+    return stopped
+
+
+def _introduce(run: Run) -> None:
+    config, mesh = run.config, run.engine.mesh
+    _log.info(
+        f"{config.method}: {count(run.engine.shapes.anchor):,} weights, {config.replicas} replicas "
+        f"on {mesh.shape['replica']}×{mesh.shape['fsdp']} {mesh.devices.flat[0].device_kind} "
+        f"devices, {len(run.corpus.train):,} training tokens. Compiling…"
+    )
+
+
+def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) -> list[Tracker]:
+    config, out, position = run.config, Path(run.config.out), transport.position
+    if position.step:
+        _log.info("Resuming %s from step %d.", out, position.step)
+    trackers = open_trackers(config.log.trackers, out, config.to_dict())
+    trackers += [folder.MetricsFile(out, position.round), ProgressBar(config.steps, position)]
+    for tracker in trackers:
+        stack.callback(tracker.close)
+    folder.describe(config, run.corpus)
+    return trackers
+
+
+def _rounds(
+    run: Run,
+    transport: Transport,
+    validate: Callable[[], float],
+    trackers: list[Tracker],
+    signal: Callable[[], int],
+) -> tuple[int, float | None]:
+    """Trains to the end or a signal. Gives the signal or 0, and the last round's validation."""
+    config, record = run.config, dict[str, Any]()
+    # The second round, when all is compiled and warm.
+    profiled = min(transport.position.step + config.sync_every, config.steps - 1)
+    while (before := transport.position).step < config.steps:
+        if stopped := max(hosts.from_all(signal())):
+            return stopped, None
+        tracing = config.log.profile and before.step <= profiled < before.step + config.sync_every
+        start = time.perf_counter()
+        with (
+            jax.profiler.trace(Path(config.out, "profile")) if tracing else contextlib.nullcontext()
+        ):
+            metrics = transport.round()
+        if metrics is None:
+            continue
+        position = transport.position
+        record = {"step": position.step, "round": position.round, "tokens": position.tokens}
+        record |= {"seconds": time.perf_counter() - start, **metrics}
+        every = config.log.eval_every
+        if position.step >= config.steps or (every and position.round % every == 0):
+            record["val_loss"] = validate()
+        _check_health(config, record)
+        for tracker in trackers:
+            tracker.log(record)
+        if position.round % config.checkpoint.every == 0:
+            transport.save()
+    return 0, record.get("val_loss")
+
+
+def _check_health(config: Config, record: dict[str, Any]) -> None:
+    limit = config.log.max_loss or 3 * math.log(max(config.model.vocab_size, 3))
+    for key, name in (("train_loss", "training"), ("val_loss", "validation")):
+        if not (loss := record.get(key, 0)) <= limit:
+            cause = f"the {name} loss is {loss:.4g}, above log.max_loss ({limit:.3g})"
+            if not math.isfinite(loss):
+                cause = f"the {name} loss or its gradient is not finite on any replica"
+            raise RunFailed(
+                f"The run diverged at step {record['step']}: {cause}. Its checkpoints are kept as "
+                "they were. Try a lower --inner.learning-rate, with another --out."
+            )
+    if unhealthy := record.get("unhealthy_replicas"):
+        _log.warning(
+            "Round %d: %d of the replicas met a non-finite gradient, and sent nothing.",
+            record["round"],
+            unhealthy,
+        )

@@ -1,0 +1,96 @@
+"""What a finished run shows: its loss, its traffic, a plot and a sample of its text."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+from rich.filesize import decimal
+
+from sparseloco_jax import models
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.training import folder, hosts
+from sparseloco_jax.training.engine import SHARED
+from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.transport import Run
+
+_LARGEST_TO_SAMPLE = 10**9
+_PROMPT_TOKENS = 16
+
+
+def printable(text: str) -> str:
+    """The text, with nothing that a terminal would take as a command."""
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text
+    )
+
+
+def _sample(run: Run, anchor: Any) -> str | None:
+    """The model's continuation of some held-out text, from one device."""
+    config, tokenizer = run.config, run.corpus.tokenizer
+    if not config.log.sample_tokens or count(anchor) > _LARGEST_TO_SAMPLE:
+        return None
+    everywhere = NamedSharding(run.engine.mesh, SHARED)
+    anchor = run.engine.jit(lambda tree: tree, out_shardings=everywhere)(anchor)
+    if not hosts.is_first():
+        return None
+    length = config.data.sequence_length
+    tokens = [int(token) for token in run.corpus.validation[: min(_PROMPT_TOKENS, length)]]
+    end = len(tokens) + config.log.sample_tokens
+    local = jax.tree.map(lambda leaf: leaf.addressable_data(0), anchor)
+    # In pieces, each after the tail of the text so far: the model has seen no later position.
+    while len(tokens) < end:
+        prompt = tokens[-min(_PROMPT_TOKENS, -(-length // 2)) :]
+        wanted = min(config.log.sample_tokens, max(1, length - len(prompt)))
+        new = models.generate(
+            config.model,
+            local,
+            prompt,
+            max_new_tokens=wanted,
+            temperature=0.8,
+            top_p=0.95,
+            seed=len(tokens),
+        )
+        tokens += [int(token) for token in new]
+    return tokenizer.decode(tokens[:end])
+
+
+def _plot(records: list[dict[str, Any]], title: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for key, label, style in (("train_loss", "training", "-"), ("val_loss", "validation", "o--")):
+        points = [record for record in records if key in record]
+        axes.plot([r["step"] for r in points], [r[key] for r in points], style, label=label)
+    axes.set(title=title, xlabel="step", ylabel="loss (nats per token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+    return image.getvalue()
+
+
+def summarize(run: Run, anchor: Any, val_loss: float) -> None:
+    sample = _sample(run, anchor)
+    if not hosts.is_first():
+        return
+    config, out = run.config, Path(run.config.out)
+    records = folder.read_metrics(out)
+    unit = "byte" if run.corpus.tokenizer.name == "bytes" else "token"
+    print(f"Validation loss: {val_loss:.4f} nats per {unit} ({val_loss / math.log(2):.3f} bits)")
+    if sent := sum(record["bytes_sent"] for record in records):
+        exchanges = config.steps if run.engine.method.every_step else len(records)
+        dense = 4 * count(anchor) * exchanges
+        print(
+            f"Sent by each replica: {decimal(sent)}, against {decimal(dense)} in dense float32 "
+            f"({dense / sent:.1f}× less)"
+        )
+    write_atomically(
+        out / "loss.png", _plot(records, f"{config.method}, {count(anchor):,} weights")
+    )
+    print(f"Loss plot: {out / 'loss.png'}")
+    if sample is not None:
+        write_atomically(out / "sample.txt", sample.encode())
+        print(f"Sample:\n{printable(sample)}")
