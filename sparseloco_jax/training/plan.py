@@ -1,0 +1,165 @@
+"""What a run would cost in memory, traffic and time, worked out from shapes alone."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import sparseloco_jax as sl
+from sparseloco_jax.compress.payload import is_compressed
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.training import settings
+from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
+from sparseloco_jax.training.mesh import least_bytes_per_device
+from sparseloco_jax.training.methods import build_method, count
+from sparseloco_jax.training.settings import ranged
+
+# The range that the paper and its deployments cover, in order of preference.
+_KEPT_OF_4096 = (128, 64, 32)
+_ROUND_LENGTHS = (15, 30, 50, 100, 250)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """What the run would use."""
+
+    devices: int | None = ranged(None, 1)
+    """Accelerators of all replicas together. Default: the fewest that hold the run."""
+    device_gb: float = ranged(80.0, 0, above=True)
+    """Memory of one device."""
+    device_tflops: float = ranged(200.0, 0, above=True)
+    """Model TFLOP/s that one device sustains: its peak times its utilization."""
+    step_seconds: float | None = ranged(None, 0, above=True)
+    """A measured time for one step, in place of the estimate from --device-tflops."""
+    link_mbps: float = ranged(500.0, 0, above=True)
+    """Mbit/s of each replica's link to the others, in each direction."""
+    target_share: float = ranged(0.9, 0, 0.9999, above=True)
+    """The share of time spent training that the suggested k and H must reach."""
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+
+
+class Layout(NamedTuple):
+    """The mesh: `groups` of `fsdp` devices, each of which runs one replica or several."""
+
+    groups: int
+    fsdp: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """One method. Bytes are one replica's."""
+
+    method: str
+    state_bytes_per_device: int
+    activation_bytes_per_device: int
+    bytes_per_round: int
+    syncs_per_round: int
+    seconds_per_sync: float
+    training_share: float
+
+
+def choose_layout(config: Config, hardware: Hardware) -> Layout:
+    """The mesh that `train` would build on these devices."""
+    replicas, devices, fsdp = config.replicas, hardware.devices, config.mesh.fsdp
+    if devices is None:
+        layout = Layout(replicas, fsdp or 1)
+        while not fsdp and layout.fsdp < config.model.width:
+            if sum(_memory(config, layout)) <= hardware.device_gb * 1e9:
+                break
+            layout = Layout(replicas, 2 * layout.fsdp)
+        return layout
+    fsdp = fsdp or (devices // replicas if devices % replicas == 0 else 1)
+    if devices % fsdp or replicas % (devices // fsdp):
+        raise UserError(
+            f"{replicas} replicas do not spread evenly over {devices} devices in groups of {fsdp}. "
+            f"Try --devices {replicas * fsdp}."
+        )
+    return Layout(devices // fsdp, fsdp)
+
+
+def _memory(config: Config, layout: Layout) -> tuple[int, int]:
+    """Bytes of state and of activations on one device. The second is a rough figure."""
+    model, length = config.model, config.data.sequence_length
+    local_replicas, size = config.replicas // layout.groups, jnp.dtype(model.dtype).itemsize
+    shapes = param_shapes(model)
+    state = least_bytes_per_device(config, *layout)
+    if config.inner.accumulate > 1:  # The sum of the gradients so far.
+        state += 4 * count(shapes) * local_replicas // layout.fsdp
+
+    sequences = -(-config.microbatch // layout.fsdp)
+    # A block keeps about ten arrays as wide as the model, and four as wide as its feed-forward.
+    block = size * (10 * model.width + 4 * model.ffn)
+    if model.attention == "xla":
+        block += 8 * model.heads * length
+    kept = size * model.width * model.layers + block if model.remat else block * model.layers
+    logits = 8 * min(length, model.loss_chunk) * model.vocab_size
+    largest = max(count(shapes["blocks"]) // model.layers, count(shapes["embedding"]))
+    gathered = 2 * size * largest  # With its gradient.
+    return state, local_replicas * (sequences * (length * kept + logits) + gathered)
+
+
+def step_seconds(config: Config, hardware: Hardware, layout: Layout) -> float:
+    """Six operations per weight and token, and those of causal attention."""
+    model, length = config.model, config.data.sequence_length
+    weights = count(param_shapes(model)["blocks"]) + model.vocab_size * model.width
+    attention = model.layers * length * model.heads * model.head_size
+    operations = 6 * (weights + attention) * length * config.data.batch_size * config.replicas
+    speed = hardware.device_tflops * 1e12 * layout.groups * layout.fsdp
+    return hardware.step_seconds or operations / speed
+
+
+def _sync(config: Config, hardware: Hardware) -> tuple[int, float]:
+    """The bytes that a replica sends in one sync, and the seconds that its link is busy."""
+    payloads = build_method(config).payloads(param_shapes(config.model))
+    sent, others = sl.payload_bytes(payloads), config.replicas - 1
+    # Payloads are gathered, so each replica receives all the others'. Dense arrays are summed on
+    # their way round a ring, which they pass twice.
+    gathered = any(map(is_compressed, jax.tree.leaves(payloads, is_leaf=is_compressed)))
+    received = sent * others * (1 if gathered else 2 / config.replicas)
+    return sent, 8 * received / (hardware.link_mbps * 1e6)
+
+
+def _as_method(config: Config, method: str) -> Config:
+    """The settings of compression belong to the run's own method. Others take their defaults."""
+    if method == config.method:
+        return config
+    changes: dict = {"method": method, "compress": CompressConfig(), "outer": OuterConfig()}
+    return dataclasses.replace(config, **changes)
+
+
+def estimate(config: Config, hardware: Hardware, layout: Layout) -> list[Estimate]:
+    """SparseLoCo, DiLoCo, data parallel, and the run's own method if it is another."""
+    training = config.sync_every * step_seconds(config, hardware, layout)
+    estimates = []
+    for method in dict.fromkeys(["sparseloco", "diloco", "ddp", config.method]):
+        variant = _as_method(config, method)
+        sent, seconds = _sync(variant, hardware)
+        syncs = config.sync_every if build_method(variant).every_step else 1
+        share = training / (training + syncs * seconds)
+        memory = _memory(variant, layout)
+        estimates.append(Estimate(method, *memory, syncs * sent, syncs, seconds, share))
+    return estimates
+
+
+class Suggestion(NamedTuple):
+    k: int
+    sync_every: int
+    training_share: float
+
+
+def suggest(config: Config, hardware: Hardware, layout: Layout) -> Suggestion:
+    """The largest k, then the shortest round, that reach the target; or else the cheapest pair."""
+    config, step = _as_method(config, "sparseloco"), step_seconds(config, hardware, layout)
+    for kept in _KEPT_OF_4096:
+        k = max(1, kept * config.compress.chunk_size // 4096)
+        compress = dataclasses.replace(config.compress, k=k)
+        _, seconds = _sync(dataclasses.replace(config, compress=compress), hardware)
+        for steps in _ROUND_LENGTHS:
+            suggestion = Suggestion(k, steps, steps * step / (steps * step + seconds))
+            if suggestion.training_share >= hardware.target_share:
+                return suggestion
+    return suggestion

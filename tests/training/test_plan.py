@@ -1,0 +1,74 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from sparseloco_jax import cli
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.plan import (
+    Hardware,
+    Layout,
+    choose_layout,
+    estimate,
+    step_seconds,
+    suggest,
+)
+from sparseloco_jax.training.presets import load_config
+
+PAPER, WEIGHTS = load_config("llama-512m"), 512_398_848
+HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), Layout(8, 2)
+
+
+def test_times_follow_from_a_gather_and_a_ring():
+    sparse, diloco, ddp = estimate(PAPER, HARDWARE, LAYOUT)
+    # A full chunk is 148 bytes at k = 128, and the link moves 125 MB a second.
+    assert sparse.bytes_per_round == pytest.approx(WEIGHTS / 4096 * 148, rel=0.01)
+    assert sparse.seconds_per_sync == pytest.approx(7 * sparse.bytes_per_round / 125e6)
+    assert (diloco.bytes_per_round, ddp.bytes_per_round) == (4 * WEIGHTS, 15 * 4 * WEIGHTS)
+    ring = 2 * 7 / 8 * 4 * WEIGHTS / 125e6
+    assert diloco.training_share == pytest.approx(30 / (30 + ring))
+    assert ddp.training_share == pytest.approx(2 / (2 + ring))
+    # Anchor, error, weights, two moments, a gradient and its running sum, over two devices.
+    assert sparse.state_bytes_per_device == pytest.approx(7 * 4 * WEIGHTS / 2, rel=1e-3)
+
+
+def test_bytes_are_within_2_percent_of_what_sharded_replicas_send():
+    config = dataclasses.replace(PAPER, replicas=2)
+    engine = Engine(config, Mesh(np.reshape(jax.devices(), (2, 4)), ("replica", "fsdp")))
+    planned = estimate(config, HARDWARE, Layout(2, 4))[0].bytes_per_round
+    assert planned == pytest.approx(engine.exchange_bytes(), rel=0.02)
+
+
+def test_a_step_is_about_six_operations_per_weight_and_token():
+    tokens = 8 * 256 * 2048
+    seconds = step_seconds(PAPER, Hardware(device_tflops=100.0), LAYOUT)
+    assert seconds == pytest.approx(6 * WEIGHTS * tokens / (16 * 100e12), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("mbps", "choice", "reached"),
+    [(1000, (128, 15), True), (100, (128, 50), True), (12, (64, 250), True), (1, (32, 250), False)],
+)
+def test_a_slower_link_gets_longer_rounds_and_then_a_smaller_k(mbps, choice, reached):
+    best = suggest(PAPER, dataclasses.replace(HARDWARE, link_mbps=mbps), LAYOUT)
+    assert (best.k, best.sync_every) == choice
+    assert (best.training_share >= 0.9) == reached
+
+
+def test_70b_is_planned_with_no_weights_on_the_fewest_devices_that_hold_it(capsys):
+    before = sum(array.nbytes for array in jax.live_arrays())
+    cli.main(["plan", "llama-70b", "--device-gb", "95"])
+    assert sum(array.nbytes for array in jax.live_arrays()) < before + 10**6
+    assert "70,553,706,496 weights, 2 replicas, 128 devices" in capsys.readouterr().out
+
+
+def test_devices_that_do_not_fit_are_refused_or_warned_of(capsys):
+    with pytest.raises(UserError, match="--devices 8"):
+        choose_layout(PAPER, Hardware(devices=5))
+    with pytest.raises(UserError, match="link_mbps"):
+        Hardware(link_mbps=0)
+    cli.main(["plan", "llama-8b", "--devices", "4"])
+    assert "would not fit" in capsys.readouterr().err
