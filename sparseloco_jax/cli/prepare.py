@@ -1,4 +1,4 @@
-"""Turn text, JSON Lines and Parquet files into token shards."""
+"""`sparseloco prepare`."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from sparseloco_jax.data.config import DEFAULT_VALIDATION_FRACTION
 from sparseloco_jax.data.prepare import SHARD_TOKENS, prepare
 
 
-def run(
+def _prepare(
     inputs: list[str],
     /,
     out: Path,
@@ -19,7 +19,7 @@ def run(
     validation_fraction: float = DEFAULT_VALIDATION_FRACTION,
     shard_tokens: int = SHARD_TOKENS,
 ) -> None:
-    """Turn text, JSON Lines and Parquet files into token shards. The same command resumes.
+    """Turns text, JSON Lines and Parquet files into token shards. The same command resumes.
 
     Args:
         inputs: Files, folders and patterns. Files may be compressed with gzip or zstd.
@@ -51,4 +51,4 @@ def run(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(run, args=argv, prog="sparseloco prepare")
+    tyro.cli(_prepare, args=argv, prog="sparseloco prepare")

@@ -62,25 +62,38 @@ class _Source(NamedTuple):
     validation_fraction: float = DEFAULT_VALIDATION_FRACTION
 
 
-def open_corpus(config: DataConfig) -> Corpus:
-    """Reads, or memory-maps, the corpus. It writes to the cache folder only."""
+def open_corpus(
+    config: DataConfig, *, tokenizer: Tokenizer | None = None, hold_out_all: bool = False
+) -> Corpus:
+    """Reads, or memory-maps, the corpus. It writes to the cache folder only.
+
+    For evaluating a model, `tokenizer` replaces the config's, and `hold_out_all` makes every token
+    a validation token.
+    """
+    if tokenizer is None and config.tokenizer != "bytes":
+        tokenizer = load_tokenizer(config.tokenizer)
     paths = [Path(path).expanduser() for path in config.path]
     if any(os.path.isfile(path / INDEX) for path in paths):
-        source = _open_prepared(paths, config.tokenizer)
+        source = _open_prepared(paths, tokenizer)
     else:
         files = find_files(config.path) if paths else standard_library()
-        tokenizer = load_tokenizer(config.tokenizer)
+        tokenizer = tokenizer or load_tokenizer("bytes")
         if files and all(kind(file) == "tokens" for file in files):
             source = _open_flat(files, tokenizer, config.token_dtype)
         else:
             source = _open_raw(files, tokenizer, config.text_field)
 
     fraction = config.validation_fraction or source.validation_fraction
-    train, validation = Tokens(source.parts).split(fraction)
-    name = ", ".join(config.path) or "The standard library's source"
-    if not len(train) + len(validation):
-        raise UserError(f"{name} is empty. Give --data.path some text.")
-    if min(len(train), len(validation)) <= config.sequence_length:
+    tokens, name = Tokens(source.parts), ", ".join(config.path) or "The standard library's source"
+    if not len(tokens):
+        raise UserError(f"{name} is empty. Give some text.")
+    if len(tokens) <= config.sequence_length:
+        raise UserError(
+            f"{name} is too short: its {len(tokens):,} tokens do not fill one sequence of "
+            f"{config.sequence_length}. Give more text, or a shorter sequence length."
+        )
+    train, validation = (Tokens([]), tokens) if hold_out_all else tokens.split(fraction)
+    if not hold_out_all and min(len(train), len(validation)) <= config.sequence_length:
         raise UserError(
             f"{name} is too short: {len(train):,} training and {len(validation):,} validation "
             f"tokens, where each needs more than data.sequence_length ({config.sequence_length}). "
@@ -96,7 +109,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPARSELOCO_CACHE") or user_cache / "sparseloco").expanduser()
 
 
-def _open_prepared(folders: Sequence[Path], tokenizer_name: str) -> _Source:
+def _open_prepared(folders: Sequence[Path], tokenizer: Tokenizer | None) -> _Source:
     parts, digests, indexes = [], [], []
     for folder in folders:
         if not (folder / INDEX).is_file():
@@ -106,8 +119,8 @@ def _open_prepared(folders: Sequence[Path], tokenizer_name: str) -> _Source:
             raise UserError(f"{folder} is unfinished. Run the same `sparseloco prepare` again.")
         parts += map_shards(folder, index)
         digests += index.shard_sha256
-    tokenizer = load_tokenizer(folders[0] if tokenizer_name == "bytes" else tokenizer_name)
-    if tokenizer_name == "bytes":
+    if tokenizer is None:
+        tokenizer = load_tokenizer(folders[0])
         tokenizer.name = indexes[0].tokenizer
     for folder, index in zip(folders, indexes, strict=True):
         if index.tokenizer_fingerprint != tokenizer.fingerprint:

@@ -44,7 +44,8 @@ class ModelConfig:
     rope_original_context: int = 8192
     """llama3: the context length before scaling."""
     context: int | None = None
-    """The context length that an export declares. Default: the training sequence length."""
+    """The most tokens that generation attends to, and an export declares. Default: the run's
+    sequence length."""
     norm_eps: float = 1e-5
     """Added to the mean square in RMSNorm."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -27,7 +27,8 @@ def generate(
     """The tokens that follow one prompt, as int32, without the prompt.
 
     Temperature 0 takes the likeliest token. `top_p` samples from the fewest likeliest tokens that
-    hold this much probability. `stop_token` ends the text early and is left out.
+    hold this much probability. `stop_token` ends the text early and is left out. Where the text
+    outgrows `config.context`, the model goes on from the last half context of it.
     """
     prompt = np.asarray(prompt_tokens, np.int32)
     if prompt.ndim != 1 or not prompt.size:
@@ -42,12 +43,18 @@ def generate(
         raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
     if not 0 <= seed < 2**32:
         raise UserError(f"seed must be from 0 to 2^32 - 1, not {seed}.")
-    stop = -1 if stop_token is None else stop_token
-    tokens, count = _generate(
-        config, max_new_tokens, temperature, top_p, params, prompt, np.uint32(seed), stop
-    )
-    new = np.asarray(tokens)[: int(count)]
-    return new[new != stop]
+    stop, context = -1 if stop_token is None else stop_token, config.context or math.inf
+    text, end = prompt, len(prompt) + max_new_tokens
+    while len(text) < end:
+        seen = text if len(text) <= context else text[-math.ceil(context / 2) :]
+        # The cache has the same size for all later stretches, so they share one program.
+        room = int(min(max_new_tokens, context + 1 - len(seen)))
+        key = jax.random.fold_in(jax.random.key(np.uint32(seed)), len(text))
+        tokens, count = _generate(config, room, temperature, top_p, params, seen, key, stop)
+        text = np.concatenate([text, np.asarray(tokens)[: int(count)]])[:end]
+        if text[-1] == stop:
+            return text[len(prompt) : -1]
+    return text[len(prompt) :]
 
 
 def sample(key: jax.Array, logits_V: jax.Array, temperature: float, top_p: float) -> jax.Array:
@@ -71,10 +78,10 @@ def _generate(
     top_p: float,
     params: Params,
     prompt: jax.Array,
-    seed: jax.Array,
+    key: jax.Array,
     stop: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    model, key, known = Llama(config, params), jax.random.key(seed), len(prompt) - 1
+    model, known = Llama(config, params), len(prompt) - 1
     cache: Cache | None = Cache.empty(config, 1, known + limit)
     if known:
         _, cache = model.features(prompt[None, :-1], cache)

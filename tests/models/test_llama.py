@@ -155,6 +155,13 @@ def test_cached_generation_follows_the_uncached_model_until_the_stop_token():
     assert list(greedy(stop_token=int(new[3]))) == list(new[: list(new).index(new[3])])
 
 
+def test_generation_past_the_context_goes_on_from_its_last_half():
+    greedy = partial(generate, max_new_tokens=8, temperature=0)
+    new = greedy(dataclasses.replace(CONFIG, context=8), PARAMS, TOKENS[0, :4])
+    assert list(new[:5]) == list(greedy(CONFIG, PARAMS, TOKENS[0, :4])[:5])
+    assert list(new[5:]) == list(greedy(CONFIG, PARAMS, new[1:5])[:3])
+
+
 def test_sampling_follows_temperature_and_top_p():
     keys = jax.random.split(jax.random.key(0), 4000)
     # At temperature 2, these logits are the chances 0.1, 0.5, 0.15, 0.25.

@@ -1,0 +1,62 @@
+"""`sparseloco generate`."""
+
+import logging
+
+import tyro
+
+from sparseloco_jax import models
+from sparseloco_jax.cli.saved import load_saved
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.summary import printable
+
+_log = logging.getLogger(__name__)
+
+
+def _generate(
+    model: str,
+    /,
+    prompt: str = "",
+    max_new_tokens: int = 200,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    tokenizer: str | None = None,
+) -> None:
+    """Prints a prompt and the model's continuation of it.
+
+    Args:
+        model: A run, a swarm, an exported folder, or a Hugging Face Llama by name.
+        prompt: The text to continue. Default: the start of a document.
+        max_new_tokens: Stop after this many tokens, or at the end of a document.
+        temperature: 0 always takes the likeliest token.
+        top_p: Sample from the fewest likeliest tokens that hold this much probability.
+        seed: The same seed gives the same text.
+        tokenizer: A tokenizer by name or path, in place of the model's own.
+    """
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise UserError("The prompt is not valid UTF-8.") from error
+    saved = load_saved(model, tokenizer)
+    tokens = saved.tokenizer.encode(prompt)
+    if saved.model.context and len(tokens) > saved.model.context:
+        _log.warning(
+            "The prompt has %d tokens, and the model's context only %d, so it sees just the end.",
+            len(tokens),
+            saved.model.context,
+        )
+    new = models.generate(
+        saved.model,
+        saved.params,
+        tokens,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        stop_token=saved.tokenizer.end_token,
+    )
+    print(printable(saved.tokenizer.decode([*tokens, *new])))
+
+
+def main(argv: list[str]) -> None:
+    tyro.cli(_generate, args=argv, prog="sparseloco generate")

@@ -1,0 +1,35 @@
+"""`sparseloco report`."""
+
+from pathlib import Path
+
+import tyro
+
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.report import render
+
+
+def _is_report(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return b'content="sparseloco report"' in file.read(200)
+
+
+def _report(runs: list[Path], /, out: Path = Path("report.html")) -> None:
+    """Compares runs on one HTML page that needs no other file and no network.
+
+    Args:
+        runs: Directories of runs, finished or not.
+        out: The page to write. It may replace an earlier report, and nothing else.
+    """
+    if not runs:
+        raise UserError("Name at least one run, such as runs/quickstart.")
+    if out.exists() and not (out.is_file() and _is_report(out)):
+        raise UserError(f"{out} exists and is no report. Choose another --out.")
+    page = render([run.expanduser() for run in runs])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, page.encode(errors="replace"))
+    print(f"Wrote {out}")
+
+
+def main(argv: list[str]) -> None:
+    tyro.cli(_report, args=argv, prog="sparseloco report")

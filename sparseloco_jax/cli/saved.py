@@ -1,0 +1,76 @@
+"""The model that a command names: a run, a swarm, or a Hugging Face folder or name."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+
+from sparseloco_jax import models
+from sparseloco_jax.data import Tokenizer, load_tokenizer
+from sparseloco_jax.data.shards import INDEX
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.config import Params
+from sparseloco_jax.training import folder
+from sparseloco_jax.training.checkpoints import load_anchor
+from sparseloco_jax.training.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """Weights on one device, with what is needed to use them."""
+
+    model: models.ModelConfig
+    params: Params
+    tokenizer: Tokenizer
+    run: Config | None = None
+    """None for a Hugging Face model."""
+    round: int | None = None
+    corpus: str | None = None
+    """The fingerprint of the data that a run trained on."""
+
+
+def load_saved(source: str, tokenizer: str | None = None) -> Saved:
+    """Reads `source`, and changes nothing in it. `tokenizer` replaces the one that it names."""
+    path = Path(source).expanduser()
+    if "://" not in source and not (path / folder.RUN).exists():
+        model = models.pretrained_config(source)
+        own = load_tokenizer(tokenizer or source)
+        saved = Saved(model, models.load_pretrained(source, model), own)
+    elif (path / "tokenizer").is_dir() or not _is_swarm(source):
+        run, params, position = load_anchor(path)
+        own = load_tokenizer(tokenizer or path / "tokenizer")
+        corpus = folder.read_identity(path)["corpus"]
+        saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
+    else:
+        from sparseloco_jax.swarm import runs  # Only a swarm needs the `swarm` extra.
+
+        run, params, number = runs.load_anchor(source)
+        own = load_tokenizer(tokenizer or _swarm_tokenizer(run))
+        saved = Saved(_as_trained(run), jax.device_put(params), own, run, number)
+    if own.vocab_size > saved.model.vocab_size:
+        raise UserError(
+            f"The tokenizer {own.name!r} has {own.vocab_size} tokens, and the model only "
+            f"{saved.model.vocab_size}. Name the model's own with --tokenizer."
+        )
+    return saved
+
+
+def _is_swarm(source: str) -> bool:
+    from sparseloco_jax.swarm.runs import is_swarm
+
+    return is_swarm(source)
+
+
+def _as_trained(run: Config) -> models.ModelConfig:
+    context = max(run.model.context or 0, run.data.sequence_length)
+    return dataclasses.replace(run.model, context=context, attention="auto")
+
+
+def _swarm_tokenizer(run: Config) -> str:
+    """A swarm stores its tokenizer's name only, and prepared data need not even give that."""
+    if run.data.tokenizer != "bytes" or run.model.vocab_size == 256:
+        return run.data.tokenizer
+    for path in run.data.path:
+        if (Path(path).expanduser() / INDEX).is_file():
+            return path
+    raise UserError("This swarm does not name its tokenizer. Give it with --tokenizer.")
