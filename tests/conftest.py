@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -16,3 +17,19 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """One compilation cache and one data cache for the run, its workers and their children."""
+    if "SPARSELOCO_TEST_CACHE" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="sparseloco-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["SPARSELOCO_TEST_CACHE"] = folder.name
+    cache = Path(os.environ["SPARSELOCO_TEST_CACHE"])
+    os.environ["SPARSELOCO_CACHE"] = str(cache / "data")
+    for name, value in [
+        ("jax_compilation_cache_dir", str(cache / "jax")),
+        ("jax_persistent_cache_min_compile_time_secs", 0.1),
+    ]:
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)

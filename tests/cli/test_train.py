@@ -1,0 +1,113 @@
+"""A user's mistakes: status 2, a message that names the cause, and nothing written."""
+
+import subprocess
+import sys
+
+import filelock
+import pytest
+
+from sparseloco_jax import cli
+from sparseloco_jax.training.presets import load_config, presets
+from tests.training import tiny
+
+
+@pytest.fixture
+def refused(capsys):
+    def run(*argv):
+        with pytest.raises(SystemExit) as stop:
+            cli.main([str(word) for word in argv])
+        assert stop.value.code == 2
+        output = capsys.readouterr()
+        return " ".join((output.out + output.err).replace("│", " ").split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--inner.learning-rat 1", "learning-rat"),
+        ("--steps many", "many"),
+        ("--steps 0", "steps must be at least 1"),
+        ("--method sgd", "sgd"),
+        ("--inner.learning-rate nan", "inner.learning_rate must be a finite number"),
+        ("--inner.accumulate 3", "must divide data.batch_size"),
+        ("--compress.bits 9", "compress.bits"),
+        ("--compress.k 5000", "compress.k (5000) must be at most"),
+        ("--model.heads 3", "model.heads"),
+        ("--model.vocab-size 100", "--model.vocab-size 256"),
+        ("--data.path nowhere.txt", "nowhere.txt"),
+        ("--data.batch-size 4000", "too short"),
+        ("--data.sequence-length 9000", "too short"),
+        ("--replicas 3", "would fit: --replicas 8 --mesh.fsdp 1; --replicas 4 --mesh.fsdp 2"),
+        ("--replicas 1", "mesh.fsdp (8) must divide data.batch_size"),
+        ("--mesh.fsdp 3", "must divide the number of devices"),
+        ("--model.width 65536 --model.layers 999", "GiB"),
+        ("--cluster.processes 2", "together"),
+        ("--checkpoint.directory s3://bucket", "gs://"),
+    ],
+)
+def test_a_bad_setting_is_named(refused, tmp_path, flags, cause):
+    assert cause in refused(*tiny.arguments(tmp_path / "run", *flags.split()))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("stepz = 3", "Did you mean steps?"),
+        ("[model]\nwidht = 3", "Did you mean model.width?"),
+        ("k = 3", "compress.k"),
+        ('steps = "3"', "steps must be an integer"),
+        ("steps = true", "steps must be an integer"),
+        ("model = 3", "table of settings"),
+        ("steps = 3\nseed 4", "line 2"),
+    ],
+)
+def test_a_bad_file_is_named(refused, tmp_path, text, cause):
+    (tmp_path / "run.toml").write_text(text)
+    message = refused("train", tmp_path / "run.toml")
+    assert "run.toml" in message
+    assert cause in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    text = presets()["quickstart"].read_text().replace("\n", "\r\n\r\n").strip()
+    (tmp_path / "quickstart.TOML").write_bytes(text.encode(encoding))
+    assert load_config(str(tmp_path / "quickstart.TOML")) == load_config("quickstart")
+
+
+def test_unknown_presets_and_commands_list_the_known_ones(refused):
+    assert "llama-512m" in refused("train", "llama-1t")
+    assert "train" in refused("trian")
+
+
+def test_an_empty_corpus_is_refused(refused, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    argv = tiny.arguments(tmp_path / "run", "--data.path", tmp_path / "empty.txt")
+    assert "empty" in refused(*argv).replace("empty.txt", "").replace(tmp_path.name, "")
+
+
+def test_an_out_that_is_not_ours_is_left_alone(refused, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert "holds other files" in refused(*tiny.arguments(tmp_path))
+    assert "cannot be used" in refused(*tiny.arguments(tmp_path / "thesis.tex"))
+    assert tiny.snapshot(tmp_path) == {tmp_path / "thesis.tex": b"mine"}
+
+
+def test_an_out_that_another_process_writes_is_refused(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
+        output = tiny.finish(tiny.start(tmp_path), 2)
+    assert output.splitlines() == [
+        f"Error: Another process is training in {tmp_path}. Stop it first."
+    ]
+
+
+def test_importing_the_library_loads_nothing_heavy_and_starts_no_backend():
+    code = """
+import sys, sparseloco_jax, jax._src.xla_bridge as bridge
+assert not bridge.backends_are_initialized()
+print(sorted({"flax", "orbax", "grain", "tyro", "obstore", "constriction"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

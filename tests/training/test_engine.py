@@ -1,0 +1,200 @@
+"""The compiled round, against the optax transformations and against itself on other meshes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.fft
+from jax.sharding import NamedSharding
+
+import sparseloco_jax as sl
+from sparseloco_jax import models
+from sparseloco_jax.training import settings
+from sparseloco_jax.training.engine import BATCHES, Engine
+from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.methods import schedule
+from sparseloco_jax.training.presets import load_config
+from tests import hlo, restatement
+from tests.training import tiny
+
+pytestmark = pytest.mark.xdist_group("engine")
+
+BASE = settings.updated(load_config(tiny.SETTINGS), {"replicas": 4, "model": {"width": 128}})
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 4, 3, 4, 17), np.int32)
+"""[round, replica, step, sequence, position]"""
+
+
+def build(devices, **changes):
+    config = settings.updated(BASE, changes)
+    return Engine(config, build_mesh(config, jax.devices()[:devices]))
+
+
+def batches(engine, tokens):
+    parts = tokens.reshape(*tokens.shape[:2], engine.config.inner.accumulate, -1, 17)
+    return jax.device_put(parts, NamedSharding(engine.mesh, BATCHES))
+
+
+def two_rounds(engine):
+    """The round's HLO and the last state. Checks that all devices hold the same anchor."""
+    state, steps = engine.initial_state(), np.int32(3)
+    program = engine.round.lower(state, batches(engine, TOKENS[0]), steps).compile()
+    for tokens in TOKENS:
+        state, _ = program(state, batches(engine, tokens), steps)
+        for leaf in jax.tree.leaves(state.anchor):
+            copies = {(str(s.index), np.asarray(s.data).tobytes()) for s in leaf.addressable_shards}
+            assert len(copies) == len(dict(copies))
+    return program.as_text(), jax.device_get(state)
+
+
+@functools.cache
+def start():
+    return jax.device_get(jax.jit(lambda: models.init_params(BASE.model, jax.random.key(0)))())
+
+
+gradient = jax.jit(jax.grad(functools.partial(models.loss, BASE.model)))
+
+
+def decayed(params):
+    return jax.tree.map_with_path(lambda path, _: "norm" not in path[-1].key, params)
+
+
+def adamw():
+    adam = optax.adamw(schedule(BASE), 0.9, 0.95, weight_decay=0.1, mask=decayed)
+    return optax.chain(optax.clip_by_global_norm(1.0), adam)
+
+
+def descend(tx, tokens_SxBxT):
+    def step(carry, tokens):
+        updates, state = tx.update(gradient(carry[0], tokens), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (start(), tx.init(start())), tokens_SxBxT)[0]
+
+
+def with_optax(tx):
+    run = jax.vmap(functools.partial(descend, tx), axis_name="replica")
+    _, state = jax.jit(run)(np.concatenate(TOKENS, axis=1))
+    return jax.tree.map(lambda x: x[0], sl.synced_params(state))
+
+
+def assert_moved_alike(anchor, expected, tolerance):
+    """Rounding may flip a selection or a sign, so compare the whole move, not each weight."""
+    moved = optax.tree.norm(optax.tree.sub(expected, start()))
+    assert optax.tree.norm(optax.tree.sub(anchor, expected)) < tolerance * moved
+
+
+@pytest.fixture(scope="module")
+def sparse_anchor():
+    return with_optax(sl.sparseloco(adamw(), 3, "replica"))
+
+
+@pytest.mark.parametrize(
+    ("devices", "changes"),
+    [
+        (4, {}),
+        (2, {"inner": {"accumulate": 2}, "model": {"remat": True}}),
+        (4, {"mesh": {"fsdp": 2}}),
+        (8, {"mesh": {"offload": True}}),
+    ],
+)
+def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
+    sparse_anchor, devices, changes
+):
+    engine = build(devices, **changes)
+    text, state = two_rounds(engine)
+    assert_moved_alike(state.anchor, sparse_anchor, 0.02)
+
+    groups, fsdp = engine.mesh.devices.shape
+    gather = hlo.assert_only_payloads_cross(text, groups, fsdp, scalars=5)
+    assert not any("while" in c.name for c in hlo.across_replicas(text, groups, fsdp))
+    assert 4 * gather.shapes[0][1] * fsdp == engine.config.replicas * engine.exchange_bytes()
+
+
+@pytest.mark.parametrize("preset", ["quickstart", "llama-512m"])
+def test_presets_send_108_times_less_than_float32(preset):
+    config = settings.updated(load_config(preset), {"replicas": 1})
+    engine = Engine(config, jax.sharding.Mesh([jax.devices()[:1]], ("replica", "fsdp")))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(engine.shapes.anchor))
+    assert 4 * weights / engine.exchange_bytes() >= 108
+    assert preset == "quickstart" or weights == 512_398_848
+
+
+def test_diloco_trains_as_the_transformation():
+    _, state = two_rounds(build(2, method="diloco"))
+    assert_moved_alike(state.anchor, with_optax(sl.diloco(adamw(), 3, "replica")), 1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_ddp_is_one_optimizer_on_all_the_data(optimizer):
+    tx = adamw()
+    if optimizer == "muon":
+        matrices = optax.contrib.MuonDimensionNumbers(1, 2)
+        muon = optax.contrib.muon(
+            schedule(BASE),
+            adam_b2=0.95,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=lambda tree: jax.tree.map(
+                lambda x: matrices if x.ndim == 3 else None, tree
+            ),
+        )
+        tx = optax.chain(optax.clip_by_global_norm(1.0), muon)
+    inner = {"optimizer": optimizer, "weight_decay": 0.1 if optimizer == "adamw" else 0}
+    _, state = two_rounds(build(4, method="ddp", inner=inner))
+    everything = TOKENS.transpose(0, 2, 1, 3, 4).reshape(6, 16, 17)
+    assert_moved_alike(state.anchor, jax.jit(functools.partial(descend, tx))(everything)[0], 1e-3)
+
+
+def test_demo_matches_its_restatement():
+    def cosines(x, transform):
+        out = np.array(x)
+        for tile in restatement.tiles(out, 4096):
+            tile[...] = transform(tile, norm="ortho")
+        return out
+
+    leaves, structure = jax.tree.flatten(start())
+    errors = np.zeros((4, len(leaves))).tolist()
+    for step, tokens in enumerate(np.concatenate(TOKENS, axis=1).swapaxes(0, 1)):
+        rate, sent = np.float32(schedule(BASE)(step)), [[] for _ in leaves]
+        for error, batch in zip(errors, tokens, strict=True):
+            grads = jax.tree.leaves(jax.device_get(gradient(structure.unflatten(leaves), batch)))
+            for i, grad in enumerate(grads):
+                error[i] = 0.999 * error[i] + rate * grad
+                sent[i].append(restatement.top_k(cosines(error[i], scipy.fft.dctn), 32))
+                error[i] -= cosines(sent[i][-1], scipy.fft.idctn)
+        signs = [np.sign(cosines(restatement.average(s), scipy.fft.idctn)) for s in sent]
+        leaves = [leaf - rate * sign for leaf, sign in zip(leaves, signs, strict=True)]
+
+    _, state = two_rounds(build(4, method="demo", inner={"weight_decay": 0, "clip_norm": 0}))
+    assert_moved_alike(state.anchor, structure.unflatten(leaves), 0.05)
+
+
+@pytest.mark.parametrize("method", ["sparseloco", "ddp"])
+def test_one_bad_replica_is_counted_and_harms_nobody(monkeypatch, method):
+    loss = models.loss
+    monkeypatch.setattr(
+        models, "loss", lambda c, p, t: loss(c, p, t) * jnp.where(t.any(), 1.0, jnp.nan)
+    )
+    engine, tokens = build(4, method=method), TOKENS[0].copy()
+    tokens[2, 1] = 0
+    state, totals = engine.round(engine.initial_state(), batches(engine, tokens), np.int32(3))
+    assert (totals["healthy"], totals["finite_steps"]) == (3, 11)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, totals)))
+    assert (state.anchor["head"] != start()["head"]).any()
+
+
+def test_the_schedule_warms_up_and_decays_to_a_tenth():
+    rates = [float(schedule(BASE)(step)) / 6e-3 for step in (0, 2, 12, 22)]
+    assert rates == pytest.approx([1 / 3, 1, 0.55, 0.1])
+
+
+def test_the_program_does_not_grow_with_the_layers():
+    def operations(layers):
+        engine = build(4, model={"layers": layers})
+        lowered = engine.round.lower(engine.shapes, batches(engine, TOKENS[0]), np.int32(3))
+        return lowered.as_text().count("stablehlo.")
+
+    # Both are deep enough that compression loops over bands.
+    assert operations(512) <= 1.02 * operations(128)

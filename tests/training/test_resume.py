@@ -1,0 +1,222 @@
+"""Whole runs: stopped, damaged, moved to other meshes, and resumed."""
+
+import json
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from sparseloco_jax.training import checkpoints, folder, settings
+from sparseloco_jax.training.checkpoints import load_anchor
+from sparseloco_jax.training.collective import Collective
+from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.mesh import build_mesh
+from tests.training import tiny
+
+pytestmark = pytest.mark.xdist_group("runs")
+
+MESH = ("--replicas", 8)
+"""One replica on each device, in this process and in its children."""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    tiny.train(out, *MESH)
+    return out
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def test_a_run_leaves_metrics_checkpoints_and_a_plot(unbroken):
+    records = tiny.metrics(unbroken)
+    assert [(r["round"], r["step"]) for r in records] == [(n, min(3 * n, 23)) for n in range(1, 9)]
+    assert [r["round"] for r in records if "val_loss" in r] == [4, 8]
+    assert records[-1]["val_loss"] < records[0]["train_loss"] - 1
+    assert records[-1]["tokens"] == 23 * 8 * 4 * 16
+    # 13 full tiles, two halves for the keys and values, and three vectors.
+    assert {r["bytes_sent"] for r in records} == {4 * (13 * 37 + 2 * 19 + 3 * 3)}
+    assert all(0 < r["overlap"] < 1 and r["error_norm"] > 0 for r in records)
+    assert tiny.rounds_saved(unbroken) == [4, 6, 8]
+    assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_finished_run_only_shows_its_summary_again(unbroken, copy, capsys):
+    tiny.train(copy, *MESH, "--log.sample-tokens", 30)
+    output = capsys.readouterr().out
+    assert f"Validation loss: {tiny.metrics(unbroken)[-1]['val_loss']:.4f}" in output
+    assert "× less" in output
+    assert len((copy / "sample.txt").read_text()) > 20
+    assert tiny.metrics(copy) == tiny.metrics(unbroken)
+
+
+def test_a_run_killed_again_and_again_ends_on_the_same_bits(unbroken, tmp_path):
+    out = tmp_path / "run"
+    moments = [
+        lambda: (out / "run.json").exists(),
+        lambda: any((out / "checkpoints").glob("2.*tmp*/*")),
+        lambda: any((out / "checkpoints").glob("[468].*tmp*/state*/*")),
+    ]
+    for moment in moments:
+        process = tiny.start(out, *MESH)
+        tiny.wait_for(moment, process)
+        process.kill()
+        tiny.finish(process, -signal.SIGKILL)
+    assert 2 in tiny.rounds_saved(out)
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9')
+    tiny.train(out, *MESH)
+    tiny.assert_same_bits(out, unbroken)
+    assert tiny.metrics(out) == tiny.metrics(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_first(unbroken, tmp_path, monkeypatch, number):
+    one_round = Collective.round
+
+    def interrupted(self):
+        if self.position.round == 2:
+            signal.raise_signal(number)
+        return one_round(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Collective, "round", interrupted)
+        with pytest.raises(SystemExit) as stop:
+            tiny.train(tmp_path, *MESH)
+    assert (stop.value.code, tiny.rounds_saved(tmp_path)) == (128 + number, [2, 3])
+    tiny.train(tmp_path, *MESH)
+    tiny.assert_same_bits(tmp_path, unbroken)
+
+
+def largest_file(checkpoint):
+    return max((p for p in checkpoint.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
+
+
+def flip_a_bit(checkpoint):
+    data = bytearray(largest_file(checkpoint).read_bytes())
+    data[len(data) // 2] ^= 1
+    largest_file(checkpoint).write_bytes(data)
+
+
+def alter_the_position(checkpoint):
+    path = checkpoint / "record" / "metadata"
+    path.write_text(path.read_text().replace('"step": 23', '"step": 22'))
+
+
+DAMAGE = {
+    "truncated": lambda checkpoint: largest_file(checkpoint).write_bytes(b"x"),
+    "flipped": flip_a_bit,
+    "altered": alter_the_position,
+    "missing": lambda checkpoint: shutil.rmtree(checkpoint / "state"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, copy, capsys, kind):
+    DAMAGE[kind](copy / "checkpoints" / "8")
+    tiny.train(copy, *MESH)
+    notices = capsys.readouterr().err
+    assert "8 is damaged" in notices
+    assert "from step 18" in notices
+    tiny.assert_same_bits(copy, unbroken)
+    assert len(list((copy / "checkpoints" / "damaged").iterdir())) == 1
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(copy, capsys):
+    for number in tiny.rounds_saved(copy):
+        DAMAGE["truncated"](copy / "checkpoints" / str(number))
+    before = tiny.snapshot(copy)
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(copy, *MESH)
+    assert "Every checkpoint" in capsys.readouterr().err
+    assert tiny.snapshot(copy) == before
+
+
+def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(copy, monkeypatch, capsys):
+    for number in (6, 8):
+        shutil.rmtree(copy / "checkpoints" / str(number))
+    before = tiny.snapshot(copy / "checkpoints")
+    one_round = Collective.round
+
+    def exploding(self):
+        if self.position.round == 5:
+            anchor = {**self.anchor, "head": self.anchor["head"] * 1e3}
+            self.state = self.state._replace(anchor=anchor)
+        return one_round(self)
+
+    monkeypatch.setattr(Collective, "round", exploding)
+    with pytest.raises(SystemExit, match="1"):
+        tiny.train(copy, *MESH)
+    assert "diverged at step 18" in capsys.readouterr().err
+    assert tiny.snapshot(copy / "checkpoints") == before
+
+
+def restored(out, **changes):
+    devices = jax.devices()[: changes.pop("devices")]
+    config = settings.updated(folder.read_config(out), changes)
+    engine = Engine(config, build_mesh(config, devices))
+    state, position = checkpoints.Checkpoints(engine, folder.read_identity(out)["corpus"]).restore()
+    assert jax.tree.all(
+        jax.tree.map(lambda x, s: x.sharding.is_equivalent_to(s, x.ndim), state, engine.shardings)
+    )
+    return checkpoints._named(jax.device_get(state)), position
+
+
+@pytest.mark.parametrize(
+    "mesh", [{"devices": 1}, {"devices": 8, "mesh": {"fsdp": 4, "offload": True}}]
+)
+def test_another_mesh_restores_the_same_state(unbroken, mesh):
+    arrays, _ = restored(unbroken, **mesh)
+    np.testing.assert_equal(arrays, tiny.saved(unbroken)[0])
+
+
+@pytest.mark.parametrize(("replicas", "devices"), [(3, 6), (12, 4)])
+def test_another_replica_count_keeps_the_inner_state_and_the_mean_error(
+    unbroken, replicas, devices
+):
+    arrays, position = restored(unbroken, replicas=replicas, devices=devices)
+    assert position.sequences == -(-23 * 4 * 8 // replicas)
+    for name, old in tiny.saved(unbroken)[0].items():
+        if name.startswith("sender"):
+            assert len(arrays[name]) == replicas
+            np.testing.assert_allclose(arrays[name].mean(0), old.mean(0), atol=1e-7)
+        else:
+            carried = old[np.arange(replicas) % 8] if name.startswith("inner") else old
+            np.testing.assert_array_equal(arrays[name], carried)
+
+
+def test_a_run_stored_in_format_1_opens(tmp_path):
+    with tarfile.open(Path(__file__).with_name("run-v1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    arrays, position = restored(tmp_path, devices=2)
+    assert (position.round, position.step) == (2, 4)
+    assert {name.split("-")[0] for name in arrays} == {"anchor", "inner", "sender", "receiver"}
+    np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
+    np.testing.assert_array_equal(load_anchor(tmp_path)[1]["embedding"], arrays["anchor-embedding"])
+
+
+def test_a_run_from_a_later_release_is_refused(copy, capsys):
+    stored = json.loads((copy / "run.json").read_text())
+    (copy / "run.json").write_text(json.dumps({**stored, "version": 2}))
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(copy, *MESH)
+    assert "Upgrade" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--seed", 1), "seed is 0 there and 1 here"), (("--data.path", __file__), "other data")],
+)
+def test_a_different_run_is_refused_and_left_alone(copy, capsys, flags, cause):
+    before = tiny.snapshot(copy)
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(copy, *MESH, *flags)
+    assert cause in capsys.readouterr().err
+    assert tiny.snapshot(copy) == before
