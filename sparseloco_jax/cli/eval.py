@@ -18,6 +18,7 @@ from sparseloco_jax.cli.saved import Saved, load_saved
 from sparseloco_jax.data import Corpus, DataConfig, open_corpus, validation_sequences
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import folder
 
 _log = logging.getLogger(__name__)
 
@@ -29,9 +30,9 @@ class _Flags:
     model: tyro.conf.Positional[str]
     """A run, a swarm, an exported folder, or a Hugging Face Llama by name."""
     data: tuple[str, ...] = ()
-    """Anything that `train --data.path` takes. Default: the run's own data."""
+    """Anything that `train --data.path` takes, or a run, for its data. Default: the model's run."""
     split: Literal["validation", "all"] | None = None
-    """Default: validation for a run's own data and for prepared folders, and all for files."""
+    """Default: validation for a run's data and for prepared folders, and all for files."""
     sequences: int = 512
     """At most this many sequences, evenly spaced."""
     sequence_length: int | None = None
@@ -54,22 +55,29 @@ class _Flags:
 
 
 def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
-    if saved.run is None and not flags.data:
+    run, fingerprint, paths = saved.run, saved.corpus, flags.data
+    if len(paths) == 1 and ((other := Path(paths[0]).expanduser()) / folder.RUN).is_file():
+        run, fingerprint, paths = (
+            folder.read_config(other),
+            folder.read_identity(other)["corpus"],
+            (),
+        )
+    if run is None and not paths:
         raise UserError(f"{flags.model} is no run, so it has no data of its own. Give --data.")
     length = min(saved.model.context or 1024, 1024)
-    config = saved.run.data if saved.run else DataConfig(sequence_length=length)
+    config = run.data if run else DataConfig(sequence_length=length)
     config = dataclasses.replace(
         config,
-        path=flags.data or config.path,
+        path=paths or config.path,
         text_field=flags.text_field or config.text_field,
         token_dtype=flags.token_dtype or config.token_dtype,
         sequence_length=flags.sequence_length or config.sequence_length,
     )
-    has_split = all((Path(path).expanduser() / INDEX).exists() for path in flags.data)
+    has_split = all((Path(path).expanduser() / INDEX).exists() for path in paths)
     split = flags.split or ("validation" if has_split else "all")
     corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
-    if not flags.data and split == "validation" and saved.corpus not in (None, corpus.fingerprint):
-        _log.warning("The data has changed since the run, so this text may not have been held out.")
+    if not paths and split == "validation" and fingerprint not in (None, corpus.fingerprint):
+        _log.warning("These tokens differ from the run's, so they may not have been held out.")
     return corpus, config, split
 
 

@@ -20,6 +20,7 @@ from sparseloco_jax.data.shards import INDEX, Index, map_shards
 from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
 from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.hub import model_file
 
 IN_MEMORY_BYTES = 2**25
 """Raw files up to this total are tokenized at each start; more only once, into the cache."""
@@ -39,7 +40,7 @@ class Corpus:
 
     def check_model(self, vocab_size: int, pretrained: str | None = None) -> None:
         """Refuses a model that these tokens do not fit. `pretrained` names where it came from."""
-        if pretrained is not None:
+        if pretrained is not None and model_file(pretrained, "tokenizer.json"):
             own = load_tokenizer(pretrained)
             if own.fingerprint != self.tokenizer.fingerprint:
                 raise UserError(
@@ -81,7 +82,7 @@ def open_corpus(
         if files and all(kind(file) == "tokens" for file in files):
             source = _open_flat(files, tokenizer, config.token_dtype)
         else:
-            source = _open_raw(files, tokenizer, config.text_field)
+            source = _open_raw(files, tokenizer, config)
 
     fraction = config.validation_fraction or source.validation_fraction
     tokens, name = Tokens(source.parts), ", ".join(config.path) or "The standard library's source"
@@ -140,7 +141,8 @@ def _open_flat(files: Sequence[Path], tokenizer: Tokenizer, token_dtype: str) ->
     return _Source(parts, digests, tokenizer)
 
 
-def _open_raw(files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> _Source:
+def _open_raw(files: Sequence[Path], tokenizer: Tokenizer, config: DataConfig) -> _Source:
+    text_field = config.text_field
     if sum(file.stat().st_size for file in files) <= IN_MEMORY_BYTES:
         parts, digest, size, empty = [], hashlib.sha256(), 0, 0
         for batch in token_batches(files, tokenizer, text_field):
@@ -150,8 +152,8 @@ def _open_raw(files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> _
             if (size := size + len(batch.tokens)) > 4 * IN_MEMORY_BYTES:
                 break  # The files were small only because they are compressed.
         else:
-            if empty and size:
-                _log.info("%d documents are empty.", empty)
+            if empty and size and config.path:
+                _log.info("Empty documents in the data: %d.", empty)
             return _Source(parts, [digest.hexdigest()], tokenizer)
     folder = cache_folder() / "shards" / job_digest(files, tokenizer, text_field)[:32]
     if not (folder / INDEX).exists():

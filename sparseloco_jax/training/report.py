@@ -20,6 +20,7 @@ h2 { font-size: 1.15rem; margin-top: 2rem }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid #ddd; text-align: right }
+td { white-space: nowrap }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 label { cursor: pointer; font-weight: 600; white-space: nowrap }
 .charts { display: grid; gap: 1rem;

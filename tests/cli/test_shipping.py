@@ -77,6 +77,7 @@ def test_eval_gives_the_runs_validation_loss_also_from_the_export(job, printed):
     shards = ("--data", job / "shards", "--sequence-length", 16)
     assert result("run")["loss"] == pytest.approx(expected, abs=1e-5)
     assert result("export", *shards)["loss"] == pytest.approx(expected, abs=1e-5)
+    assert result("base", "--data", job / "run") == result("base", *shards)
     assert result("base", *shards)["loss"] > expected + 0.1
     assert result("export", "--data", job / "text.jsonl")["split"] == "all"
 
