@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import packing
+from sparseloco_jax.compress.bands import chunks_in, scan_bands
 from sparseloco_jax.compress.decode import assemble, entries
-from sparseloco_jax.compress.payload import Format, Payload
+from sparseloco_jax.compress.kernels import choice
+from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
@@ -27,13 +30,24 @@ def word_count(format: Format) -> int:
     return sum(_field_words(format))
 
 
+def _pack(kept: Chunks, format: Format, region: Region) -> jax.Array:
+    width = packing.layout(format, region).words
+
+    def step(words: jax.Array, band: Region, _: jax.Array, first: jax.Array) -> tuple[Any, None]:
+        packed = packing.pack(chunks_in(kept, band, first), format, band).ravel()
+        return lax.dynamic_update_slice_in_dim(words, packed, first * width, 0), None
+
+    empty = varying_like(jnp.zeros(region.chunks * width, jnp.uint32), kept)
+    return scan_bands(step, empty, region)[0]
+
+
 @jax.jit
 def to_words(payload: Payload) -> jax.Array:
     """uint32[word_count]. The seed is left out: every replica knows it."""
     payload.check()
     format = payload.format
     fields = [
-        packing.pack(kept, format, region).ravel()
+        _pack(kept, format, region)
         for kept, region in zip(payload.regions, format.regions, strict=True)
     ]
     if payload.table is not None:
@@ -41,7 +55,6 @@ def to_words(payload: Payload) -> jax.Array:
     return jnp.concatenate([jnp.zeros(0, jnp.uint32), *fields])
 
 
-@functools.partial(jax.jit, static_argnames=("format", "over"))
 def average(
     words_RxW: jax.Array,
     format: Format,
@@ -54,6 +67,24 @@ def average(
     Payloads are added one after another, so every replica arrives at the same bits, and only a
     band of them is ever unpacked. Every replica counts as a sender of a dense payload.
     """
+    kernels = choice.choose(format, len(words_RxW))
+    return average_with(kernels, format, over, words_RxW, replicas, seed)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def average_with(kernels: Kernels | None, format: Format, over: Over, *args: Any) -> jax.Array:
+    """`average` through the given kernels, or through XLA."""
+    return choice.run(functools.partial(_average, format, over), kernels, *args)
+
+
+def _average(
+    format: Format,
+    over: Over,
+    kernels: Kernels | None,
+    words_RxW: jax.Array,
+    replicas: jax.Array,
+    seed: jax.Array | None,
+) -> jax.Array:
     *fields, table_words = lax.split(words_RxW, _field_words(format), axis=1)
     tables = None
     if format.code == "published":
@@ -82,4 +113,9 @@ def average(
         sums, _ = lax.scan(add, varying_like(zeros, words, seed), payloads)
         return sums.real / jnp.maximum(sums.imag if count_senders else replicas, 1)
 
-    return assemble(format, chunks_of, words_RxW, replicas, seed)
+    begun = None
+    if kernels:
+        from sparseloco_jax.compress.kernels import calls  # Pallas is slow to import.
+
+        begun = calls.average(kernels, format, count_senders, fields[0], replicas)
+    return assemble(format, chunks_of, (words_RxW, replicas, seed), begun)

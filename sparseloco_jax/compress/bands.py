@@ -7,11 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sparseloco_jax.compress import target
 from sparseloco_jax.compress.tiling import Region
 
 BAND_ENTRIES = 2**18
+# A GPU pays for every step of a loop, and needs more work to fill it.
+GPU_BAND_ENTRIES = 2**24
 
 Step = Callable[[Any, Region, jax.Array, jax.Array], tuple[Any, Any]]
+
+
+def chunks_in(tree: Any, band: Region, first_chunk: jax.Array) -> Any:
+    """A band's part of arrays that have a row for each of the region's chunks."""
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first_chunk, band.chunks), tree)
 
 
 def scan_bands(step: Step, carry: Any, region: Region) -> tuple[Any, Any]:
@@ -19,7 +27,8 @@ def scan_bands(step: Step, carry: Any, region: Region) -> tuple[Any, Any]:
 
     The outputs have one row per chunk, and are joined in order.
     """
-    height = max(1, BAND_ENTRIES // (region.grid_cols * region.size))
+    entries = GPU_BAND_ENTRIES if target.platform() == "gpu" else BAND_ENTRIES
+    height = max(1, entries // (region.grid_cols * region.size))
     # A height that divides the region saves compiling a second, shorter band.
     height = next((h for h in range(height, height // 2, -1) if region.grid_rows % h == 0), height)
     whole, rest = divmod(region.grid_rows, height)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from sparseloco_jax.compress import quantizers, selection, tiling
-from sparseloco_jax.compress.bands import scan_bands
+from sparseloco_jax.compress.bands import chunks_in, scan_bands
 from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add
@@ -35,11 +34,18 @@ def entries(
 
 
 def assemble(
-    format: Format, chunks_of: Callable[[int, Region, jax.Array], jax.Array], *like: object
+    format: Format,
+    chunks_of: Callable[[int, Region, jax.Array], jax.Array],
+    like: object,
+    begun: jax.Array | None = None,
 ) -> jax.Array:
-    """A dense leaf from `chunks_of(region_number, band, first_chunk)`, in the format's basis."""
-    matrix = varying_like(jnp.zeros(tiling.matrix_shape(format.shape), jnp.float32), *like)
-    for number, region in enumerate(format.regions):
+    """A dense leaf from `chunks_of(region_number, band, first_chunk)`, in the format's basis.
+
+    `begun` is a matrix whose first region is filled already.
+    """
+    zeros = varying_like(jnp.zeros(tiling.matrix_shape(format.shape), jnp.float32), like)
+    matrix = zeros if begun is None else begun
+    for number, region in list(enumerate(format.regions))[begun is not None :]:
 
         def step(
             matrix: jax.Array, band: Region, row: jax.Array, first: jax.Array, number: int = number
@@ -59,9 +65,7 @@ def decode(payload: Payload) -> jax.Array:
     payload.check()
 
     def chunks_of(number: int, band: Region, first: jax.Array) -> jax.Array:
-        kept = jax.tree.map(
-            lambda x: lax.dynamic_slice_in_dim(x, first, band.chunks), payload.regions[number]
-        )
+        kept = chunks_in(payload.regions[number], band, first)
         indices, values = entries(kept, payload.format, band, payload.table, payload.seed, first)
         return scatter_add(jnp.zeros((band.chunks, band.size), jnp.float32), indices, values)
 

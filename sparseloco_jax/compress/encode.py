@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from sparseloco_jax.compress import quantizers, selection, target, tiling
 from sparseloco_jax.compress.bands import scan_bands
 from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.decode import decode, entries
+from sparseloco_jax.compress.feedback import accumulate
+from sparseloco_jax.compress.kernels import choice
+from sparseloco_jax.compress.kernels.choice import Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add, take
 from sparseloco_jax.compress.tiling import Region
@@ -83,13 +87,6 @@ def encode(
     return quantize(Payload(_unquantized(format), regions, None, seed), format)
 
 
-def accumulate(delta: jax.Array, error: jax.Array, decay: jax.Array, send: jax.Array) -> jax.Array:
-    """β·e + Δ; the old buffer for a replica that sends nothing, and wherever that overflows."""
-    total = decay * error + delta.astype(jnp.float32)
-    return jnp.where(send & jnp.isfinite(total), total, error)
-
-
-@functools.partial(jax.jit, static_argnames="format")
 def encode_with_feedback(
     delta: jax.Array,
     error: jax.Array,
@@ -98,15 +95,44 @@ def encode_with_feedback(
     send: jax.Array,
     seed: jax.Array | None = None,
 ) -> tuple[Payload, jax.Array]:
-    """Accumulates, selects, quantizes and subtracts in one pass: the payload, and the new error."""
-    # Over the whole leaf at once, this happens in place, and the pseudo-gradient is never stored.
-    # The barrier has it computed once: two copies of a multiply-add need not round alike.
-    total = lax.optimization_barrier(accumulate(delta, error, decay, send))
-    if format.code == "published":  # Its bins depend on the whole leaf.
-        payload = encode(total, format, send, seed)
-        return payload, total - decode(payload)
+    """Accumulates, selects, quantizes and subtracts: the payload, and the new error."""
+    return encode_with(choice.choose(format), format, delta, error, decay, send, seed)
 
-    error = total.reshape(tiling.matrix_shape(format.shape))
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def encode_with(kernels: Kernels | None, format: Format, *args: Any) -> tuple[Payload, jax.Array]:
+    """`encode_with_feedback` through the given kernels, or through XLA."""
+    return choice.run(functools.partial(_with_feedback, format), kernels, *args)
+
+
+def _with_feedback(
+    format: Format,
+    kernels: Kernels | None,
+    delta: jax.Array,
+    error: jax.Array,
+    decay: jax.Array,
+    send: jax.Array,
+    seed: jax.Array | None,
+) -> tuple[Payload, jax.Array]:
+    shape = tiling.matrix_shape(format.shape)
+    regions = []
+    if kernels:
+        from sparseloco_jax.compress.kernels import calls  # Pallas is slow to import.
+
+        delta = delta.reshape(shape)
+        kept, error = calls.compress(kernels, format, delta, error.reshape(shape), decay, send)
+        regions.append(kept)
+        for edge in format.regions[1:]:
+            total = accumulate(tiling.read(delta, edge), tiling.read(error, edge), decay, send)
+            error = tiling.write(error, total, edge)
+    else:
+        # Over the whole leaf this happens in place, and the pseudo-gradient is never stored.
+        error = accumulate(delta, error, decay, send)
+    # Computed once: two copies of a multiply-add need not round alike.
+    error = lax.optimization_barrier(error)
+    if format.code == "published":  # Its bins depend on the whole leaf.
+        payload = encode(error, format, send, seed)
+        return payload, error - decode(payload)
 
     def step(
         error: jax.Array, band: Region, row: jax.Array, first: jax.Array
@@ -121,8 +147,8 @@ def encode_with_feedback(
             total = scatter_add(total, indices, -values)
         return tiling.write(error, total, band, row), kept
 
-    regions = []
-    for region in format.regions:
+    error = error.reshape(shape)
+    for region in format.regions[len(regions) :]:
         error, kept = scan_bands(step, error, region)
         regions.append(kept)
     return Payload(format, tuple(regions), None, seed), error.reshape(format.shape)

@@ -1,0 +1,1 @@
+"""Pallas kernels for the full tiles of a leaf. Only `choice` may be imported eagerly."""

@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from sparseloco_jax.compress import aggregate, decode, encode
+from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.payload import Format
+from tests import restatement
+from tests.compress.buffers import assert_same, awkward
+
+# A decay of one half is exact, so every path accumulates the same buffer.
+DECAY = np.float32(0.5)
+CASES = [
+    # A second, partial block in each direction, beside a right edge that it must leave alone.
+    (Format((64 * 9, 64 * 3 + 8), 128, 4096, code="lloyd", bits=2), "senders", "float32"),
+    (Format((2, 64 * 2 + 5, 64 * 2), 41, 4096, code="lloyd", bits=3), "replicas", "bfloat16"),
+    (Format((64 * 3, 64), 256, 4096, code="lloyd", bits=1), "senders", "float32"),
+]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.parametrize(("format", "over", "dtype"), CASES)
+def test_kernels_give_the_bits_of_the_xla_path(platform, format, over, dtype):
+    kernels, payloads = Kernels(platform, interpret=True), []
+    for seed, send in enumerate([True, True, False, True, True]):
+        delta = jnp.asarray(awkward(format.shape, 3 * seed), dtype)
+        error = awkward(format.shape, 7) if seed in (1, 2) else np.zeros(format.shape, np.float32)
+        args = format, delta, error, DECAY, send, None
+        payload, left = encode.encode_with(kernels, *args)
+        assert_same((payload, left), encode.encode_with(None, *args))
+        payloads.append(payload)
+
+    words = jnp.stack([aggregate.to_words(payload) for payload in payloads])
+    average = aggregate.average_with(kernels, format, over, words, 4.0, None)
+    assert_same(average, aggregate.average_with(None, format, over, words, 4.0, None))
+
+    sent = np.asarray(decode.decode(payload))
+    assert not sent[restatement.top_k(np.asarray(delta, np.float32), format.k) == 0].any()
+    assert np.count_nonzero(sent) > 0
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize(("format", "over", "dtype"), CASES)
+def test_gpu_kernels_lower_for_cuda(format, over, dtype):
+    def sync(delta, error, send):
+        payload, error = encode.encode_with_feedback(delta, error, DECAY, format, send)
+        words = jax.lax.all_gather(aggregate.to_words(payload), "replica")
+        return aggregate.average(words, format, over, 2.0), error
+
+    leaves = (jax.ShapeDtypeStruct((2, *format.shape), each) for each in (dtype, "float32"))
+    device = AbstractDevice("NVIDIA H100", None, "gpu")
+    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(jax.vmap(sync, axis_name="replica")).trace(*leaves, np.ones(2, bool))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("xla.gpu.triton") == 2
+    assert "sort " not in text
+    assert "top_k" not in text
