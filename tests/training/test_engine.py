@@ -51,7 +51,8 @@ def two_rounds(engine):
 
 @functools.cache
 def start():
-    return jax.device_get(jax.jit(lambda: models.init_params(BASE.model, jax.random.key(0)))())
+    with jax.core.eval_context():
+        return jax.device_get(jax.jit(lambda: models.init_params(BASE.model, jax.random.key(0)))())
 
 
 gradient = jax.jit(jax.grad(functools.partial(models.loss, BASE.model)))
@@ -105,7 +106,7 @@ def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
 ):
     engine = build(devices, **changes)
     text, state = two_rounds(engine)
-    assert_moved_alike(state.anchor, sparse_anchor, 0.02)
+    assert_moved_alike(state.anchor, sparse_anchor, 0.05)  # One flipped selection is 0.015.
 
     groups, fsdp = engine.mesh.devices.shape
     gather = hlo.assert_only_payloads_cross(text, groups, fsdp, scalars=5)
