@@ -1,0 +1,180 @@
+"""Train with others through a bucket."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from sparseloco_jax import swarm
+from sparseloco_jax.cli.settings import split_source
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm import keys, runs
+from sparseloco_jax.swarm import status as statuses
+from sparseloco_jax.swarm.charter import Charter
+from sparseloco_jax.swarm.demo import demo as run_demo
+from sparseloco_jax.swarm.exchange import PATIENCE
+from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.transport import PeerOptions
+from sparseloco_jax.training import hosts
+from sparseloco_jax.training.config import Config
+
+USAGE = """usage: sparseloco swarm COMMAND [--help]
+
+  init STORE [PRESET | FILE.toml]   start a swarm, and admit this machine's key
+  join STORE                        train as a peer
+  keygen                            print this machine's public key, made if need be
+  admit STORE PUBLIC_KEY            let a peer take part
+  revoke STORE PEER                 shut a peer out
+  status STORE                      show the round, the peers and the exclusions
+  demo [PRESET | FILE.toml]         run several peers on this machine
+
+STORE is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a directory."""
+_TRAIN_FLAGS = "It also takes the flags of `sparseloco train`"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Founding(swarm.Settings):
+    key: Path | None = None
+    """The founder's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Demo:
+    peers: int = 3
+    """Processes to start."""
+    overlap: bool = False
+    """Go on training during each exchange."""
+
+
+def _own_flags(kind: Any, argv: list[str], usage: str, about: str) -> tuple[Any, list[str]]:
+    prog = f"sparseloco swarm {usage}"
+    return tyro.cli(kind, args=argv, prog=prog, description=about, return_unknown_args=True)
+
+
+def _train_flags(base: Config, flags: list[str], command: str) -> Config:
+    return tyro.cli(Config, default=base, args=flags, prog=f"sparseloco swarm {command}")
+
+
+def _store(argv: list[str], command: str) -> tuple[str, list[str]]:
+    if argv and not argv[0].startswith("-"):
+        return argv[0], argv[1:]
+    if not {"-h", "--help"} & set(argv):
+        raise UserError(f"Name the store first: sparseloco swarm {command} STORE")
+    return "", argv
+
+
+def _charter(store: str, founder: str | None = None) -> Charter:
+    return Charter(Store(Bucket(store), patience=PATIENCE), founder, writes=False)
+
+
+def _init(argv: list[str]) -> None:
+    store, argv = _store(argv, "init")
+    base, flags = split_source(argv)
+    about = f"Starts a swarm. {_TRAIN_FLAGS}, which all peers then follow."
+    own, flags = _own_flags(_Founding, flags, "init STORE [PRESET | FILE.toml]", about)
+    values = dataclasses.asdict(own)
+    key = values.pop("key")
+    charter = runs.init(store, _train_flags(base, flags, "init"), swarm.Settings(**values), key)
+    print(f"Started a swarm of {charter.run.rounds} rounds. On this machine and each other, run:")
+    print(f"  sparseloco swarm join {shlex.quote(store)} --founder {charter.founder}")
+
+
+def _join(argv: list[str]) -> None:
+    store, flags = _store(argv, "join")
+    about = (
+        f"Trains as a peer; the same command resumes. {_TRAIN_FLAGS} that are a peer's own, such "
+        "as --out, --data.path, --cluster.* and --log.*."
+    )
+    options, flags = _own_flags(PeerOptions, flags, "join STORE", about)
+    charter = _charter(store, options.founder and keys.parse_public(options.founder))
+    config = _train_flags(runs.config_of(charter), flags, "join")
+    with hosts.leaving_on_failure():
+        signal = runs.join(store, charter, config, options)
+    if signal:
+        raise SystemExit(128 + signal)
+
+
+def _demo(argv: list[str]) -> None:
+    base, flags = split_source(argv)
+    about = f"Runs several peers on this machine, through a directory. {_TRAIN_FLAGS}."
+    own, flags = _own_flags(_Demo, flags, "demo [PRESET | FILE.toml]", about)
+    steps = base.steps if argv and not argv[0].startswith("-") else 300
+    base = dataclasses.replace(base, out="runs/swarm-demo", steps=steps)
+    run_demo(_train_flags(base, flags, "demo"), own.peers, own.overlap)
+
+
+def keygen(key: Path | None = None) -> None:
+    """Prints a public key, to give to the founder. An existing key file is never replaced.
+
+    Args:
+        key: The key file. Default: ~/.config/sparseloco/key.pem.
+    """
+    print(swarm.keygen(key))
+
+
+def admit(
+    store: str,
+    public_key: str,
+    /,
+    name: str | None = None,
+    seals: bool = True,
+    key: Path | None = None,
+) -> None:
+    """Lets a peer take part. Run it on the founder's machine.
+
+    Args:
+        store: The swarm.
+        public_key: What `join` or `keygen` printed on the peer's machine.
+        name: What to call the peer.
+        seals: Whether the peer may also decide who counts in a round.
+        key: The founder's key file.
+    """
+    swarm.admit(store, public_key, key=key, name=name, seals=seals)
+    print("Admitted.")
+
+
+def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
+    """Shuts a peer out. Run it on the founder's machine.
+
+    Args:
+        store: The swarm.
+        peer: Its name or public key.
+        key: The founder's key file.
+    """
+    swarm.revoke(store, peer, key=key)
+    print("Revoked. Withdraw the peer's credentials for the store too.")
+
+
+def status(store: str, /, rounds: int = 10, json: bool = False) -> None:
+    """Shows the round, each peer's state, bytes and timings, and the exclusions.
+
+    Args:
+        store: The swarm.
+        rounds: How many rounds to look back.
+        json: Print JSON.
+    """
+    if rounds < 1:
+        raise UserError(f"--rounds must be at least 1, not {rounds}.")
+    (_print_json if json else statuses.show)(statuses.report(_charter(store), rounds))
+
+
+def _print_json(report: dict[str, Any]) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def main(argv: list[str]) -> None:
+    command, *rest = argv or ["--help"]
+    with_train_flags = {"init": _init, "join": _join, "demo": _demo}
+    plain: list[Callable[..., None]] = [keygen, admit, revoke, status]
+    if command in with_train_flags:
+        with_train_flags[command](rest)
+    elif function := next((f for f in plain if f.__name__ == command), None):
+        tyro.cli(function, args=rest, prog=f"sparseloco swarm {command}")
+    elif command in ("-h", "--help"):
+        print(USAGE)
+    else:
+        raise UserError(f"Unknown command {command!r}.\n{USAGE}")

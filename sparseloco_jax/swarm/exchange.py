@@ -1,0 +1,272 @@
+"""The swarm for a training loop of your own."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparseloco_jax.swarm import founding, hosts, keys, shards
+from sparseloco_jax.swarm.anchor import Anchor
+from sparseloco_jax.swarm.charter import Charter
+from sparseloco_jax.swarm.link import Link, Outcome
+from sparseloco_jax.swarm.settings import Settings
+from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.transforms import arguments, rounds
+from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
+from sparseloco_jax.transforms.error_feedback import error_feedback
+from sparseloco_jax.transforms.finite import all_finite
+
+PATIENCE = 20
+"""Seconds for which a one-off command tries a store that does not answer."""
+Location = Path | str
+Transformation: TypeAlias = optax.GradientTransformation
+_log = logging.getLogger(__name__)
+
+
+def _chains(
+    params: Any, compressor: Transformation | None, outer: Transformation | None
+) -> tuple[Transformation, Transformation, Any]:
+    """The two chains, with SparseLoCo's as defaults, and the formats of the payloads."""
+    sender = compressor or error_feedback(optax.chain(chunked_top_k(), quantize()))
+    like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, jnp.float32), params)
+    payloads = jax.eval_shape(lambda p: sender.update(p, sender.init(p), p)[0], like)
+    return sender, outer or optax.sgd(1.0), payloads
+
+
+def keygen(key: Location | None = None) -> str:
+    """The public key of a key file, which is made if it does not exist."""
+    return keys.Key.load(key, make=True).public
+
+
+def create(
+    store: Location,
+    params: Any,
+    *,
+    key: Location | None = None,
+    settings: Settings | None = None,
+    rounds: int | None = None,
+    compressor: Transformation | None = None,
+    outer: Transformation | None = None,
+    over: Literal["senders", "replicas"] = "senders",
+) -> None:
+    """Starts a swarm whose first anchor is `params`, with `key` as its founder and first member.
+
+    It ends after `rounds` rounds, or never. `Exchange` explains the other arguments.
+    """
+    arguments.check_choice("over", over, ("senders", "replicas"))
+    if rounds is not None:
+        arguments.check_integer("rounds", rounds, 1)
+    _, outer, payloads = _chains(params, compressor, outer)
+    anchor = Anchor(params, payloads, outer, over)
+    anchor.start(params)
+    target = Store(Bucket(str(store), make=True), patience=PATIENCE)
+    founder = keys.Key.load(key, make=True)
+    founding.found(target, founder, anchor, settings or Settings(), over=over, rounds=rounds)
+
+
+def admit(
+    store: Location,
+    public_key: str,
+    *,
+    key: Location | None = None,
+    name: str | None = None,
+    seals: bool = True,
+) -> None:
+    """Lets a peer take part. `key` is the founder's. Without `seals` it only sends payloads."""
+    charter = Charter(Store(Bucket(str(store)), patience=PATIENCE))
+    charter.admit(keys.Key.load(key), keys.parse_public(public_key), name, seals=seals)
+
+
+def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
+    """Shuts out a peer, given by name or public key. `key` is the founder's."""
+    Charter(Store(Bucket(str(store)), patience=PATIENCE)).revoke(keys.Key.load(key), peer)
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _savable(tree: Any) -> Any:
+    """As arrays. Typed random keys have no bytes of their own, so they go as their data."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else jnp.asarray(x), tree)
+
+
+def _restored(like: Any, saved: jax.Array) -> jax.Array:
+    return (
+        jax.random.wrap_key_data(saved, impl=jax.random.key_impl(like)) if _is_key(like) else saved
+    )
+
+
+def _propose(sender: Transformation, payloads: Any, like: Any) -> Callable[..., Any]:
+    """From (anchor, params, state) to (payloads, state); shard by shard, if there is a mesh."""
+    shardings = [leaf.sharding for leaf in jax.tree.leaves(like)]
+    on_mesh = all(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
+
+    def propose(anchor: Any, params: Any, state: Any) -> tuple[Any, Any]:
+        delta = rounds.pseudo_gradient(anchor, params)
+        if not on_mesh:
+            return rounds.propose(sender, delta, state, anchor, all_finite(delta))
+        on_shards = shards.proposer(sender, payloads, jax.tree.map(lambda x: x.sharding.spec, like))
+        with jax.sharding.use_abstract_mesh(shardings[0].mesh.abstract_mesh):
+            return on_shards(delta, state, anchor, all_finite(delta))
+
+    return jax.jit(propose)
+
+
+@jax.jit
+def rebase(params: Any, sent: Any, anchor: Any) -> Any:
+    """The new anchor, plus what the peer has learnt since it sent its payload."""
+
+    def one(now: jax.Array, then: jax.Array, anchor: jax.Array) -> jax.Array:
+        progress = now.astype(jnp.float32) - then.astype(jnp.float32)
+        return (anchor + jnp.where(jnp.isfinite(progress), progress, 0)).astype(now.dtype)
+
+    return jax.tree.map(one, params, sent, anchor)
+
+
+class Exchange:
+    """One peer of a swarm. It keeps the error buffer, and you keep the loop:
+
+        with Exchange(store, params, directory="runs/alice") as exchange:
+            params, opt_state = exchange.join(opt_state)
+            while not exchange.finished:
+                params, opt_state = ...  # Inner steps on part `exchange.slot` of the data.
+                exchange.send(params, tokens, keep=opt_state)
+                params = exchange.receive(params)
+
+    To overlap, go on training between `send` and `receive`, until `ready()`. On several hosts,
+    every host makes the same calls.
+
+    Args:
+      store: s3://BUCKET/PATH, gs://…, az://… or a directory.
+      params: gives the shapes, dtypes and shardings of the parameters.
+      directory: where this peer keeps what it needs after a restart.
+      key: this peer's key file; ~/.config/sparseloco/key.pem by default. Made if it is missing.
+      compressor: from a pseudo-gradient to payloads; SparseLoCo's by default.
+      outer: from the average to the anchor's update; `optax.sgd(1.0)` by default.
+      loss: from float32 parameters to the loss on held-out data, for a swarm that scores.
+      founder: the public key that must have signed the run.
+    """
+
+    def __init__(
+        self,
+        store: Location,
+        params: Any,
+        *,
+        directory: Location,
+        key: Location | None = None,
+        compressor: Transformation | None = None,
+        outer: Transformation | None = None,
+        loss: Callable[[Any], float] | None = None,
+        founder: str | None = None,
+    ) -> None:
+        sender, outer, payloads = _chains(params, compressor, outer)
+
+        self._like, self._state = hosts.shapes(params), sender.init(params)
+        self._propose = _propose(sender, payloads, self._like)
+        self._sent: Any = None
+        self._outcome: Outcome | None = None
+        self._link = Link(
+            str(store),
+            key,
+            Path(directory).expanduser(),
+            params=params,
+            payloads=payloads,
+            outer=outer,
+            loss=loss,
+            founder=founder and keys.parse_public(founder),
+            say=_log.warning,
+        )
+
+    def join(self, keep: Any = None) -> tuple[Any, Any]:
+        """Waits for admission and catches up. Returns the parameters to train from, and `keep`.
+
+        After a restart, that is the `keep` of the last `send`, which must have the same shapes.
+        """
+        self._expect(self._outcome is None and not self._link.in_flight, "Call join only once.")
+        self._state, kept = self._link.join((self._state, _savable(keep)))
+        self._wait()
+
+        params = jax.tree.map(lambda a, p: jnp.array(a, p.dtype), self.anchor, self._like)
+        return params, jax.tree.map(_restored, keep, kept)
+
+    def send(self, params: Any, tokens: int, keep: Any = None) -> None:
+        """Offers this round's progress, weighted by `tokens`. The upload is in the background.
+
+        `keep`, such as the inner optimizer's state, is saved with the error buffer beforehand.
+        """
+        arguments.check_integer("tokens", tokens, 0, 2**52)
+        self._expect(not self.finished, "The swarm has finished its last round.")
+        self._expect(not self._link.in_flight, "Call receive before the next send.")
+        payloads, self._state = self._propose(self.anchor, params, self._state)
+        self._sent = jax.tree.map(jnp.copy, params)
+        self._link.send(payloads, (self._state, _savable(keep)), int(tokens))
+
+    def ready(self) -> bool:
+        """Whether `receive` would return at once."""
+        return self._link.poll()
+
+    def hurried(self) -> bool:
+        """Whether the others are waiting. If so, stop the inner steps early, and `send`."""
+        self._link.poll()
+        return self._link.hurried
+
+    def receive(self, params: Any) -> Any:
+        """Waits for the round's end. Returns the new anchor plus any progress since `send`."""
+        self._expect(self._sent is not None, "Call send before receive.")
+        self._wait()
+        sent, self._sent = self._sent, None
+        return rebase(params, sent, self.anchor)
+
+    def _wait(self) -> None:
+        self._outcome = self._link.wait()
+        if self._latest.refund is not None:
+            self._state = rounds.refund(self._state, self._latest.refund)
+
+    def _expect(self, condition: bool, fix: str) -> None:
+        if not condition:
+            raise RuntimeError(fix)
+
+    @property
+    def _latest(self) -> Outcome:
+        self._expect(self._outcome is not None, "Call join first.")
+        assert self._outcome
+        return self._outcome
+
+    @property
+    def anchor(self) -> Any:
+        """The float32 weights that all peers share: what to evaluate and export."""
+        return self._latest.anchor
+
+    @property
+    def round(self) -> int:
+        """The round to train for. It jumps when this peer has missed some."""
+        return self._latest.round
+
+    @property
+    def slot(self) -> int:
+        """This peer's part of the data, from 0 to `Settings.slots` − 1. No other peer has it."""
+        return self._latest.slot
+
+    @property
+    def checksum(self) -> str:
+        """Names the anchor and the outer state. It is equal on all peers in the same round."""
+        return self._latest.checksum
+
+    @property
+    def finished(self) -> bool:
+        return self._latest.finished
+
+    def close(self) -> None:
+        """Leaves the swarm. A payload in flight is settled at the next `join`."""
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,181 @@
+"""A peer's link to its swarm, as its training loop sees it on every one of its hosts."""
+
+import contextlib
+import dataclasses
+import queue
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm import hosts
+from sparseloco_jax.swarm.anchor import Anchor
+from sparseloco_jax.swarm.charter import Charter
+from sparseloco_jax.swarm.journal import Journal
+from sparseloco_jax.swarm.keys import Key
+from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.worker import Event, Job, Worker
+
+T = TypeVar("T")
+_BEAT = 0.25
+"""Seconds between the first host's signs of life, which keep collectives from timing out."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Where the swarm stands after a peer has joined, or its payload's round is decided."""
+
+    anchor: Any
+    refund: Any
+    """The dense float32 tree of a payload that was not used, or None."""
+    round: int
+    finished: bool
+    tokens: int
+    slot: int
+    checksum: str
+    contributors: int
+    used: bool
+    bytes_sent: int
+    seconds: float
+
+
+def on_first_host(function: Callable[[], T]) -> T | None:
+    """Runs `function` there. A user's mistake that it finds is raised on every host."""
+    result, mistake = None, None
+    try:
+        result = function() if hosts.is_first() else None
+    except UserError as error:
+        mistake = str(error)[:1000]
+    if mistake := hosts.tell({"mistake": mistake})["mistake"]:
+        raise UserError(mistake)
+    return result
+
+
+class Link:
+    """Only the first host reads the store, so a peer's hosts cannot come to different verdicts."""
+
+    def __init__(
+        self,
+        url: str,
+        key: Path | str | None,
+        directory: Path,
+        *,
+        params: Any,
+        payloads: Any,
+        outer: optax.GradientTransformation,
+        loss: Callable[[Any], float] | None,
+        founder: str | None = None,
+        say: Callable[[str], None],
+    ) -> None:
+        """`params` gives shapes and shardings, and `payloads` only formats."""
+        self._like = jax.tree.map(lambda p: p.update(dtype=np.float32), hosts.shapes(params))
+        self._loss, self._url = loss, url
+        self._outcome: Outcome | None = None
+        self._worker: Worker | None = None
+        self._began = time.monotonic()
+        self.hurried = False
+        self.in_flight = False
+
+        def connect() -> tuple[Charter, Key, Anchor, Journal]:
+            charter = Charter(Store(Bucket(url), say=say), founder)
+            if charter.run.settings.score and loss is None:
+                raise UserError("This swarm scores payloads. Pass `loss`, over held-out data.")
+            anchor = Anchor(params, payloads, outer, charter.run.over)
+            own = Key.load(key, make=True)
+            return charter, own, anchor, Journal(directory, charter.run.id, own.public)
+
+        self._connection = on_first_host(connect)
+
+    def join(self, private: Any) -> Any:
+        """Starts to follow the swarm; `wait` gives the outcome.
+
+        Returns the private state that went with the last payload, or else `private`.
+        """
+        like = hosts.shapes(private)
+
+        def start() -> Any:
+            assert self._connection
+            charter, key, anchor, journal = self._connection
+            pending, saved = journal.read(jax.tree.leaves(like)) or (None, None)
+            self._worker = Worker(charter, key, anchor, journal, pending, self._url)
+            self._worker.start()
+            return saved
+
+        saved, self.in_flight = on_first_host(start), True
+        resumed = hosts.tell({"resumed": saved is not None})["resumed"]
+        return hosts.place(saved, like) if resumed else private
+
+    def send(self, payloads: Any, private: Any, tokens: int) -> None:
+        """Saves the two together, and delivers the payloads, in the background."""
+        payloads, private = hosts.fetch(payloads), hosts.fetch(private)
+        began, self._began = self._began, time.monotonic()
+        self.in_flight, self.hurried = True, False
+        if self._worker:
+            training_ms = int(1000 * (self._began - began))
+            self._worker.submit(Job(payloads, jax.tree.leaves(private), tokens, training_ms))
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Whether `wait` would return at once.
+
+        It also brings `hurried` up to date, and computes the scores that are asked for.
+        """
+        while self._outcome is None:
+            event = self._next_event(timeout)
+            facts = hosts.tell(event.facts)
+            kind = facts.pop("kind")
+            if kind == "mistake":
+                raise UserError(facts["message"])
+            if kind == "decided":
+                self._outcome = self._arrive(event, facts)
+            elif kind == "score":
+                assert self._loss
+                loss, timeout = float(self._loss(hosts.place(event.params, self._like))), _BEAT
+                if self._worker:
+                    self._worker.losses.put(loss)
+            else:
+                self.hurried = facts["hurried"] and not self.in_flight
+                return False
+        return True
+
+    def wait(self, stop: Callable[[], bool] = bool) -> Outcome | None:
+        """The outcome of `join` or `send`; None if `stop()` turned true first, on all hosts."""
+        started = time.monotonic()
+        while not self.poll(_BEAT):
+            if stop():
+                return None
+        outcome, self._outcome, self.in_flight = self._outcome, None, False
+        self._began += time.monotonic() - started
+        return outcome
+
+    def _next_event(self, timeout: float) -> Event:
+        if self._worker is None:
+            return Event({}, None)
+        with contextlib.suppress(queue.Empty):
+            event = self._worker.events.get(timeout=timeout)
+            if isinstance(event, Event):
+                return event
+            self._worker.events.put(event)  # The thread has ended, so later calls fail alike.
+            if isinstance(event, UserError | OSError):
+                return Event({"kind": "mistake", "message": str(event)[:1000]}, None)
+            raise event
+        return Event({"kind": "beat", "hurried": self._worker.hurried}, None)
+
+    def _arrive(self, event: Event, facts: dict[str, Any]) -> Outcome:
+        expected = facts.pop("device_checksum")
+        refund = hosts.place(event.refund, self._like) if facts.pop("refunded") else None
+        for _ in range(2):
+            anchor = hosts.place(event.params, self._like)
+            if hosts.checksum(anchor) == expected:
+                return Outcome(anchor, refund, **facts)
+        raise UserError("The anchor changes on its way to this peer's devices. Check the hardware.")
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        if self._connection:
+            self._connection[-1].close()

@@ -1,0 +1,228 @@
+"""The records in the store, their names, and their signatures. docs/swarm.md lists them."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from sparseloco_jax.swarm.keys import Key, verifies
+from sparseloco_jax.swarm.settings import Settings
+
+FORMAT = 1
+LARGEST = 2**23
+"""Bytes in a record."""
+NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
+
+Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+R = TypeVar("R", bound="Record")
+
+
+class Invalid(Exception):
+    """An object breaks the rules. The message is the reason that is recorded."""
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
+    @property
+    def hash(self) -> str:
+        return sha256(self.encode())
+
+
+class Run(Record, frozen=True):
+    id: Hex
+    settings: Settings
+    over: Literal["senders", "replicas"]
+    rounds: Count | None
+    round_tokens: Count | None
+    """What a peer trains on in a full round. A larger claim counts as this."""
+    model: Hex
+    """Names the shapes, the compressor and the outer optimizer."""
+    state: Hex
+    config: dict[str, Any]
+
+
+class Member(Record, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=NAME)]
+    slot: Count
+    seals: bool
+    revoked: bool = False
+
+
+class Members(Record, frozen=True):
+    run: Hex
+    version: Count
+    table: dict[Hex, Member]
+
+    def admits(self, peer: str) -> bool:
+        return peer in self.table and not self.table[peer].revoked
+
+    def name(self, peer: str) -> str:
+        return self.table[peer].name if peer in self.table else peer[:12]
+
+
+class Turn(Record, frozen=True):
+    """The last time that a peer was in a manifest."""
+
+    round: Count
+    content: Hex
+    used: bool
+    count: Count
+    """Of its turns so far."""
+
+
+class Position(Record, frozen=True):
+    """Everything that peers must agree on at the start of a round."""
+
+    round: Count
+    state: Hex
+    manifest: Hex
+    """The hash of the previous round's manifest, or the run's id."""
+    members: Count
+    turns: dict[Hex, Turn]
+    tokens: int = 0
+    """That all peers together have trained on, by their own account."""
+
+
+class Offer(Record, frozen=True):
+    """What a peer signs about its payload."""
+
+    run: Hex
+    round: Count
+    parent: Hex
+    """The hash of the position that the payload was made for."""
+    members: Count
+    peer: Hex
+    content: Hex
+    tokens: Count
+    size: Count
+    training_ms: Count
+    exchange_ms: Count
+    """Of the round before. Like `size` and `training_ms`, it is only shown."""
+
+    @property
+    def key(self) -> str:
+        return f"{round_folder(self.round)}/payloads/{self.peer}-{self.hash}"
+
+    def sign(self, key: Key) -> str:
+        return key.sign(_message(Offer, self.encode()))
+
+    def signed_with(self, signature: str) -> bool:
+        return verifies(self.peer, _message(Offer, self.encode()), signature)
+
+
+class Header(Record, frozen=True):
+    """The first line of a payload's object. The first part follows it."""
+
+    format: int
+    offer: Offer
+    signature: str
+    parts: tuple[Hex, ...]
+
+
+class Contribution(Record, frozen=True):
+    offer: Offer
+    signature: str
+    weight: Count
+    """0 for a valid payload that is not used."""
+    clip: Count
+    """The factor on its values, in units of 2**-16."""
+
+
+class Exclusion(Record, frozen=True):
+    peer: Hex | None
+    reason: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,200}\Z")]
+
+
+class Manifest(Record, frozen=True):
+    run: Hex
+    round: Count
+    attempt: Count
+    parent: Hex
+    previous: Hex
+    members: Count
+    contributions: tuple[Contribution, ...]
+    exponents: tuple[int, ...]
+    exclusions: tuple[Exclusion, ...]
+
+
+class Snapshot(Record, frozen=True):
+    format: int
+    position: Position
+    attempt: Count
+    """Of the manifest in which a quorum signed this position."""
+    parts: tuple[Hex, ...]
+
+
+class Signed(Record, frozen=True):
+    format: int
+    signer: Hex
+    signature: str
+    body: msgspec.Raw
+
+
+def sha256(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def root(hashes: Iterable[str]) -> str:
+    """One name for a list of parts."""
+    return sha256("".join(hashes).encode())
+
+
+def parse(data: bytes | msgspec.Raw, kind: type[R]) -> R:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        raise Invalid("malformed") from None
+
+
+def format_of(data: bytes) -> int | None:
+    """The version of a record, whatever else has changed in it."""
+    try:
+        return msgspec.json.decode(data, type=_Versioned).format
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        return None
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def _message(kind: type, body: bytes) -> bytes:
+    return f"sparseloco {FORMAT} {kind.__name__}\n".encode() + body
+
+
+def sign(record: Record, key: Key) -> bytes:
+    body = record.encode()
+    signature = key.sign(_message(type(record), body))
+    return msgspec.json.encode(Signed(FORMAT, key.public, signature, msgspec.Raw(body)))
+
+
+def open_signed(data: bytes, kind: type[R]) -> tuple[R, str]:
+    """The record, and the public key that signed it."""
+    signed = parse(data, Signed)
+    if signed.format != FORMAT:
+        raise Invalid("another version of the protocol")
+    if not verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature):
+        raise Invalid("bad signature")
+    return parse(signed.body, kind), signed.signer
+
+
+def exclusion(peer: str | None, reason: str) -> Exclusion:
+    return Exclusion(peer, "".join(c if " " <= c <= "~" else "?" for c in reason[:200]))
+
+
+def round_folder(round: int) -> str:
+    return f"rounds/{round}"
+
+
+def manifest_key(round: int, attempt: int) -> str:
+    return f"{round_folder(round)}/manifest.{attempt}"
+
+
+def part_key(round: int, peer: str, part: str) -> str:
+    return f"parts/{round}/{peer}-{part}"

@@ -1,0 +1,149 @@
+"""A swarm that trains the trainer's Llama: starting it, joining it, and reading its anchor."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from sparseloco_jax import data, models
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.swarm import founding, records
+from sparseloco_jax.swarm.anchor import Anchor
+from sparseloco_jax.swarm.charter import RUN, Charter
+from sparseloco_jax.swarm.exchange import PATIENCE
+from sparseloco_jax.swarm.journal import DiskSpool
+from sparseloco_jax.swarm.keys import Key
+from sparseloco_jax.swarm.ledger import Ledger
+from sparseloco_jax.swarm.settings import Settings
+from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.transport import DIRECTORY, PeerOptions, Swarm
+from sparseloco_jax.training import folder, loop
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.methods import build_method
+from sparseloco_jax.training.transport import Run
+
+_OWN = ("out", "init", "replicas", "mesh", "cluster", "checkpoint", "log")
+"""The settings that are each peer's own. They are neither written to the store nor read from it."""
+_log = logging.getLogger(__name__)
+
+
+def _shared(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in _OWN}
+
+
+def _anchor(config: Config) -> Anchor:
+    method, shapes = build_method(config), param_shapes(config.model)
+    if method.every_step:
+        raise UserError(
+            f"{config.method} exchanges at every step, which is too often for a swarm. Use "
+            "--method sparseloco or diloco."
+        )
+    return Anchor(shapes, method.payloads(shapes), method.receiver, method.over)
+
+
+def init(url: str, config: Config, settings: Settings, key: Path | None = None) -> Charter:
+    """Checks the config and the data, and writes the swarm and its first anchor."""
+    config = loop.resolved(config)
+    anchor = _anchor(config)
+    corpus = data.open_corpus(config.data)
+    corpus.check_model(config.model.vocab_size, pretrained=config.init)
+    try:
+        data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
+    except UserError as error:
+        raise UserError(f"{error} In a swarm, that number is --slots.") from None
+    store = Store(Bucket(url, make=True), patience=PATIENCE)
+    founding.require_empty(store)
+    founder = Key.load(key, make=True)
+
+    step_tokens = config.data.batch_size * config.data.sequence_length
+    if (epochs := config.steps * step_tokens * settings.slots / len(corpus.train)) > 1.5:
+        _log.warning(
+            f"The data is cut into {settings.slots} slots, so each peer will read its part "
+            f"{epochs:.1f} times. If fewer peers will ever join, lower --slots."
+        )
+    if config.init is None:
+        make = jax.jit(models.init_params, static_argnums=0)
+        anchor.start(make(config.model, jax.random.key(config.seed)))
+    else:
+        anchor.start(models.load_pretrained(config.init, config.model, None))
+    return founding.found(
+        store,
+        founder,
+        anchor,
+        settings,
+        over=config.outer.over,
+        rounds=-(-config.steps // config.sync_every),
+        round_tokens=config.sync_every * step_tokens,
+        config={"trainer": _shared(config.to_dict()), "corpus": corpus.fingerprint},
+    )
+
+
+def config_of(charter: Charter) -> Config:
+    """The founder's settings, for one peer."""
+    if "trainer" not in charter.run.config:
+        raise UserError(
+            "This swarm was made by sparseloco_jax.swarm.create, for a training loop of its "
+            "founder's own. Join it with that program."
+        )
+    own = {"replicas": 1, "out": f"runs/swarm-{charter.run.id[:8]}"}
+    try:
+        return Config.from_dict(_shared(charter.run.config["trainer"]) | own)
+    except UserError as error:
+        raise UserError(f"The swarm was made by another release. Install that. {error}") from None
+
+
+def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> int:
+    """Trains as a peer. Gives 0 when the swarm has finished, or the signal that stopped it."""
+    if found := config.differences(config_of(charter)):
+        raise UserError(
+            f"The swarm trains a different run: {'; '.join(found)}. Leave those flags out."
+        )
+    if config.replicas != 1 or config.mesh.offload:
+        raise UserError(
+            "A peer is one replica over all of its devices. Leave out --replicas and "
+            "--mesh.offload."
+        )
+
+    def check(corpus: data.Corpus) -> None:
+        if corpus.fingerprint != charter.run.config["corpus"]:
+            source = ", ".join(config_of(charter).data.path) or "their Python's standard library"
+            raise UserError(
+                f"This peer's data is not the founder's, which is {source}. Give --data.path a "
+                "copy of it."
+            )
+
+    out = Path(config.out).expanduser()
+    if not (out / DIRECTORY).exists():
+        if (out / folder.METRICS).exists():
+            raise UserError(f"{out} holds a run that is not a swarm's. Choose another --out.")
+        # Ahead of the loop, which would tie --out to the wrong data. Hosts must first meet there.
+        if config.cluster.processes is None:
+            check(data.open_corpus(config.data))
+
+    def connect(run: Run) -> Swarm:
+        check(run.corpus)
+        pinned = dataclasses.replace(options, founder=charter.founder)
+        return Swarm(run, url, charter.run.settings.slots, pinned)
+
+    return loop.train(config, connect)
+
+
+def is_swarm(location: str) -> bool:
+    """Whether this names a swarm's store, rather than a run's directory or a model."""
+    path = Path(location, RUN).expanduser()
+    return "://" in location or (path.is_file() and bool(records.format_of(path.read_bytes())))
+
+
+def load_anchor(url: str) -> tuple[Config, Any, int]:
+    """The config, the newest anchor in NumPy arrays, and its round. It needs no key."""
+    charter = Charter(Store(Bucket(url), patience=PATIENCE), writes=False)
+    config = config_of(charter)
+    anchor = _anchor(config)
+    with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:
+        ledger = Ledger(charter, anchor, DiskSpool(Path(scratch, "downloads")), None)
+        ledger.reload()
+    return config, anchor.params, ledger.position.round

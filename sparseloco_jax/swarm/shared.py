@@ -1,0 +1,53 @@
+"""What the protocol needs from the state that peers share. It never looks inside."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+ONE = 2**16
+"""The weight of a full round, and the clip factor that changes nothing."""
+Read = Callable[[int], bytes]
+"""Gives a part, by its number."""
+
+
+class Measure(NamedTuple):
+    """A payload, or a part of one, in numbers that every machine computes alike."""
+
+    squares: int
+    """The sum of squares, in a fixed unit."""
+    peaks: tuple[float, ...]
+    """The largest magnitude in each band."""
+
+
+class Share(NamedTuple):
+    """A payload as it enters the average."""
+
+    read: Read
+    weight: int
+    clip: int
+
+
+class Shared(Protocol):
+    """The anchor and the outer optimizer's state."""
+
+    model: str
+    """Equal for peers that can train together."""
+    payload_limits: list[int]
+    """The most bytes in each part of a payload."""
+    snapshot_limits: list[int]
+
+    def hashes(self) -> Sequence[str]:
+        """Of each part of a snapshot of the state. Their root names the state."""
+
+    def freeze(self) -> Read:
+        """The parts of a snapshot, which later rounds do not change."""
+
+    def restore(self, read: Read) -> None:
+        """Takes on a snapshot. If `read` raises, nothing has changed."""
+
+    def measure(self, part: int, data: bytes) -> Measure:
+        """Validates a part of a payload in full, or raises `Invalid`."""
+
+    def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None: ...
+
+    def gains(self, shares: Sequence[Share]) -> Sequence[float]:
+        """How much each payload, on its own, lowers the held-out loss."""

@@ -1,0 +1,122 @@
+"""What a swarm is doing, read from its store alone."""
+
+import contextlib
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from sparseloco_jax.swarm import records, snapshots
+from sparseloco_jax.swarm.charter import Charter
+from sparseloco_jax.swarm.inbox import Listing
+from sparseloco_jax.swarm.peer import waiting
+from sparseloco_jax.swarm.records import Invalid, Manifest
+from sparseloco_jax.swarm.shared import ONE
+
+
+def _manifests(charter: Charter, round: int) -> tuple[Listing, list[Manifest]]:
+    listing, found = Listing.of(charter.store.keys(records.round_folder(round))), []
+    for attempt in sorted(listing.attempts):
+        data = charter.store.get(records.manifest_key(round, attempt), records.LARGEST)
+        with contextlib.suppress(Invalid):
+            found.append(charter.attested(data or b"", round, attempt))
+    return listing, found
+
+
+def _history(charter: Charter, rounds: int) -> tuple[int, Listing, list[Manifest]]:
+    """The open round, its folder, and the manifests before it, newest first."""
+    round = next((s.position.round for s in snapshots.trusted(charter)), 0)
+    seen = {round: _manifests(charter, round)}
+    while seen[round][1]:
+        round += 1
+        seen[round] = _manifests(charter, round)
+    chain: list[Manifest] = []
+    for earlier in range(round - 1, max(round - 1 - rounds, -1), -1):
+        # No payload is read here, so of several attempts the next round must name the valid one.
+        attempts = (seen.get(earlier) or _manifests(charter, earlier))[1]
+        chain += [m for m in attempts if not chain or m.hash == chain[-1].previous][-1:]
+    return round, seen[round][0], chain
+
+
+def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
+    """The swarm, its peers, and the exclusions of its last `rounds` rounds, as JSON data."""
+    run, members = charter.run, charter.members
+    round, listing, history = _history(charter, rounds)
+    finished = run.rounds is not None and round >= run.rounds
+
+    def state(peer: str) -> str:
+        if not members.admits(peer):
+            return "revoked"
+        if finished:
+            return "done"
+        if peer in listing.payloads:
+            return "delivered"
+        return "training" if peer in listing.present else "away"
+
+    def describe(peer: str) -> dict[str, Any]:
+        member = members.table[peer]
+        facts = {"name": member.name, "key": peer, "slot": member.slot, "seals": member.seals}
+        turns = [c for m in history for c in m.contributions if c.offer.peer == peer]
+        last = None
+        if turns:
+            offer = turns[0].offer
+            last = {
+                "round": offer.round,
+                "tokens": offer.tokens,
+                "bytes": offer.size,
+                "training_seconds": offer.training_ms / 1000,
+                "exchange_seconds": offer.exchange_ms / 1000,
+                "weight": turns[0].weight / ONE,
+                "clip": turns[0].clip / ONE,
+            }
+        return facts | {
+            "state": state(peer),
+            "used": sum(c.weight > 0 for c in turns),
+            "last": last,
+        }
+
+    arrived, missing = (
+        [p for p in members.table if state(p) == s] for s in ("delivered", "training")
+    )
+    below = not finished and len(arrived) < run.settings.quorum
+    return {
+        "run": run.id,
+        "founder": charter.founder,
+        "round": round,
+        "rounds": run.rounds,
+        "finished": finished,
+        "waiting": waiting(round, run.settings.quorum, members, arrived, missing)
+        if below
+        else None,
+        "rounds_shown": len(history),
+        "peers": sorted(map(describe, members.table), key=lambda peer: peer["slot"]),
+        "exclusions": [
+            {"round": m.round, "peer": e.peer and members.name(e.peer), "reason": e.reason}
+            for m in history
+            for e in m.exclusions
+        ],
+    }
+
+
+def show(status: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    progress = f"round {status['round']}" + (f" of {status['rounds']}" if status["rounds"] else "")
+    console.print(f"Swarm {status['run'][:8]}: {'finished, ' * status['finished']}{progress}")
+    if status["waiting"]:
+        console.print(status["waiting"])
+    columns = "Peer", "State", "Used", "Last", "Tokens", "Sent", "Train", "Exchange", "Clip"
+    peers = Table(*columns, box=None)
+    for peer in status["peers"]:
+        row = [peer["name"], peer["state"], f"{peer['used']}/{status['rounds_shown']}"]
+        if last := peer["last"]:
+            row += [str(last["round"]), f"{last['tokens']:,}", decimal(last["bytes"])]
+            row += [f"{last[name]:.1f} s" for name in ("training_seconds", "exchange_seconds")]
+            row.append(f"{last['clip']:.3g}")
+        peers.add_row(*row)
+    console.print(peers)
+    if status["exclusions"]:
+        excluded = Table("Round", "Left out", "Reason", box=None)
+        for entry in status["exclusions"]:
+            excluded.add_row(str(entry["round"]), entry["peer"] or "", entry["reason"])
+        console.print(excluded)

@@ -1,0 +1,269 @@
+"""The swarm as a transport of the one training loop. A peer is one replica on all its devices."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm import shards
+from sparseloco_jax.swarm.exchange import rebase
+from sparseloco_jax.swarm.link import Link, Outcome
+from sparseloco_jax.training.batches import Batches, validation_batches
+from sparseloco_jax.training.checkpoints import Checkpoints
+from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
+from sparseloco_jax.training.hosts import from_all
+from sparseloco_jax.training.state import Position, new_state, per_replica
+from sparseloco_jax.training.transport import Run
+from sparseloco_jax.transforms import rounds
+from sparseloco_jax.transforms.finite import all_finite
+
+DIRECTORY = "peer"
+"""Inside --out."""
+SCORE_BATCHES = 4
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class PeerOptions:
+    """What each peer chooses for itself."""
+
+    key: Path | None = None
+    """This peer's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
+    founder: str | None = None
+    """Join only if this public key has signed the run."""
+    overlap: bool = False
+    """Go on training during the exchange, and apply its result when it arrives."""
+    max_steps: int | None = None
+    """Take at most this many steps in a round."""
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None and self.max_steps < 1:
+            raise UserError(f"--max-steps must be at least 1, not {self.max_steps}.")
+
+
+def _alone(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def _at_step(inner: Any, step: jax.Array) -> Any:
+    """The schedule follows the swarm's steps, not the fewer that this peer may have taken."""
+
+    def is_schedule(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState)
+
+    def move(node: Any) -> Any:
+        return node._replace(count=jnp.full_like(node.count, step)) if is_schedule(node) else node
+
+    return jax.tree.map(move, inner, is_leaf=is_schedule)
+
+
+class _Programs:
+    """A peer's compiled steps. All private state has the engine's leading replica axis, of 1."""
+
+    def __init__(self, engine: Engine, payloads: Any) -> None:
+        mesh, placed, specs = engine.mesh, engine.shardings, engine.param_specs
+        weights = jax.tree.map(lambda s: NamedSharding(mesh, jax.P("replica", *s)), specs)
+        tally = NamedSharding(mesh, PRIVATE)
+        on_shards = shards.proposer(engine.method.sender, payloads, specs)
+
+        def zeros() -> Any:
+            anchor = optax.tree.zeros_like(engine.shapes.anchor)
+            return new_state(engine.method, anchor, 1), per_replica(anchor, 1)
+
+        def step(weights: Any, inner: Any, tally: Tally, batch: Any, step: jax.Array) -> Any:
+            return engine.steps(weights, _at_step(inner, step), tally, batch, jnp.int32(1))
+
+        def propose(anchor: Any, weights: Any, sender: Any, tally: Tally) -> Any:
+            delta = rounds.pseudo_gradient(anchor, _alone(weights))
+            healthy = tally.healthy[0] & all_finite(delta)
+            payloads, sender = on_shards(delta, _alone(sender), anchor, healthy)
+            return payloads, per_replica(sender, 1)
+
+        jit = engine.jit
+        self.zeros = jit(zeros, out_shardings=(placed, weights))
+        self.no_steps = jit(lambda: per_replica(Tally.zero(), 1), out_shardings=tally)
+        self.step = jit(step, donate_argnums=(0, 1), out_shardings=(weights, placed.inner, tally))
+        self.propose = jit(propose, donate_argnums=2, out_shardings=(None, placed.sender))
+        self.refund = jit(
+            lambda sender, dense: per_replica(rounds.refund(_alone(sender), dense), 1),
+            out_shardings=placed.sender,
+        )
+        self.start = jit(lambda anchor: per_replica(anchor, 1), out_shardings=weights)
+        self.rebase = jit(
+            lambda now, sent, anchor: rebase(now, sent, per_replica(anchor, 1)),
+            out_shardings=weights,
+        )
+        self.copy = jit(lambda tree: jax.tree.map(jnp.copy, tree), out_shardings=weights)
+        self.pick = jit(lambda tokens, numbers: tokens[:, numbers])
+        self.total = jit(_alone, out_shardings=NamedSharding(mesh, SHARED))
+
+
+class Swarm:
+    """Implements `training.transport.Transport`."""
+
+    def __init__(self, run: Run, url: str, slots: int, options: PeerOptions) -> None:
+        self._run, self._config, self._options = run, run.config, options
+        engine = run.engine
+        payloads = engine.method.payloads(engine.shapes.anchor)
+        self._programs = programs = _Programs(engine, payloads)
+        self._held_out: jax.Array | None = None
+        state, _ = programs.zeros()
+        self._link = Link(
+            url,
+            options.key,
+            Path(run.config.out, DIRECTORY),
+            params=state.anchor,
+            payloads=payloads,
+            outer=engine.method.receiver,
+            loss=self._score,
+            founder=options.founder,
+            say=_log.info,
+        )
+        self.position = Position()
+        try:
+            del state
+            self._join(slots)
+        except BaseException:
+            self._link.close()
+            raise
+
+    def _compile(self) -> None:
+        """Before joining, so that the others do not wait for it."""
+        programs, run = self._programs, self._run
+        batch = Batches(run.corpus, run.config, run.engine.mesh).read(0, 1)
+        (anchor, inner, sender, _), weights = programs.zeros()
+        weights, _, tally = programs.step(weights, inner, programs.no_steps(), batch, np.int32(0))
+        programs.total(tally)
+        programs.propose(anchor, weights, sender, tally)
+        if self._options.overlap:
+            programs.rebase(weights, programs.copy(weights), anchor)
+
+    def _join(self, slots: int) -> None:
+        self._compile()
+        private = self._programs.zeros()[0][1:3]
+        self._inner, self._sender = self._link.join(private)
+        outcome = self._link.wait(self._stopping)
+        if outcome is None:
+            raise KeyboardInterrupt
+        run = self._run
+        self._batches = Batches(run.corpus, run.config, run.engine.mesh, outcome.slot, slots)
+        self._sent: Any = None
+        self._begin(0)
+        self._adopt(outcome)
+        _log.info("Joined the swarm in round %d, with slot %d.", outcome.round, outcome.slot)
+
+    def _stopping(self) -> bool:
+        return any(from_all(self._run.stop_requested()))
+
+    def _begin(self, round: int) -> None:
+        self._tally, self._taken = self._programs.no_steps(), 0
+        self._step = round * self._config.sync_every
+
+    def _adopt(self, outcome: Outcome) -> None:
+        config, programs, self.anchor = self._config, self._programs, outcome.anchor
+        if outcome.refund is not None:
+            self._sender = programs.refund(self._sender, outcome.refund)
+        if self._sent is None:
+            self._weights = programs.start(self.anchor)
+        else:
+            self._weights = programs.rebase(self._weights, self._sent, self.anchor)
+        step = min(outcome.round * config.sync_every, config.steps)
+        self._step, self._sent = max(self._step, step), None
+        self.position = Position(outcome.round, step, step * config.data.batch_size, outcome.tokens)
+
+    def _train(self, round: int, enough: Callable[[], bool]) -> float:
+        """Takes the steps that are left of a round, until `enough()`. Gives the seconds spent."""
+        config, seconds = self._config, 0.0
+        end = min((round + 1) * config.sync_every, config.steps)
+        quota = self._options.max_steps or config.sync_every
+        while self._step < end and self._taken < quota and not enough():
+            start, earlier = time.perf_counter(), self._tally
+            batch = self._batches.read(self._step * config.data.batch_size, 1)
+            self._weights, self._inner, self._tally = self._programs.step(
+                self._weights, self._inner, self._tally, batch, np.int32(self._step)
+            )
+            self._step, self._taken = self._step + 1, self._taken + 1
+            jax.block_until_ready(earlier)  # One step ahead keeps the devices busy.
+            seconds += time.perf_counter() - start
+        start = time.perf_counter()
+        jax.block_until_ready(self._tally)
+        return seconds + time.perf_counter() - start
+
+    def _hurried(self) -> bool:
+        self._link.poll()
+        return self._stopping() or (self._link.hurried and self._taken > 0)
+
+    def _send(self) -> dict[str, Any]:
+        programs, data = self._programs, self._config.data
+        payloads, self._sender = programs.propose(
+            self.anchor, self._weights, self._sender, self._tally
+        )
+        tokens = self._taken * data.batch_size * data.sequence_length
+        self._link.send(payloads, (self._inner, self._sender), tokens)
+        loss, finite_steps, healthy = map(float, programs.total(self._tally))
+        metrics = {
+            "train_loss": loss / finite_steps if finite_steps else math.nan,
+            "steps_taken": self._taken,
+            "unhealthy_replicas": int(not healthy),
+        }
+        self._begin(self.position.round + 1)
+        return metrics
+
+    def round(self) -> dict[str, Any] | None:
+        start, round = time.perf_counter(), self.position.round
+        computing = self._train(round, self._hurried)
+        if self._stopping():
+            return None
+        metrics = self._send()
+        if self._options.overlap:
+            self._sent = self._programs.copy(self._weights)
+            computing += self._train(round + 1, lambda: self._link.poll() or self._stopping())
+        outcome = self._link.wait(self._stopping)
+        if outcome is None:
+            return None
+        self._adopt(outcome)
+        return metrics | {
+            "bytes_sent": outcome.bytes_sent,
+            "compute_seconds": computing,
+            "sync_seconds": time.perf_counter() - start - computing,
+            "exchange_seconds": outcome.seconds,
+            "contributors": outcome.contributors,
+            "payload_used": outcome.used,
+            "checksum": outcome.checksum,
+        }
+
+    def _score(self, params: Any) -> float:
+        """On other batches in each round, so that no peer can fit its payloads to them."""
+        config, engine = self._config, self._run.engine
+        if self._held_out is None:
+            self._held_out = validation_batches(self._run.corpus, config, engine.mesh)[0]
+        count = SCORE_BATCHES * config.inner.accumulate
+        numbers = (count * self.position.round + np.arange(count)) % self._held_out.shape[1]
+        shares = np.full((1, count), 1 / count, np.float32)
+        return float(engine.evaluate(params, self._programs.pick(self._held_out, numbers), shares))
+
+    def save(self) -> None:
+        """A restart needs nothing more: `Link.send` has saved it. But once the peer is done, an
+        ordinary checkpoint lets `eval`, `generate` and `export` read the anchor from --out."""
+        if not self.position.round or (
+            self.position.step < self._config.steps and not self._stopping()
+        ):
+            return
+        checkpoints = Checkpoints(self._run.engine, self._run.corpus.fingerprint)
+        state = self._programs.zeros()[0]
+        state = state._replace(anchor=self.anchor, inner=self._inner, sender=self._sender)
+        checkpoints.save(state, self.position)
+        checkpoints.close()
+
+    def close(self) -> None:
+        self._link.close()

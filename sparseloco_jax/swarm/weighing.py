@@ -1,0 +1,60 @@
+"""A round's weights, clip factors and exponents, in arithmetic that every peer can repeat."""
+
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from sparseloco_jax.swarm.records import Run
+from sparseloco_jax.swarm.shared import ONE, Measure
+
+MOST_TOKENS = 4
+"""Times the median: tokens are a peer's own claim."""
+SMALLEST_EXPONENT = -100
+"""Keeps the average clear of denormals."""
+
+
+class Weighing(NamedTuple):
+    weights: tuple[int, ...]
+    clips: tuple[int, ...]
+    exponents: tuple[int, ...]
+
+
+def weigh(
+    run: Run, tokens: Sequence[int], measures: Sequence[Measure], dropped: Collection[int] = ()
+) -> Weighing:
+    """A payload that is empty, dropped, or clipped to nothing gets a weight of 0."""
+    sent = [n for n, measure in enumerate(measures) if measure.squares and tokens[n]]
+    weights, clips = [0] * len(measures), [ONE] * len(measures)
+    if sent:
+        # The lower median, so that of two peers neither can raise the limit.
+        median = statistics.median_low(measures[n].squares for n in sent)
+        limit = Fraction(run.settings.clip) ** 2 * median
+        most = MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
+        most = min(most, run.round_tokens or most, max(tokens[n] for n in sent))
+        for n in sent:
+            clips[n] = min(ONE, math.isqrt(limit * ONE**2 // measures[n].squares))
+            if clips[n] and n not in dropped:
+                weights[n] = max(1, ONE * min(tokens[n], most) // most)
+
+    def exponent(peaks: Sequence[float]) -> int:
+        # 24 bits times 17: the product is exact.
+        peak = max(p * c / ONE if w else 0 for p, c, w in zip(peaks, clips, weights, strict=True))
+        return max(math.frexp(peak)[1], SMALLEST_EXPONENT)
+
+    exponents = map(exponent, zip(*(measure.peaks for measure in measures), strict=True))
+    return Weighing(tuple(weights), tuple(clips), tuple(exponents))
+
+
+def most_dropped(contributors: int) -> int:
+    """Scores cannot be checked by others, so they may leave out only a minority."""
+    return (contributors - 1) // 2
+
+
+def doubted(gains: Sequence[float]) -> list[int]:
+    """The payloads that fall short of the median gain by more than half its size."""
+    gains = [gain if math.isfinite(gain) else -1e30 for gain in gains]
+    median = statistics.median_high(gains)
+    worst = sorted(range(len(gains)), key=gains.__getitem__)[: most_dropped(len(gains))]
+    return [n for n in worst if gains[n] < median - abs(median) / 2]

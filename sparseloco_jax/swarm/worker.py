@@ -1,0 +1,135 @@
+"""The thread that talks to the store, so that training need not."""
+
+import queue
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparseloco_jax.swarm import hosts, records
+from sparseloco_jax.swarm.anchor import Anchor
+from sparseloco_jax.swarm.charter import Charter
+from sparseloco_jax.swarm.journal import Journal
+from sparseloco_jax.swarm.keys import Key
+from sparseloco_jax.swarm.peer import Peer, Pending
+from sparseloco_jax.swarm.store import Stopped
+
+
+class Job(NamedTuple):
+    payloads: Any
+    private: Sequence[np.ndarray]
+    tokens: int
+    training_ms: int
+
+
+class Event(NamedTuple):
+    """Something for the training thread to do."""
+
+    facts: dict[str, Any]
+    """For all of the peer's hosts. "kind" is "decided" or "score"."""
+    params: Any
+    refund: Any = None
+
+
+class Worker(threading.Thread):
+    def __init__(
+        self,
+        charter: Charter,
+        key: Key,
+        anchor: Anchor,
+        journal: Journal,
+        resumed: Pending | None,
+        where: str,
+    ) -> None:
+        self._peer = Peer(charter, key, anchor, journal.spool)
+        super().__init__(name="swarm", daemon=True)
+        self._charter, self._public, self._anchor = charter, key.public, anchor
+        self._journal, self._resumed, self._where = journal, resumed, where
+        self._clock = charter.store.clock
+        anchor.loss = self._loss
+        self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.losses: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
+        self.hurried = False
+        self._saved = threading.Event()
+        self._saved.set()
+
+    def submit(self, job: Job) -> None:
+        self._saved.clear()
+        self.jobs.put(job)
+
+    def stop(self) -> None:
+        """Lets a payload reach the journal, but does not wait long for a request in flight."""
+        while self.is_alive() and not self._saved.wait(0.1):
+            self._clock.stop.set()
+        self._clock.stop.set()
+        self.jobs.put(None)
+        self.losses.put(None)
+        self.join(5)
+
+    def run(self) -> None:
+        try:
+            self._rounds()
+        except Stopped:
+            pass
+        except BaseException as error:
+            self.events.put(error)
+
+    def _rounds(self) -> None:
+        peer, pending = self._peer, self._resumed
+        peer.join(self._where)
+        started = self._clock.now()
+        while True:
+            used = pending is not None and peer.exchange(pending)
+            peer.begin()
+            if peer.ledger.finished:
+                peer.ledger.wait_for_snapshot()
+            seconds, self.hurried = self._clock.now() - started, False
+            self.events.put(self._decided(pending, used, seconds))
+            if peer.ledger.finished:
+                return
+            job = self._watch()
+            started = self._clock.now()
+            parts, round = self._anchor.dumps(job.payloads), peer.ledger.position.round
+            pending = Pending(round, job.tokens, parts, job.training_ms, int(1000 * seconds))
+            self._journal.write(pending, job.private)
+            self._saved.set()
+            del job
+
+    def _watch(self) -> Job:
+        while True:
+            try:
+                job = self.jobs.get(timeout=self._peer.watch_interval)
+            except queue.Empty:
+                self.hurried = self.hurried or self._peer.hurried()
+            else:
+                if job is None:
+                    raise Stopped
+                return job
+
+    def _decided(self, pending: Pending | None, used: bool, seconds: float) -> Event:
+        ledger, params = self._peer.ledger, self._anchor.params
+        turns = ledger.position.turns.values()
+        refund = self._anchor.decode(pending.parts.__getitem__) if pending and not used else None
+        facts = {
+            "round": ledger.position.round,
+            "finished": ledger.finished,
+            "tokens": ledger.position.tokens,
+            "slot": self._charter.members.table[self._public].slot,
+            "checksum": records.root(self._anchor.hashes()),
+            "device_checksum": hosts.checksum(params),
+            "contributors": sum(t.used and t.round == ledger.position.round - 1 for t in turns),
+            "used": used,
+            "refunded": refund is not None,
+            "bytes_sent": sum(map(len, pending.parts)) if pending else 0,
+            "seconds": seconds,
+        }
+        return Event({"kind": "decided", **facts}, params, refund)
+
+    def _loss(self, params: Any) -> float:
+        """Computed by the training thread: all of a peer's hosts must take part, in step."""
+        self.events.put(Event({"kind": "score"}, params))
+        if (loss := self.losses.get()) is None:
+            raise Stopped
+        return loss

@@ -1,0 +1,34 @@
+import os
+import uuid
+
+import pytest
+
+from tests.swarm import seaweed
+
+
+@pytest.fixture(autouse=True)
+def _own_settings(monkeypatch, tmp_path):
+    """No test may find the user's key, or the credentials of the user's cloud."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    if seaweed.binary() is None:
+        yield None
+        return
+    with seaweed.Seaweed(tmp_path_factory.mktemp("seaweed")) as running:
+        yield running
+
+
+@pytest.fixture
+def url(server, tmp_path, monkeypatch, _own_settings):
+    """An empty store: on SeaweedFS where it is installed, and otherwise a directory."""
+    if server is None:
+        return str(tmp_path / "store")
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://swarm/{uuid.uuid4().hex}"

@@ -1,0 +1,305 @@
+"""One situation at a time, in simulated time."""
+
+import collections
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from sparseloco_jax.swarm import records, snapshots
+from sparseloco_jax.swarm.sealing import Ballot
+from tests.swarm.simulation import Crash, Direct, Tally, World, key_of
+
+
+def swarm(peers=3, **settings):
+    world = World(**settings)
+    return world, [world.add(f"p{n}", step=0.2) for n in range(peers)]
+
+
+def once(operation, fragment, action):
+    """A hook that acts before the first request that matches."""
+    done = []
+
+    def hook(node, this, key):
+        if this == operation and fragment in key and not done:
+            done.append(key)
+            action(node)
+
+    return hook
+
+
+def contributors(world):
+    name = world.charter.refresh().name
+    return [{name(c.offer.peer) for c in m.contributions if c.weight} for m in world.manifests()]
+
+
+def test_a_healthy_swarm_uses_everyone_and_waits_out_no_grace():
+    world, _ = swarm(grace=1000)
+    for node in world.nodes:
+        node.step = 0.01
+    world.run().check()
+    assert contributors(world) == [{"p0", "p1", "p2"}] * 6
+    assert world.now < 1000
+
+
+def test_a_swarm_below_quorum_waits_and_says_why():
+    world, (first, second) = swarm(2)
+    second.starts = 500
+    world.run().check()
+    assert first.said[:1] == [
+        "Round 0 waits for a quorum: 1 of 2 payloads have arrived. "
+        "Away, or their payloads were invalid: p1."
+    ]
+
+
+def test_a_peer_waits_for_admission_and_says_how_to_get_it():
+    world, _ = swarm(1)
+    guest = world.add("guest", admit=False)
+    world.at(100, lambda: world.charter.admit(world.founder, guest.key.public))
+    world.run().check()
+    assert f"swarm admit STORE {guest.key.public}" in guest.said[0]
+
+
+def test_a_slower_peer_takes_fewer_steps_and_is_weighted_by_them():
+    world, nodes = swarm()
+    nodes[2].step = 4
+    world.run().check()
+    assert nodes[0].steps == [10] * 6
+    assert max(nodes[2].steps) <= 4
+    for manifest in world.manifests():
+        assert len(manifest.contributions) == 3
+        assert all(c.weight == 2**16 * c.offer.tokens // 10 for c in manifest.contributions)
+
+
+def test_the_grace_period_grows_with_the_rounds():
+    world, nodes = swarm(grace=8)
+    for node in nodes:
+        node.step = 20
+    nodes[2].hook = lambda n, op, key: op == "create" and "/payloads/" in key and n.sleep(25)
+    world.run().check()
+    assert contributors(world)[0] == {"p0", "p1"}
+    assert contributors(world)[-1] == {"p0", "p1", "p2"}
+    assert world.reasons("p2") == {"late"}
+
+
+def test_32_peers_take_fair_turns_and_requests_grow_only_with_the_cap():
+    requests = {}
+    for cap in (5, 10, 20):
+        world, nodes = swarm(32, rounds=4, cap=cap, grace=60, snapshot_every=100)
+        world.run().check()
+        turns = collections.Counter(name for names in contributors(world) for name in names)
+        assert turns.total() == 4 * cap
+        assert {turns[node.name] for node in nodes} == {4 * cap // 32, 4 * cap // 32 + 1}
+        requests[cap] = max(node.requests.total() for node in nodes) / 4
+    # A payload here has two parts.
+    assert all(count <= 2 * cap + 25 for cap, count in requests.items()), requests
+
+
+def test_two_peers_sealing_at_once_follow_the_winner():
+    world, nodes = swarm(2)
+    tried = collections.Counter()
+
+    def meet(node, operation, key):
+        if operation == "create" and "manifest" in key:
+            tried[key] += 1
+            while tried[key] < 2:
+                node.sleep(0.1)
+
+    nodes[0].hook = nodes[1].hook = meet
+    world.run().check()
+    assert list(tried.values()) == [2] * 6
+
+
+def test_a_peer_that_wakes_after_its_round_was_pruned_learns_what_became_of_its_payload():
+    for moment, used in (("create", "payloads/"), False), (("get", "rounds/1/payloads"), True):
+        world, nodes = swarm(rounds=10)
+        nodes[2].step = 0.01
+        nodes[2].hook = once(*moment, lambda node: node.sleep(5000))
+        world.run().check()
+        assert "was pruned" in nodes[2].said[-1]
+        assert (nodes[2].buffer == []) == used
+
+
+def test_pruning_keeps_two_snapshots_their_payloads_and_every_manifest():
+    world, _ = swarm(rounds=9)
+    keys = [key.split("/") for key in world.run().check().objects]
+    assert {k[1] for k in keys if k[0] == "snapshots"} == {"6", "8"}
+    assert {k[1] for k in keys if k[0] == "parts" or "payloads" in k} == {"6", "7", "8"}
+    assert {k[1] for k in keys if k[-1] == "manifest.0"} == set(map(str, range(9)))
+
+
+@pytest.mark.parametrize(("rounds", "kept"), [(12, True), (2 * snapshots.LEASE + 4, False)])
+def test_what_a_joiner_is_downloading_is_kept_until_its_lease_runs_out(rounds, kept):
+    world, nodes = swarm(rounds=rounds)
+    first_part = f"snapshots/0/{Tally().hashes()[0]}"
+    nodes[2].hook = once("get", first_part, lambda node: node.sleep(5000))
+    world.run().check()
+    assert ("snapshots/0/index" in world.objects) == kept
+    assert not [key for key in world.objects if key.startswith("leases/")]
+
+
+def changed(manifest, **changes):
+    first, *rest = manifest.contributions
+    return replace(manifest, contributions=(replace(first, **changes), *rest))
+
+
+def never_uploaded(manifest):
+    def fake(contribution):
+        name = next(n for n in ("p0", "p1", "p2") if key_of(n).public == contribution.offer.peer)
+        offer = replace(contribution.offer, content="a" * 64)
+        return replace(contribution, offer=offer, signature=offer.sign(key_of(name)))
+
+    return replace(manifest, contributions=tuple(map(fake, manifest.contributions)))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda m: changed(m, weight=2**20), "wrong weights"),
+        (lambda m: changed(m, weight=0), "wrong weights"),
+        (lambda m: changed(m, clip=1), "wrong weights"),
+        (lambda m: replace(m, exponents=(5, 5)), "wrong weights"),
+        (lambda m: changed(m, signature="00" * 64), "forged payload"),
+        (lambda m: replace(m, contributions=m.contributions[:1]), "below the quorum"),
+        (lambda m: replace(m, contributions=m.contributions * 2), "twice"),
+        (lambda m: replace(m, parent="b" * 64), "another round or state"),
+        (lambda m: replace(m, previous="b" * 64), "follows another"),
+        (lambda m: replace(m, round=m.round - 1), "another run, round"),
+        (lambda m: replace(m, members=99), "does not exist"),
+        (lambda m: replace(m, members=m.members - 1), "not admitted|outdated"),
+        (never_uploaded, "missing"),
+    ],
+)
+def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch, spoil, reason):
+    draft = Ballot.draft
+
+    def spoiled(ballot):
+        manifest = draft(ballot)
+        return spoil(manifest) if (manifest.round, manifest.attempt) == (1, 0) else manifest
+
+    monkeypatch.setattr(Ballot, "draft", spoiled)
+    world, nodes = swarm(rounds=3, snapshot_every=100)
+    nodes[2].starts = 1000 if reason == "missing" else 0
+    world.run().check()
+    assert [m.attempt for m in world.manifests()] == [0, 1, 0]
+    [note] = world.reasons(None)
+    assert any(part in note for part in reason.split("|"))
+
+
+def test_junk_and_manifests_by_peers_that_may_not_seal_are_passed_over():
+    world, _ = swarm(2)
+    world.add("guest", seals=False)
+    empty = records.Manifest(world.charter.run.id, 0, 2, "0" * 64, "0" * 64, 4, (), (), ())
+    junk = [b"", b"[" * 10**5, records.sign(empty, key_of("guest"))]
+    world.objects |= {records.manifest_key(0, n): data for n, data in enumerate(junk)}
+    world.objects |= {"members/5": b"junk", "members/99": b"", "snapshots/7/index": b"{}"}
+    world.run().check()
+    assert world.manifests()[0].attempt == 3
+    assert "manifest 2 was invalid: its signer may not seal" in world.reasons(None)
+
+
+def test_forged_and_replayed_payloads_neither_count_nor_crowd_out_their_victim():
+    world, nodes = swarm(snapshot_every=100)
+    victim = nodes[2].key.public
+
+    def plant(_):
+        [(key, old)] = [i for i in world.objects.items() if f"0/payloads/{victim}" in i[0]]
+        line, _, part = old.partition(b"\n")
+        header = records.parse(line, records.Header)
+        offer = replace(header.offer, round=1)
+        forged = replace(header, offer=offer, signature=offer.sign(key_of("outsider")))
+        world.objects[key.replace("rounds/0", "rounds/1")] = old
+        world.objects[offer.key] = forged.encode() + b"\n" + part
+        world.objects[offer.key.replace(victim, key_of("outsider").public)] = old
+        nodes[2].sleep(3)
+
+    nodes[2].hook = once("create", "rounds/1/present", plant)
+    world.run().check()
+    assert contributors(world)[1] == {"p0", "p1", "p2"}
+    assert world.reasons("p2") == {"replayed from another round or run", "bad signature"}
+    assert world.reasons("outsider") == {"not admitted"}
+
+
+def test_a_revoked_peer_is_told_and_counts_no_more_even_if_it_ignores_that():
+    for obeys in True, False:
+        world, nodes = swarm()
+        revoke = once(
+            "create", "rounds/2/present", lambda _, w=world: w.charter.revoke(w.founder, "p2")
+        )
+
+        def hook(node, *request, obeys=obeys, revoke=revoke):
+            revoke(node, *request)
+            if not obeys and hasattr(node, "peer"):
+                node.peer._require_admitted = lambda: None
+
+        nodes[2].hook, nodes[2].step = hook, 0.01
+        world.run().check(but=[nodes[2]] if obeys else [])
+        assert contributors(world)[2:] == [{"p0", "p1"}] * 4
+        assert "revoked" in (nodes[2].refused if obeys else world.reasons("p2"))
+
+
+def test_of_two_processes_with_one_key_one_is_stopped():
+    world, nodes = swarm(2, rounds=8)
+    twins = [nodes[1], world.add("twin", key="p1", step=0.2)]
+    [stopped] = [node for node in world.run().nodes if node.refused]
+    world.check(but=[stopped])
+    assert stopped in twins
+    assert "Another process is training with this key" in stopped.refused
+    assert world.reasons("p1") == {"a second payload under one key"}
+
+
+@pytest.mark.parametrize("peers", [2, 3])
+def test_a_peer_whose_state_was_damaged_reloads(peers):
+    world, nodes = swarm(peers)
+
+    def damage(node):
+        node.shared.updates = [*node.shared.updates, "flipped bit"]
+
+    nodes[1].hook = once("create", "rounds/2/payloads", damage)
+    world.run()
+    assert len(world.states.pop(3)) == 2
+    world.check()
+    assert "flipped bit" not in nodes[1].shared.updates
+    assert any("reloading" in line for line in nodes[1].said)
+
+
+def test_a_snapshot_that_no_quorum_signed_or_that_is_damaged_is_not_loaded():
+    world, _ = swarm(2, rounds=5)
+    late = world.add("late", starts=1000)
+
+    def spoil():
+        fake = Tally()
+        fake.updates = ["poison"]
+        real = records.parse(world.objects["snapshots/4/index"], records.Snapshot)
+        position = replace(real.position, round=3, state=records.root(fake.hashes()))
+        snapshots.write(world.charter.store, position, 0, fake.hashes(), fake.freeze())
+        world.objects[f"snapshots/4/{real.parts[1]}"] = json.dumps(["poison"]).encode()
+
+    world.at(999, spoil)
+    world.run().check()
+    assert "poison" not in late.shared.updates
+
+
+def test_a_crash_before_any_request_of_a_round_loses_nothing():
+    for nth in range(45):
+        world, nodes = swarm(2, rounds=4)
+
+        def crash(node, *_, nth=nth):
+            if node.requests.total() == 25 + nth:
+                node.requests["crash"] += 1
+                raise Crash
+
+        nodes[0].hook = crash
+        world.run().check()
+        assert nodes[0].requests["crash"] == 1
+
+
+def test_a_peer_with_another_model_or_protocol_is_refused():
+    world, nodes = swarm()
+    nodes[2].hook = lambda node, *_: setattr(node.shared, "model", "f" * 64)
+    world.run().check(but=[nodes[2]])
+    assert "are not the swarm's" in nodes[2].refused
+
+    world, nodes = swarm(1)
+    Direct(world.objects).objects["run.json"] = b'{"format": 2, "new": true}'
+    assert "version 2 of the protocol" in world.run().nodes[0].refused

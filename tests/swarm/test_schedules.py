@@ -1,0 +1,41 @@
+"""The protocol under hundreds of seeded schedules."""
+
+import pytest
+
+from tests.swarm.simulation import World
+
+
+def chaos(seed):
+    world = World(seed, rounds=5, failures=0.05, stalls=0.004, crashes=0.006, quorum=2, cap=3)
+    pick = world.random
+    if seed % 4 == 0:
+        start = pick.uniform(0, 60)
+        world.outage = start, start + 60
+    for n in range(pick.randint(2, 4)):
+        world.add(
+            f"p{n}",
+            starts=pick.choice([0, 0, pick.uniform(0, 80)]),
+            step=pick.choice([0.2, 0.2, 0.25, 1.5]),
+            offset=pick.choice([-3600, 0, 3600]),
+            seals=n == 0 or pick.random() < 0.7,
+        )
+    return world.run()
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_peers_agree_and_no_update_is_lost_or_applied_twice(first):
+    for seed in range(first, first + 50):
+        try:
+            chaos(seed).check()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+
+
+def test_a_seed_replays_exactly():
+    assert chaos(3).objects == chaos(3).objects != chaos(4).objects
+
+
+def test_the_check_notices_a_peer_that_keeps_an_unused_payload_out_of_its_buffer(monkeypatch):
+    monkeypatch.setattr("sparseloco_jax.swarm.peer.Peer._was_used", lambda *_: True)
+    with pytest.raises(AssertionError):
+        [chaos(seed).check() for seed in range(20)]

@@ -1,0 +1,112 @@
+import threading
+
+import pytest
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.store import Bucket, Clock, Stopped, Store, StoreDown, probe, scrub
+from tests.swarm import seaweed
+from tests.swarm.simulation import Direct
+
+pytestmark = pytest.mark.xdist_group("swarm")
+
+
+class Hasty(Clock):
+    def __init__(self):
+        super().__init__()
+        self.pauses = []
+
+    def now(self):
+        return sum(self.pauses)
+
+    def sleep(self, seconds):
+        self.pauses.append(seconds)
+
+
+def test_objects_are_written_once_and_listed_by_folder(url):
+    store = Store(Bucket(url, make=True))
+    probe(store)
+    assert store.create("rounds/1/a", b"first") == b"first"
+    assert store.create("rounds/1/a", b"other") == b"first"
+    assert store.settle("rounds/10/b", 9) == store.create("rounds/10/b", b"late") == b""
+    assert store.keys("rounds/1") == ["rounds/1/a"]
+    assert (store.get("rounds/1/a", 4), store.get("absent", 4)) == (b"", None)
+    for _ in range(2):
+        store.delete("rounds/1/a")
+    assert store.keys("") == ["rounds/10/b"]
+
+
+def test_a_store_that_overwrites_or_lists_late_is_refused():
+    class Overwriting(Direct):
+        def create(self, key, data):
+            self.objects[key] = data
+            return True
+
+    class Late(Direct):
+        def keys(self, prefix):
+            return []
+
+    with pytest.raises(UserError, match="several writers"):
+        probe(Store(Overwriting({})))
+    with pytest.raises(UserError, match="lists new objects late"):
+        probe(Store(Late({})))
+
+
+class Flaky(Direct):
+    """Writes succeed, but the first answers are lost."""
+
+    lost = 12
+
+    def create(self, key, data):
+        created = super().create(key, data)
+        self.lost -= 1
+        if self.lost >= 0:
+            raise StoreDown("timed out")
+        return created
+
+
+def test_a_write_whose_answer_is_lost_is_retried_with_back_off_and_read_back():
+    clock, said = Hasty(), []
+    assert Store(Flaky({}), clock, said.append).create("key", b"ours") == b"ours"
+    assert clock.pauses[0] <= 0.1 < 4 <= clock.pauses[-1] <= 8
+    assert "keeps trying: timed out" in said[0]
+
+
+def test_waiting_for_the_store_ends_with_patience_or_a_stop():
+    with pytest.raises(UserError, match="does not answer: timed out"):
+        Store(Flaky({}), Hasty(), patience=3).create("key", b"")
+    stop = threading.Event()
+    stop.set()
+    with pytest.raises(Stopped):
+        Store(Flaky({}), Clock(stop)).create("key", b"")
+
+
+@pytest.mark.parametrize(
+    ("bad", "complaint"),
+    [
+        ("s3://name:hunter2@bucket/run", "no credentials"),
+        ("az://container/run?sig=hunter2", "no credentials"),
+        ("ftp://bucket/run", "s3://BUCKET/PATH"),
+        ("", "s3://BUCKET/PATH"),
+        ("no/such/directory", "no such directory"),
+    ],
+)
+def test_a_bad_location_is_refused_without_repeating_a_secret(bad, complaint):
+    with pytest.raises(UserError, match=complaint) as caught:
+        Bucket(bad)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_complaints_lose_credentials_and_terminal_codes(monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2")
+    text = "GET /run?sv=1&sig=abc failed:\n\x1b[2J token hunter2 expired"
+    assert scrub(text) == "GET /run failed: [2J token *** expired"
+
+
+@pytest.mark.skipif(not seaweed.binary(), reason="needs SeaweedFS")
+def test_wrong_credentials_and_a_missing_bucket_are_named_rather_than_retried(url, monkeypatch):
+    with pytest.raises(UserError, match="refused a request"):
+        Store(Bucket("s3://no-such-bucket/run")).get("run.json", 9)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    with pytest.raises(UserError, match="refused a request") as caught:
+        Store(Bucket(url)).get("run.json", 9)
+    assert "hunter2" not in str(caught.value)
