@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 import tyro
@@ -20,17 +21,20 @@ from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.data.files import standard_library
 from sparseloco_jax.data.prepare import write_shards
 
-Measurement = tuple[float, float]
+
+class Measurement(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
 
 
 def measured(work: Callable[[], object]) -> Measurement:
-    """Seconds, and this process's peak memory in MB."""
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     work()
-    seconds = time.perf_counter() - start
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     # Not getrusage, whose peak a process inherits from its parent.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return seconds, int(status["VmHWM"].split()[0]) / 1000
+    return Measurement(seconds, cpu_seconds, int(status["VmHWM"].split()[0]) / 1000)
 
 
 def tokenizer_alone(source: Path, name: str) -> Measurement:
@@ -54,24 +58,28 @@ def in_process(job: Callable[[Path, str], Measurement], source: Path, name: str)
         return pool.apply(job, (source, name))
 
 
-def main(tokenizer: str = "HuggingFaceTB/SmolLM2-135M", repeats: int = 3) -> None:
+def main(tokenizer: str = "HuggingFaceTB/SmolLM2-135M", repeats: int = 5) -> None:
     texts = (path.read_text(encoding="utf-8") for path in standard_library())
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-    megabytes = len(lines) / 1e6
+    size = len(lines) / 1e6
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
         small.write_bytes(lines)
         with open(large, "wb") as file:
             file.writelines([lines] * 10)
-        ratios = []
+        pairs = []
         for _ in range(repeats):
-            alone, _ = in_process(tokenizer_alone, small, tokenizer)
-            whole, memory = in_process(whole_job, small, tokenizer)
-            ratios.append(alone / whole)
-            print(f"tokenizer {megabytes / alone:.2f} MB/s, prepare {megabytes / whole:.2f} MB/s")
-        print(f"prepare runs at {statistics.median(ratios):.0%} of the tokenizer's speed (median)")
-        _, large_memory = in_process(whole_job, large, tokenizer)
-        print(f"peak memory: {memory:.0f} MB for {megabytes:.0f} MB, {large_memory:.0f} MB for 10×")
+            alone, whole = (
+                in_process(job, small, tokenizer) for job in (tokenizer_alone, whole_job)
+            )
+            pairs.append((alone, whole))
+            print(f"MB/s: tokenizer {size / alone.seconds:.2f}, prepare {size / whole.seconds:.2f}")
+        by_clock = statistics.median(a.seconds / w.seconds for a, w in pairs)
+        # On a busy machine the clock favours whichever has more threads; CPU time does not.
+        by_cpu = statistics.median(a.cpu_seconds / w.cpu_seconds for a, w in pairs)
+        print(f"prepare's speed, of the tokenizer's: {by_clock:.0%}; {by_cpu:.0%} per CPU second")
+        tenfold = in_process(whole_job, large, tokenizer).peak_mb
+        print(f"peak memory: {whole.peak_mb:.0f} MB for {size:.0f} MB, {tenfold:.0f} MB for 10×")
 
 
 if __name__ == "__main__":

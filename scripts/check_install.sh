@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs the package into a fresh environment, and trains with it outside the checkout.
+#
+#   scripts/check_install.sh [wheel | git]
+#
+# wheel builds the working tree; git installs its last commit by URL. Needs uv.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+
+case "${1:-wheel}" in
+  wheel) uv build --quiet --out-dir dist "$root"; package=$(echo dist/*.whl) ;;
+  git) package="git+file://$root@$(git -C "$root" rev-parse HEAD)" ;;
+  *) echo "usage: $0 [wheel | git]" >&2; exit 2 ;;
+esac
+uv venv --quiet --python "${PYTHON:-python3}" env
+uv pip install --quiet --python env "$package"
+
+env/bin/sparseloco train --steps 15 --log.sample-tokens 0
+grep -q val_loss runs/quickstart/metrics.jsonl
+
+# No extra is installed, so this must say which one it needs.
+status=0
+env/bin/sparseloco export runs/quickstart --out model 2>refusal || status=$?
+test "$status" = 2
+grep -F '[hf]' refusal
+echo "Installed from ${1:-wheel}: it trains."
