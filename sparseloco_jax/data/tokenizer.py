@@ -101,6 +101,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, definition: Path, source: str | Path) -> None:
         self.name = name
         library = require("tokenizers", "hf")
+        if not library.__version__.startswith("0."):
+            raise UserError(
+                f"tokenizers {library.__version__} is not supported. Install an earlier one with: "
+                'pip install "tokenizers<1"'
+            )
         try:
             self._inner = library.Tokenizer.from_str(json.dumps(read_json(definition)))
         except Exception as error:  # The library raises no narrower type.
@@ -140,6 +145,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._inner.decode([int(token) for token in tokens])
 
     def files(self) -> dict[str, bytes]:
+        return dict(self._files)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, bytes]:
         return {
             "tokenizer.json": self._inner.to_str().encode(),
             "tokenizer_config.json": json.dumps(self._settings, indent=2).encode(),
@@ -147,7 +156,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        vocabulary = json.dumps(sorted(self._inner.get_vocab().items()))
+        vocabulary = json.dumps(list(map(self._inner.id_to_token, range(self.vocab_size))))
         return hashlib.sha256(vocabulary.encode()).hexdigest()
 
 

@@ -31,16 +31,18 @@ def load_pretrained(source: str | Path, config: ModelConfig, shardings: Any = No
     A host reads only the slices that its devices hold, and holds one leaf's at a time.
     """
     shapes = param_shapes(config)
-    if shardings is None:
-        shardings = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     with contextlib.ExitStack() as stack:
         tensors = _open_tensors(source, stack)
         _check_tensors(str(source), tensors, config)
 
-        def load(path: tuple, leaf: jax.ShapeDtypeStruct, sharding: Any) -> jax.Array:
+        def load(path: tuple, leaf: jax.ShapeDtypeStruct, sharding: Any = None) -> jax.Array:
             read = partial(_read_shard, str(source), tensors, path[-1].key, leaf.shape)
+            if sharding is None:
+                return jax.device_put(read([slice(None)] * leaf.ndim))
             return jax.make_array_from_callback(leaf.shape, sharding, read)
 
+        if shardings is None:
+            return jax.tree.map_with_path(load, shapes)
         return jax.tree.map_with_path(load, shapes, jax.tree.broadcast(shardings, shapes))
 
 

@@ -11,6 +11,7 @@ import pytest
 from sparseloco_jax import cli, models
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.training.checkpoints import load_anchor
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.folder import read_metrics
 from tests.data.samples import json_lines, prose, train_tokenizer
 from tests.models.weights import random_params
@@ -67,6 +68,20 @@ def test_the_export_is_the_anchor_with_its_tokenizer(job):
     assert load_tokenizer(job / "export").fingerprint == load_tokenizer(job / "bpe").fingerprint
     stored = json.loads((job / "export" / "config.json").read_text())
     assert (stored["bos_token_id"], stored["eos_token_id"]) == (0, 1)
+
+
+def test_a_swarms_anchor_is_exported_with_the_tokenizer_of_its_data(job, tmp_path):
+    from sparseloco_jax.swarm import Settings, runs
+
+    model = {"vocab_size": 320, "width": 16, "layers": 1, "heads": 2, "ffn": 16}
+    data = {"path": [str(job / "shards")], "sequence_length": 16, "batch_size": 2}
+    store = str(tmp_path / "store")
+    runs.init(store, Config.from_dict({"model": model, "data": data}), Settings(), tmp_path / "key")
+    run("export", store, "--out", tmp_path / "out")
+    config = models.pretrained_config(tmp_path / "out")
+    exported = models.load_pretrained(tmp_path / "out", config)
+    chex.assert_trees_all_equal(jax.device_get(exported), runs.load_anchor(store)[1])
+    assert load_tokenizer(tmp_path / "out").fingerprint == load_tokenizer(job / "bpe").fingerprint
 
 
 def test_eval_gives_the_runs_validation_loss_also_from_the_export(job, printed):
