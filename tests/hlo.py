@@ -62,12 +62,13 @@ def across_replicas(text, replicas, fsdp=1):
     return found
 
 
-def assert_only_payloads_cross(text, replicas, fsdp=1, scalars=0):
+def assert_only_payloads_cross(text, replicas, fsdp=1, scalars=0, gathers=1):
     """Returns the gather of payloads, after checking that all else is at most a few scalars."""
     large = [
         collective
         for collective in across_replicas(text, replicas, fsdp)
         if sum(size for _, size in collective.shapes) > scalars
     ]
-    assert [(c.kind, {dtype for dtype, _ in c.shapes}) for c in large] == [("all-gather", {"u32"})]
+    assert 1 <= len(large) <= gathers
+    assert {(c.kind, dtype) for c in large for dtype, _ in c.shapes} == {("all-gather", "u32")}
     return large[0]

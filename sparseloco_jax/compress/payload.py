@@ -72,7 +72,8 @@ class Compressed:
         frame = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("jax._src.tree"):
             frame = frame.f_back
-        if frame.f_globals.get("__name__", "").startswith("optax."):
+        caller = frame.f_globals.get("__name__", "")
+        if caller.startswith("optax.") and not caller.endswith("._masking"):
             self._misplaced()
 
 

@@ -15,6 +15,8 @@ DEFER = "defer_payloads"
 """Set by `error_feedback`, which would rather run its whole compressor as one kernel."""
 LOCAL = "after_local_steps"
 """Set by `local_steps`, whose replicas must each have parameters of their own."""
+SHARD_CHUNK = "shards_cut_for_chunks_of"
+"""Set by `per_shard`: the chunk size whose tiles its shards leave whole."""
 
 
 def sends(extra_args: Mapping[str, Any]) -> jax.Array:

@@ -22,6 +22,17 @@ def _check_density(k: int, chunk_size: int) -> None:
 
 
 def _emit(deferred: Deferred, extra_args: dict[str, Any]) -> Deferred | Payload:
+    format, sharding = deferred.format, jax.typeof(deferred.source).sharding
+    if any(cut is not None for cut in sharding.spec):
+        raise ValueError(
+            f"A leaf is sharded as {sharding.spec}. Pass param_specs to sl.sparseloco, or put the "
+            "compressor and the gather inside sl.per_shard."
+        )
+    cut_for = extra_args.get(arguments.SHARD_CHUNK, format.chunk_size)
+    if format.indices != "dense" and cut_for != format.chunk_size:
+        raise ValueError(
+            f"Pass the compressor's chunk_size={format.chunk_size} to sl.per_shard too."
+        )
     if extra_args.get(arguments.DEFER):
         return deferred
     send = arguments.sends(extra_args)
@@ -95,7 +106,7 @@ def random_k(
 
 
 def quantize(
-    bits: int = 2, scheme: Literal["lloyd", "published", "bfloat16"] = "lloyd"
+    bits: int = 2, scheme: Literal["lloyd", "published"] = "lloyd"
 ) -> optax.GradientTransformationExtraArgs:
     """Codes the values of payloads, or of dense leaves, in `bits` bits each.
 
@@ -105,16 +116,14 @@ def quantize(
     [1.0, -1.0, 4.0, -4.0, 4.0]
 
     Args:
-      bits: 1 to 8; 16 for "bfloat16".
+      bits: 1 to 8, or 16 to round to bfloat16.
       scheme: "lloyd" sends a sign and one of 2**(bits - 1) magnitudes fitted to each chunk.
         "published" is the paper's: even bins over six standard deviations of the leaf.
-        "bfloat16" only rounds.
     """
-    arguments.check_choice("scheme", scheme, ("lloyd", "published", "bfloat16"))
-    if scheme != "bfloat16":
-        arguments.check_integer("bits", bits, 1, 8)
-    elif bits != 16:
-        raise ValueError(f'scheme="bfloat16" takes bits=16, not {bits!r}.')
+    arguments.check_choice("scheme", scheme, ("lloyd", "published"))
+    if bits != 16:
+        arguments.check_integer("bits (unless 16, for bfloat16)", bits, 1, 8)
+    coding: Any = "bfloat16" if bits == 16 else scheme
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         def code(leaf: Any) -> Deferred | Payload:
@@ -123,7 +132,7 @@ def quantize(
                 leaf = Deferred(Format(jnp.shape(leaf), _DENSE_CHUNK, _DENSE_CHUNK, "dense"), leaf)
             if leaf.format.code != "float32":
                 raise TypeError("These payloads are quantized already. Use sl.quantize once.")
-            format = dataclasses.replace(leaf.format, code=scheme, bits=int(bits))
+            format = dataclasses.replace(leaf.format, code=coding, bits=int(bits))
             if isinstance(leaf, Deferred):
                 return _emit(dataclasses.replace(leaf, format=format), extra_args)
             leaf.check()

@@ -14,8 +14,14 @@ from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import Payload, is_compressed
 from sparseloco_jax.compress.varying import varying_axes
 from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.finite import all_finite
 
 AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def is_tracked(axis: Hashable) -> bool:
+    """Whether this runs inside a `shard_map` that checks what varies over the axis."""
+    return bool(varying_axes(lax.axis_index(axis)))
 
 
 def _check_bound(axes: tuple[Hashable, ...]) -> None:
@@ -27,11 +33,16 @@ def _check_bound(axes: tuple[Hashable, ...]) -> None:
                 f"No axis is named {axis!r} here. Call update inside jax.shard_map or "
                 f"jax.vmap(..., axis_name={axis!r}), or pass axis_name=None for one replica."
             ) from error
+        if is_tracked(axis) and axis not in jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                f"JAX cannot gather over the vmap axis {axis!r} inside a checked shard_map. Pass "
+                "check_vma=False to jax.shard_map."
+            )
 
 
 def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
     for axis in axes:
-        if axis in varying_axes(lax.axis_index(axis)) - varying_axes(params):
+        if is_tracked(axis) and axis not in varying_axes(params):
             raise ValueError(
                 f"The parameters are replicated over {axis!r}, so shard_map sums their gradients "
                 "over the replicas at every step. Give them a leading replica axis, or mark them "
@@ -40,14 +51,22 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
 
 
 def _gather(payloads: list[Payload], axes: tuple[Hashable, ...]) -> list[jax.Array]:
-    """Every replica's words for each payload, exchanged as one flat buffer."""
+    """Every replica's words for each payload, exchanged as one flat buffer.
+
+    Where `shard_map` tracks it, whole leaves travel apart from sharded ones, to stay replicated.
+    """
     words = [aggregate.to_words(payload) for payload in payloads]
-    buffer_RxW = jnp.concatenate([jnp.zeros(0, jnp.uint32), *words])[None]
-    if buffer_RxW.size:
-        for axis in reversed(axes):
-            to = "invarying" if axis in varying_axes(buffer_RxW) else "varying"
+    kinds = list(map(varying_axes, words))
+    for kind in dict.fromkeys(kinds):
+        members = [i for i, other in enumerate(kinds) if other == kind]
+        buffer_RxW = jnp.concatenate([words[i] for i in members])[None]
+        for axis in reversed(axes) if buffer_RxW.size else ():
+            to = "invarying" if axis in kind else "varying"
             buffer_RxW = lax.all_gather(buffer_RxW, axis, tiled=True, to=to)
-    return list(lax.split(buffer_RxW, [len(w) for w in words], axis=1)) if words else []
+        pieces = lax.split(buffer_RxW, [len(words[i]) for i in members], axis=1)
+        for i, piece in zip(members, pieces, strict=True):
+            words[i] = piece
+    return words
 
 
 def all_gather_average(
@@ -80,7 +99,8 @@ def all_gather_average(
         if extra_args.get(arguments.LOCAL) and jax.tree.leaves(params):
             _check_private(params, axes)
         leaves, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
-        send = arguments.sends(extra_args)
+        dense_finite = all_finite([leaf for leaf in leaves if not is_compressed(leaf)])
+        send = arguments.sends({arguments.SENDS: dense_finite, **extra_args})
 
         def total(x: jax.Array) -> jax.Array:
             return functools.reduce(lax.psum, reversed(axes), x)

@@ -90,7 +90,7 @@ def local_steps(
             )
             delta = rounds.pseudo_gradient(anchor, arrived)
             step, outer_state = rounds.propose(
-                outer, delta, outer_state, anchor, healthy, **extra_args, **{arguments.LOCAL: True}
+                outer, delta, outer_state, anchor, healthy, **{**extra_args, arguments.LOCAL: True}
             )
             anchor = rounds.commit(anchor, step)
             return carry_on(rounds.pseudo_gradient(anchor, params), anchor, outer_state)
@@ -115,20 +115,32 @@ def local_steps(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def synced_params(state: optax.OptState) -> Any:
+def synced_params(state: optax.OptState, params: Any = None) -> Any:
     """The anchor in the state of `local_steps`, or of a chain or wrapper around it.
 
     These are the weights to evaluate, hash and export: the parameters differ between replicas
     during a round, and by rounding even after a sync.
+
+    Under `optax.partition` the groups' anchors are joined. Leaves that are in none of them, such as
+    frozen ones, are taken from `params`.
     """
 
     def is_ours(node: Any) -> bool:
         return isinstance(node, LocalStepsState)
 
-    found = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
-    if len(found) != 1:
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    def first(*candidates: Any) -> Any:
+        for candidate in candidates:
+            if not is_masked(candidate):
+                return candidate
+        raise ValueError("Some leaves have no anchor. Call sl.synced_params(state, params).")
+
+    anchors = [node.anchor for node in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(node)]
+    if not anchors:
         raise ValueError(
-            f"Expected the state of one sl.local_steps, sl.sparseloco or sl.diloco, but found "
-            f"{len(found)}. Pass the optimizer's state, or the part of it that you mean."
+            "This holds no state of sl.local_steps, sl.sparseloco or sl.diloco. Pass the "
+            "optimizer's state."
         )
-    return found[0].anchor
+    return jax.tree.map(first, *anchors, *([] if params is None else [params]), is_leaf=is_masked)

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress import tiling
 from sparseloco_jax.compress.payload import MISPLACED, is_compressed
-from sparseloco_jax.compress.varying import varying_like
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.gather import is_tracked
 
 
 def _specs_of_leaves(param_specs: Any, params: Any) -> Any:
@@ -82,9 +82,9 @@ def map_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any, *arg
         return function(*args)
     if mesh.explicit_axes:
         args = jax.reshard(args, in_specs)
-    # Unchecked, since sharded and whole leaves travel in one buffer, which hides which is which.
+    checked = any(map(is_tracked, mesh.manual_axes))  # As the caller's own `shard_map` is.
     mapped = jax.shard_map(
-        function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+        function, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=checked
     )
     return mapped(*args)
 
@@ -96,7 +96,7 @@ def per_shard(
 
     `chain` must end with `all_gather_average`. It sees shards, so keep whatever needs a whole
     leaf, such as a norm, outside. A leaf whose shards would split a tile is cut along another
-    axis, or else handled whole, so the result does not depend on the sharding.
+    axis, or else handled whole, so the default chain does not depend on the sharding.
 
     Args:
       chain: the compressor and the gather.
@@ -120,7 +120,8 @@ def per_shard(
         send = arguments.sends({arguments.SENDS: all_finite(updates), **extra_args})
 
         def on_shard(updates: Any, state: Any, params: Any, send: jax.Array) -> tuple[Any, Any]:
-            result = inner.update(updates, state, params, **{**extra_args, arguments.SENDS: send})
+            ours = {arguments.SENDS: send, arguments.SHARD_CHUNK: chunk_size}
+            result = inner.update(updates, state, params, **{**extra_args, **ours})
             if any(map(is_compressed, jax.tree.leaves(result[0], is_leaf=is_compressed))):
                 raise TypeError(MISPLACED)
             return result
@@ -131,6 +132,6 @@ def per_shard(
         if mesh.explicit_axes:
             before = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (updates, state))
             result = jax.reshard(result, before)
-        return result[0], jax.tree.map(varying_like, result[1], state)
+        return result
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -48,11 +48,11 @@ def diloco(
     axis_name: AxisName = None,
     *,
     outer_learning_rate: optax.ScalarOrSchedule = 0.6,
-    momentum: float = 0.9,
+    outer_momentum: float = 0.9,
 ) -> optax.GradientTransformationExtraArgs:
     """DiLoCo, the dense baseline: local steps, an all-reduce, and outer Nesterov momentum.
 
     The defaults are those that the SparseLoCo paper tuned it to.
     """
-    nesterov = optax.sgd(outer_learning_rate, momentum, nesterov=True)
+    nesterov = optax.sgd(outer_learning_rate, outer_momentum, nesterov=True)
     return local_steps(inner, optax.chain(all_gather_average(axis_name), nesterov), sync_every)

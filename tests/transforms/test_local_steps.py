@@ -36,14 +36,14 @@ def under_vmap(tx, targets=TARGETS, start=START):
 
 
 def under_shard_map(tx, check_vma=True, private=True):
-    mesh = jax.make_mesh((R,), ("replica",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((R, 1), ("replica", "fsdp"), (jax.sharding.AxisType.Auto,) * 2)
 
     def replica(params, targets):
         params = jax.lax.pcast(params, "replica", to="varying") if private else params
         history = descend(tx, params, jax.tree.map(lambda t: t[0], targets))
         return jax.tree.map(lambda x: x[None], history)
 
-    specs = {"in_specs": (P(), P("replica")), "out_specs": P("replica")}
+    specs = {"in_specs": (P(), P("replica")), "out_specs": P("replica"), "axis_names": {"replica"}}
     return jax.jit(jax.shard_map(replica, mesh=mesh, check_vma=check_vma, **specs))
 
 
@@ -111,8 +111,9 @@ def test_only_packed_payloads_cross_and_only_at_the_sync():
     assert gather.shapes == [("u32", R * (37 + 3))]
 
 
-def test_replicated_parameters_are_refused_rather_than_trained_data_parallel():
-    tx = sl.sparseloco(optax.sgd(0.5), H, "replica")
+@pytest.mark.parametrize("specs", [None, P()])
+def test_replicated_parameters_are_refused_rather_than_trained_data_parallel(specs):
+    tx = sl.sparseloco(optax.sgd(0.5), H, "replica", param_specs=specs)
     with pytest.raises(ValueError, match="pcast"):
         under_shard_map(tx, private=False).lower(START, TARGETS)
 
@@ -202,11 +203,16 @@ def test_leaves_can_be_sparse_dense_or_frozen():
     start, targets = {**START, "c": START["b"]}, {**TARGETS, "c": TARGETS["b"]}
     groups = {
         "sparse": sl.sparseloco(optax.sgd(0.5), H, "replica"),
-        "dense": sl.diloco(optax.sgd(0.5), H, "replica", outer_learning_rate=1.0, momentum=0.0),
+        "dense": sl.diloco(
+            optax.sgd(0.5), H, "replica", outer_learning_rate=1.0, outer_momentum=0.0
+        ),
         "frozen": optax.set_to_zero(),
     }
     tx = optax.partition(groups, {"w": "sparse", "b": "dense", "c": "frozen"})
-    params, _ = under_vmap(tx, targets, start)
+    params, state = under_vmap(tx, targets, start)
+    with pytest.raises(ValueError, match="state, params"):
+        sl.synced_params(state)
+    assert_agree(sl.synced_params(state, params))
     np.testing.assert_allclose(params["w"][0, -1], restated_sparseloco("w"), atol=1e-5)
     np.testing.assert_allclose(params["b"][0, -1], restated("b", lambda d: d.mean(0)), atol=1e-5)
     np.testing.assert_array_equal(params["c"][0, -1], start["c"])

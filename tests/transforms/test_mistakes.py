@@ -39,9 +39,8 @@ def test_a_wrong_order_names_the_fix(parts, fix):
         (lambda: sl.chunked_top_k(0), "k .* from 1 to 4096"),
         (lambda: sl.chunked_top_k(128, 64), "from 1 to 64"),
         (lambda: sl.chunked_top_k(0.03), "integer"),
-        (lambda: sl.quantize(9), "bits must be from 1 to 8"),
+        (lambda: sl.quantize(9), "bits .* must be from 1 to 8"),
         (lambda: sl.quantize(2, "uniform"), "'lloyd', 'published'"),
-        (lambda: sl.quantize(8, "bfloat16"), "bits=16"),
         (lambda: sl.error_feedback(TOP, 1.5), "from 0 to 1"),
         (lambda: sl.error_feedback(sl.chunked_top_k), r"sl.chunked_top_k\(\)"),
         (lambda: sl.all_gather_average("replica", "all"), "'senders', 'replicas'"),
@@ -49,7 +48,7 @@ def test_a_wrong_order_names_the_fix(parts, fix):
         (lambda: sl.sparseloco(optax.adamw), r"optax.adamw\(1e-3\)"),
         (lambda: sl.sparseloco(optax.sgd(1.0)).update({}, None), "needs the parameters"),
         (lambda: sl.sparseloco(optax.sgd(1.0)).init({"ids": jnp.arange(3)}), "optax.masked"),
-        (lambda: sl.synced_params(optax.adam(1.0).init({})), "found 0"),
+        (lambda: sl.synced_params(optax.adam(1.0).init({})), "holds no state"),
     ],
 )
 def test_a_wrong_argument_is_named(call, cause):

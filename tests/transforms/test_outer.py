@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import sparseloco_jax as sl
+from sparseloco_jax.transforms.rounds import refund
 from tests import restatement
 
 
@@ -69,14 +70,27 @@ def test_a_replica_with_a_nan_is_left_out_of_the_chain_alone(over):
     np.testing.assert_allclose(got, expected * (1 if over == "senders" else 2 / 3), atol=1e-6)
 
 
-def test_a_masked_compressor_sends_the_other_leaves_dense():
+@pytest.mark.parametrize(
+    "compressor",
+    [
+        optax.masked(sl.chunked_top_k(), {"w": True, "b": False}),
+        optax.partition({"s": sl.chunked_top_k(), "d": optax.identity()}, {"w": "s", "b": "d"}),
+    ],
+)
+def test_a_masked_compressor_sends_the_other_leaves_dense(compressor):
     rng = np.random.default_rng(0)
     deltas = {"w": rng.normal(size=(2, 3, 64, 64)), "b": rng.normal(size=(2, 3, 64))}
     deltas = jax.tree.map(np.float32, deltas)
-    got = run(outer_chain(optax.masked(sl.chunked_top_k(), {"w": True, "b": False})), deltas)
+    got = run(outer_chain(compressor), deltas)
     expected = restatement.outer_rounds(deltas["w"], restatement.top_k)
     np.testing.assert_allclose(got["w"], expected, atol=1e-5)
     np.testing.assert_allclose(got["b"], -deltas["b"].mean(1).cumsum(0), atol=1e-5)
+
+
+def test_a_nan_in_a_dense_leaf_reaches_no_other_replica():
+    deltas = np.float32([[[1, 2], [3, 6], [np.nan, 9]]])
+    got = run(optax.chain(sl.all_gather_average("replica"), optax.sgd(1.0)), deltas)
+    np.testing.assert_array_equal(got, [[-2, -4]])
 
 
 def test_a_step_before_the_selection_still_conserves():
@@ -88,8 +102,6 @@ def test_a_step_before_the_selection_still_conserves():
 
 
 def test_a_refund_restores_the_accumulated_buffer():
-    from sparseloco_jax.transforms.rounds import refund
-
     x = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
     tx = optax.chain(sl.error_feedback(optax.chain(sl.chunked_top_k(), sl.quantize())))
     payload, state = tx.update(x, tx.init(x))

@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from tests import hlo
+from tests import hlo, restatement
 
 SHAPES = {"rows": (256, 70), "layers": (2, 128, 64), "moved": (96, 256), "odd": (20, 12)}
 SPECS = {"rows": P("fsdp"), "layers": P(None, "fsdp"), "moved": P("fsdp"), "odd": P(None, "fsdp")}
@@ -50,8 +50,25 @@ def unsharded():
 def test_the_bits_do_not_depend_on_the_sharding(unsharded, fsdp, axis_type):
     compiled, result = program(exact(SPECS), fsdp, axis_type)
     jax.tree.map(np.testing.assert_array_equal, result, unsharded)
-    gather = hlo.assert_only_payloads_cross(compiled.as_text(), 2, fsdp)
+    gather = hlo.assert_only_payloads_cross(compiled.as_text(), 2, fsdp, gathers=2)
     assert all(len(group) == 2 for group in gather.groups)
+
+
+def test_replicas_can_span_a_mesh_axis_and_a_vmap():
+    tx = sl.sparseloco(optax.sgd(1.0), 1, ("replica", "local"), param_specs=P("fsdp"))
+    grads = np.float32(RNG.normal(size=(4, 128, 64)))
+
+    def replica(grad):
+        return tx.update(grad, tx.init(0 * grad), 0 * grad)[0]
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("replica", "fsdp"), (AxisType.Auto,) * 2)):
+        specs = {"in_specs": P("replica"), "out_specs": P("replica"), "axis_names": {"replica"}}
+        local = jax.vmap(replica, axis_name="local")
+        with pytest.raises(ValueError, match="check_vma=False"):
+            jax.jit(jax.shard_map(local, **specs))(grads)
+        updates = jax.jit(jax.shard_map(local, check_vma=False, **specs))(grads)
+    sent = [restatement.lloyd(restatement.top_k(grad)) for grad in grads]
+    np.testing.assert_allclose(np.asarray(updates)[3], -restatement.average(sent), atol=1e-6)
 
 
 def test_clipping_and_muon_see_whole_leaves():
@@ -73,6 +90,14 @@ def test_clipping_and_muon_see_whole_leaves():
 def test_wrong_specs_are_named(specs, cause):
     with pytest.raises(ValueError, match=cause):
         program(exact(specs), 2)
+
+
+def test_sharded_leaves_without_specs_and_another_chunk_size_are_named():
+    with pytest.raises(ValueError, match="Pass param_specs"):
+        program(exact(None), 2, AxisType.Explicit)
+    chain = optax.chain(sl.chunked_top_k(8, 256), sl.all_gather_average("replica"))
+    with pytest.raises(ValueError, match="chunk_size=256"):
+        program(sl.local_steps(optax.sgd(1.0), sl.per_shard(chain, SPECS), 1), 2)
 
 
 def test_a_missing_mesh_is_named():
