@@ -21,3 +21,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 class RunFailed(RuntimeError):
     """A run cannot go on. The command line prints the message alone and exits with status 1."""
+
+
+class Diverged(RunFailed):
+    """The loss has left the range in which training could recover."""

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -23,27 +24,19 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
-from sparseloco_jax.errors import UserError
+from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import folder, hosts
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.state import Position, TrainState, resized, state_shapes
+from sparseloco_jax.training.storage import directory, saved_rounds
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
-
-
-def directory(config: Config) -> epath.Path:
-    place = config.checkpoint.directory or str(Path(config.out, "checkpoints"))
-    if "://" in place and not place.startswith("gs://"):
-        raise UserError(f"checkpoint.directory must be a directory or gs://…, not {place}.")
-    return epath.Path(place if "://" in place else Path(place).expanduser().absolute())
-
-
-def _rounds(root: epath.Path) -> list[int]:
-    """Those with a finished checkpoint, newest first."""
-    return sorted(ocp.utils.checkpoint_steps(root), reverse=True) if root.exists() else []
+_PASSING = re.compile(
+    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXH"
+)
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -82,7 +75,9 @@ def _read_arrays(path: epath.Path, record: dict[str, Any], shapes: Any, sharding
     )
     names = _named(wanted)
     # With no barrier between the hosts, one that fails leaves none of the others waiting.
-    alone = ocp.options.MultiprocessingOptions(None, {jax.process_index()}, uuid.uuid4().hex)
+    alone = ocp.options.MultiprocessingOptions(
+        host := jax.process_index(), {host}, uuid.uuid4().hex
+    )
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     how = ocp.checkpoint_utils.construct_restore_args(names)
     args = ocp.args.PyTreeRestore(names, restore_args=how, partial_restore=True)
@@ -93,14 +88,24 @@ def _read_arrays(path: epath.Path, record: dict[str, Any], shapes: Any, sharding
     return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in names])
 
 
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the reading failed, as on a network or a permission, rather than the data."""
+    if error is None or isinstance(error, FileNotFoundError | NotADirectoryError):
+        return False
+    passing = isinstance(error, OSError) or bool(_PASSING.search(str(error)))
+    return passing or _may_pass(error.__cause__)
+
+
 def _on_all_hosts(read: Callable[[], T]) -> T:
+    """Reads on every host. All raise alike: `ValueError` for damage, and else `RunFailed`."""
     try:
-        result = read()
-    except Exception:
-        hosts.from_all(False)
-        raise
-    if not all(hosts.from_all(True)):
-        raise ValueError("another host could not read it")
+        result, failure = read(), None
+    except Exception as error:  # Orbax and TensorStore raise all kinds, plain Exception too.
+        failure = _may_pass(error), f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    for may_pass, reason in sorted(filter(None, hosts.from_all(failure)), reverse=True):
+        if may_pass:
+            raise RunFailed(f"A checkpoint could not be read ({reason}). It is left as it is.")
+        raise ValueError(reason)
     return result
 
 
@@ -109,19 +114,19 @@ def _newest_whole(
 ) -> tuple[T | None, list[epath.Path]]:
     """What `read` makes of the newest checkpoint that is whole, and the damaged ones after it."""
     damaged: list[epath.Path] = []
-    for number in hosts.from_all(_rounds(root))[0]:
+    for number in hosts.from_all(saved_rounds(root))[0]:
         path = root / str(number)
         try:
             return read(path, _on_all_hosts(lambda path=path: _read_record(path))), damaged  # type: ignore[misc]
-        except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        except UserError:
             raise
-        except Exception as error:  # Orbax and TensorStore raise all kinds, plain Exception too.
-            reason = str(error).partition("\n")[0][:200]
-            _log.warning("The checkpoint %s is damaged (%s). Trying the one before.", path, reason)
+        except ValueError as error:
+            _log.warning("The checkpoint %s is damaged (%s). Trying the one before.", path, error)
             damaged.append(path)
     if damaged:
         raise UserError(
-            f"Every checkpoint in {root} is damaged. To start anew, choose another --out."
+            f"Every checkpoint in {root} is damaged. To start anew, choose another --out "
+            "or --checkpoint.directory."
         )
     return None, []
 
@@ -147,23 +152,6 @@ class Checkpoints:
         self._engine, self._fingerprint = engine, fingerprint
         self._root = directory(engine.config)
         self._manager: ocp.CheckpointManager | None = None
-        if jax.process_count() > 1:
-            self._check_shared()
-
-    def _check_shared(self) -> None:
-        probe = self._root / f".{hosts.from_all(uuid.uuid4().hex)[0]}"
-        if hosts.is_first():
-            self._root.mkdir(parents=True, exist_ok=True)
-            probe.touch()
-        hosts.from_all(None)
-        seen = hosts.from_all(probe.exists())
-        if hosts.is_first():
-            probe.unlink()
-        if not all(seen):
-            raise UserError(
-                f"Host {seen.index(False)} does not see the same {self._root} as host 0. Set "
-                "--checkpoint.directory to a shared directory or a gs:// bucket."
-            )
 
     def restore(self) -> tuple[TrainState, Position] | None:
         """The newest whole checkpoint, on this run's mesh and number of replicas."""

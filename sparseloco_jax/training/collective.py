@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from sparseloco_jax.training import hosts
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.checkpoints import Checkpoints
 from sparseloco_jax.training.state import Position
@@ -24,7 +25,8 @@ class Collective:
         self._selected = run.engine.method.selected(run.engine.shapes.anchor)
         self._sync_seconds = self._time_a_sync()
         restored = self._checkpoints.restore()
-        self.state, self.position = restored or (run.engine.initial_state(), Position())
+        with hosts.together():
+            self.state, self.position = restored or (run.engine.initial_state(), Position())
         self._saved = self.position
         self._next = self._read(self.position.sequences)
 

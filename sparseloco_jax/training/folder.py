@@ -37,9 +37,11 @@ def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, pla
     if stored["corpus"] != fingerprint:
         found.append("it trained on other data")
     if found:
+        outside = config.checkpoint.directory and str(place) != config.out
+        flag = "--checkpoint.directory" if outside else "--out"
         raise UserError(
-            f"{place} holds a different run: {'; '.join(found)}. Choose another --out, or repeat "
-            "that run's settings to resume it."
+            f"{place} holds a different run: {'; '.join(found)}. Choose another {flag}, or "
+            "repeat that run's settings to resume it."
         )
 
 
@@ -75,32 +77,50 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
+def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
+    """Holds a lock that ends with this process, however it ends."""
+    lock = filelock.FileLock(folder / name, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"Another process is training in {folder}. Stop it first.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _has_results(out: Path) -> bool:
+    """False for a run that failed before its first round, whose place a retry may take."""
+    files = (p for p in out.rglob("*") if p.is_file() and p.stat().st_size)
+    return any(p.relative_to(out).parts[0] not in (RUN, "tokenizer", _LOCK) for p in files)
+
+
+@contextlib.contextmanager
 def claim(config: Config, corpus: Corpus) -> Iterator[None]:
     """Holds `config.out` for this run, after checking that it is new or this run's own."""
     out = Path(config.out)
 
-    def check() -> None:
-        if (out / RUN).exists():
-            check_same_run(read_identity(out), config, corpus.fingerprint, out)
-        elif any(not p.name.startswith((_LOCK, f".{RUN}")) for p in out.iterdir()):
-            raise UserError(f"{out} holds other files, and no run. Choose another --out.")
-
-    lock = filelock.FileLock(out / _LOCK, blocking=False)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        check()  # Before the lock too, so that no lock file is left among a stranger's files.
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(f"Another process is training in {out}. Stop it first.") from error
-    except OSError as error:
-        raise UserError(f"{out} cannot be used as a directory: {error.strerror}.") from error
-    try:
-        check()
+    def resumes() -> bool:
         if not (out / RUN).exists():
+            if any(not p.name.startswith((_LOCK, f".{RUN}")) for p in out.iterdir()):
+                raise UserError(f"{out} holds other files, and no run. Choose another --out.")
+            return False
+        stored = read_identity(out)
+        if started := _has_results(out):
+            check_same_run(stored, config, corpus.fingerprint, out)
+        return started
+
+    with contextlib.ExitStack() as stack:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            resumes()  # Before the lock too, so that no lock file is left among a stranger's files.
+            stack.enter_context(locked(out))
+        except OSError as error:
+            raise UserError(f"{out} cannot be used as a directory: {error.strerror}.") from error
+        if not resumes():
             describe(config, corpus)
         yield
-    finally:
-        lock.release()
 
 
 def describe(config: Config, corpus: Corpus) -> None:

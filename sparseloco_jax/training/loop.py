@@ -12,10 +12,9 @@ from typing import Any
 import jax
 
 from sparseloco_jax import data, models
-from sparseloco_jax.errors import RunFailed
-from sparseloco_jax.training import folder, hosts
+from sparseloco_jax.errors import Diverged
+from sparseloco_jax.training import folder, hosts, storage
 from sparseloco_jax.training.batches import Batches, validation_batches
-from sparseloco_jax.training.checkpoints import directory
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
@@ -33,6 +32,9 @@ _log = logging.getLogger(__name__)
 def resolved(config: Config) -> Config:
     """The config with its method's defaults, and the shape and tokenizer of `init`."""
     config = dataclasses.replace(with_defaults(config), out=str(Path(config.out).expanduser()))
+    if config.checkpoint.directory:
+        place = dataclasses.replace(config.checkpoint, directory=str(storage.directory(config)))
+        config = dataclasses.replace(config, checkpoint=place)
     if config.init is None:
         return config
     own = {
@@ -60,9 +62,10 @@ def train(config: Config, connect: Connect = Collective) -> int:
             engine = Engine(config, build_mesh(config))
             # These refuse a short corpus and a bad location before anything is written.
             Batches(corpus, config, engine.mesh)
-            directory(config)
+            storage.directory(config)
             if hosts.is_first():
                 stack.enter_context(folder.claim(config, corpus))
+        stack.enter_context(storage.claim(config))
         signal = stack.enter_context(stop_requests())
         run = Run(config, corpus, engine, lambda: bool(signal()))
         _introduce(run)
@@ -77,10 +80,10 @@ def train(config: Config, connect: Connect = Collective) -> int:
                 trackers = _open_trackers(run, transport, open_files) if hosts.is_first() else []
             stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
         transport.save()
-        if stopped:
-            _log.info("Saved at step %d. The same command resumes.", transport.position.step)
-        else:
+        if not stopped:
             summarize(run, transport.anchor, validate() if val_loss is None else val_loss)
+    if stopped:
+        _log.info("Stopped at step %d. The same command resumes.", transport.position.step)
     return stopped
 
 
@@ -148,7 +151,7 @@ def _check_health(config: Config, record: dict[str, Any]) -> None:
             cause = f"the {name} loss is {loss:.4g}, above log.max_loss ({limit:.3g})"
             if not math.isfinite(loss):
                 cause = f"the {name} loss or its gradient is not finite on any replica"
-            raise RunFailed(
+            raise Diverged(
                 f"The run diverged at step {record['step']}: {cause}. Its checkpoints are kept as "
                 "they were. Try a lower --inner.learning-rate, with another --out."
             )

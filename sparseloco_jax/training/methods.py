@@ -111,7 +111,7 @@ def _descent(config: Config) -> optax.GradientTransformation:
 def _coder(compress: Any) -> optax.GradientTransformation:
     if compress.bits == 32:
         return optax.identity()
-    return sl.quantize(compress.bits, "bfloat16" if compress.bits == 16 else compress.scheme)
+    return sl.quantize(compress.bits, compress.scheme)
 
 
 def _sparse(config: Config) -> optax.GradientTransformation:

@@ -194,7 +194,8 @@ def test_the_schedule_warms_up_and_decays_to_a_tenth():
 def test_the_program_does_not_grow_with_the_layers():
     def operations(layers):
         engine = build(4, model={"layers": layers})
-        lowered = engine.round.lower(engine.shapes, batches(engine, TOKENS[0]), np.int32(3))
+        state = jax.eval_shape(engine.random_state, 0)
+        lowered = engine.round.lower(state, batches(engine, TOKENS[0]), np.int32(3))
         return lowered.as_text().count("stablehlo.")
 
     # Both are deep enough that compression loops over bands.

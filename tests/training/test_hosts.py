@@ -51,7 +51,8 @@ def test_two_hosts_survive_a_kill_and_a_signal_and_end_where_one_process_does(tm
     assert tiny.rounds_saved(out)[-1] == len(tiny.metrics(out))
 
     launcher = [sys.executable, SCRIPTS / "launch_local.py", "2", *tiny.arguments(out, *MESH)[1:]]
-    output = subprocess.run(launcher, capture_output=True, text=True, timeout=400, check=True)
+    output = subprocess.run(launcher, capture_output=True, text=True, timeout=400)
+    assert output.returncode == 0, output.stderr
     assert output.stdout.count("Validation loss") == 1
     tiny.assert_same_bits(out, alone)
     assert tiny.metrics(out) == tiny.metrics(alone)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from sparseloco_jax.errors import RunFailed
 from sparseloco_jax.training import checkpoints, folder, settings
 from sparseloco_jax.training.checkpoints import load_anchor
 from sparseloco_jax.training.collective import Collective
@@ -110,17 +111,39 @@ def alter_the_position(checkpoint):
     path.write_text(path.read_text().replace('"step": 23', '"step": 22'))
 
 
+def swap_the_arrays(checkpoint):
+    """Files that are valid in themselves, which only the run's own checksums can tell."""
+    shutil.rmtree(checkpoint / "state")
+    shutil.copytree(checkpoint.with_name("6") / "state", checkpoint / "state")
+
+
 DAMAGE = {
     "truncated": lambda checkpoint: largest_file(checkpoint).write_bytes(b"x"),
     "flipped": flip_a_bit,
+    "swapped": swap_the_arrays,
     "altered": alter_the_position,
     "missing": lambda checkpoint: shutil.rmtree(checkpoint / "state"),
 }
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, copy, capsys, kind):
+def test_every_kind_of_damage_is_noticed(copy, kind):
     DAMAGE[kind](copy / "checkpoints" / "8")
+    assert restored(copy, devices=8)[1].round == 6
+
+
+def test_a_failed_read_is_not_taken_for_damage(copy, monkeypatch):
+    def refuse(*_, **__):
+        raise Exception("while reading") from ValueError("UNAVAILABLE: try again")
+
+    monkeypatch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.restore", refuse)
+    with pytest.raises(RunFailed, match="could not be read"):
+        restored(copy, devices=8)
+    assert tiny.rounds_saved(copy) == [4, 6, 8]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, copy, capsys):
+    flip_a_bit(copy / "checkpoints" / "8")
     tiny.train(copy, *MESH)
     notices = capsys.readouterr().err
     assert "8 is damaged" in notices
@@ -200,6 +223,22 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     assert {name.split("-")[0] for name in arrays} == {"anchor", "inner", "sender", "receiver"}
     np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
     np.testing.assert_array_equal(load_anchor(tmp_path)[1]["embedding"], arrays["anchor-embedding"])
+
+
+def test_a_mistyped_checkpoint_directory_loses_nothing(copy, tmp_path, capsys):
+    before = tiny.snapshot(copy)
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(copy, *MESH, "--checkpoint.directory", tmp_path / "elsewhere")
+    assert "has its checkpoints in" in capsys.readouterr().err
+    assert tiny.snapshot(copy) == before
+
+
+def test_a_run_that_never_started_gives_way_to_a_retry(tmp_path, capsys):
+    for seed in (1, 2):
+        with pytest.raises(SystemExit, match="2"):
+            tiny.train(tmp_path, "--seed", seed, "--checkpoint.directory", Path(__file__, "x"))
+        assert "cannot be written" in capsys.readouterr().err
+        assert folder.read_config(tmp_path).seed == seed
 
 
 def test_a_run_from_a_later_release_is_refused(copy, capsys):

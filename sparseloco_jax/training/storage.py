@@ -1,0 +1,63 @@
+"""Where a run's checkpoints live."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import folder, hosts
+from sparseloco_jax.training.config import Config
+
+
+def directory(config: Config) -> epath.Path:
+    place = config.checkpoint.directory or str(Path(config.out, "checkpoints"))
+    if "://" in place and not place.startswith("gs://"):
+        raise UserError(f"checkpoint.directory must be a directory or gs://…, not {place}.")
+    return epath.Path(place if "://" in place else Path(place).expanduser().absolute())
+
+
+def saved_rounds(root: epath.Path) -> list[int]:
+    """Those with a finished checkpoint, newest first."""
+    return sorted(ocp.utils.checkpoint_steps(root), reverse=True) if root.is_dir() else []
+
+
+def _check_not_mislaid(config: Config) -> None:
+    out = Path(config.out)
+    before, now = directory(folder.read_config(out)), directory(config)
+    if before != now and folder.read_metrics(out) and not saved_rounds(now):
+        raise UserError(
+            f"{out} has its checkpoints in {before}, and {now} has none. Give "
+            f"--checkpoint.directory {before}, or move them."
+        )
+
+
+@contextlib.contextmanager
+def claim(config: Config) -> Iterator[None]:
+    """Holds the checkpoints' directory, after checking that every host can use it."""
+    root = directory(config)
+    probe = root / f".{hosts.from_all(uuid.uuid4().hex)[0]}"
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if hosts.is_first():
+                _check_not_mislaid(config)
+                try:
+                    root.mkdir(parents=True, exist_ok=True)
+                    probe.touch()
+                except OSError as error:
+                    raise UserError(f"Checkpoints cannot be written to {root}: {error}.") from error
+        seen = hosts.from_all(probe.exists())
+        with hosts.together():
+            if hosts.is_first():
+                probe.unlink()
+                if config.checkpoint.directory and "://" not in str(root):
+                    stack.enter_context(folder.locked(Path(root), ".checkpoints.lock"))
+        if not all(seen):
+            raise UserError(
+                f"Host {seen.index(False)} does not see the same {root} as host 0. Set "
+                "--checkpoint.directory to a shared directory or a gs:// bucket."
+            )
+        yield
