@@ -1,0 +1,1 @@
+"""Named experiments: tuned, seeded, resumable, and drawn from their stored results."""

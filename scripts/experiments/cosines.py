@@ -1,0 +1,60 @@
+"""How close a replica's own accumulators are to DiLoCo's global one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import sparseloco_jax as sl
+from sparseloco_jax.training.collective import Collective
+from sparseloco_jax.training.engine import Tally
+from sparseloco_jax.training.state import TrainState, per_replica
+from sparseloco_jax.training.transport import Run
+
+MOMENTUM = 0.9
+
+
+def _cosine(a: Any, b: Any) -> jax.Array:
+    return optax.tree.vdot(a, b) / jnp.maximum(optax.tree.norm(a) * optax.tree.norm(b), 1e-30)
+
+
+def _mean(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.mean(0), tree)
+
+
+def cosines(local: Any, error: Any) -> dict[str, jax.Array]:
+    """Against the global accumulator, which by linearity is the mean of the local ones."""
+    overall = _mean(local)
+    sparse = jax.vmap(lambda tree: sl.decode(sl.chunked_top_k().update(tree, ())[0]))(local)
+    found = {}
+    for name, trees in (("local", local), ("local_top_k", sparse), ("error", error)):
+        if trees is not None:
+            found[f"cosine_{name}"] = jax.vmap(_cosine, (0, None))(trees, overall).mean()
+            found[f"cosine_{name}_averaged"] = _cosine(_mean(trees), overall)
+    return found
+
+
+class WithCosines(Collective):
+    """Takes each round's steps twice: once to see the pseudo-gradients, and once for real."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._local = optax.tree.zeros_like(per_replica(self.anchor, run.config.replicas))
+        self._accumulate = run.engine.jit(self._accumulated)
+        self._cosines = run.engine.jit(cosines)
+
+    def _accumulated(self, local: Any, state: TrainState, batches: Any, steps: Any) -> Any:
+        start, tally = per_replica((state.anchor, Tally.zero()), self._config.replicas)
+        end, _, _ = self._engine.steps(start, state.inner, tally, batches, steps)
+        return jax.tree.map(lambda m, a, b: MOMENTUM * m + a - b, local, start, end)
+
+    def round(self) -> dict[str, Any]:
+        steps = min(self._config.sync_every, self._config.steps - self.position.step)
+        self._local = self._accumulate(self._local, self.state, self._next, steps)
+        metrics = super().round()
+        found = self._cosines(self._local, optax.tree.get(self.state.sender, "error"))
+        return metrics | jax.tree.map(float, found)
+
+    def save(self) -> None:
+        """A checkpoint would lack the accumulators, so an interrupted run starts over."""
