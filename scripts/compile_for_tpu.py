@@ -108,7 +108,8 @@ def main(argv: list[str]) -> None:
             f"| `{name}` | {count(engine.shapes.anchor):,} | {target.slices} × {target.topology} "
             f"| {engine.mesh.shape['replica']} × {engine.mesh.shape['fsdp']} "
             f"| {result.device_bytes / 2**30:.1f} of {target.gibibytes} GiB{on_host} "
-            f"| {engine.exchange_bytes() / 1e6:,.1f} MB | {result.sorts} | {result.seconds:.0f} s |",
+            f"| {engine.exchange_bytes() / 1e6:,.1f} MB | {result.sorts} "
+            f"| {result.seconds:.0f} s |",
             flush=True,
         )
         if result.sorts or result.device_bytes > target.gibibytes * 2**30:
