@@ -1,0 +1,71 @@
+"""What a sync costs in time and memory, on whatever backend is here. Prints a Markdown table.
+
+python scripts/bench.py [--only torch growth ...]
+unshare -rn python scripts/bench.py --only tpu-memory
+"""
+
+import os
+import platform
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import tyro
+
+from benchmarking import one_leaf, whole_model
+from benchmarking.timing import Row
+
+Part = Literal["torch", "accelerator", "share", "growth", "memory", "compile", "tpu-memory"]
+
+
+def _tpu_memory(preset: str) -> list[Row]:
+    import compile_for_tpu  # noqa: F401  It keeps the TPU library from asking any server.
+    from jax.experimental import topologies
+
+    chips = topologies.get_topology_desc(
+        platform="tpu",
+        topology_name="v5e:8x8",
+        chip_config_name="default",
+        chips_per_host_bounds=(2, 2, 1),
+    )
+    return whole_model.memory(preset, chips.devices, fsdp=2)
+
+
+def main(
+    only: tuple[Part, ...] = ("torch", "accelerator", "share", "growth", "memory", "compile"),
+    preset: str = "llama-512m",
+    link_mbps: float = 500,
+    measure_share: bool = False,
+) -> None:
+    """Benchmarks compression and aggregation.
+
+    Args:
+      only: the rows to print. "tpu-memory" needs the `tpu` extra, and no TPU.
+      preset: the model whose round is costed.
+      link_mbps: each replica's bandwidth, for the link time.
+      measure_share: time the round even on a CPU, which suits only a small preset.
+    """
+    if "tpu-memory" in only:
+        jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 20)
+    jax.config.update("jax_enable_compilation_cache", False)
+    measure_share = measure_share or jax.default_backend() != "cpu"
+    parts: dict[Part, Callable[[], list[Row]]] = {
+        "torch": one_leaf.against_torch,
+        "accelerator": one_leaf.on_accelerator,
+        "share": lambda: whole_model.share(preset, measure_share, link_mbps),
+        "growth": one_leaf.growth,
+        "memory": lambda: whole_model.memory(preset, jax.devices("cpu"), fsdp=1),
+        "compile": whole_model.compile_time,
+        "tpu-memory": lambda: _tpu_memory(preset),
+    }
+    cores = f"{os.cpu_count()} {platform.machine()} cores"
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores}\n")
+    print("| | Result | Target | Method |\n| --- | --- | --- | --- |")
+    for part in only:
+        for row in parts[part]():
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

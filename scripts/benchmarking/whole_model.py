@@ -1,0 +1,174 @@
+"""The rows about a model: the sync's share of a round, its memory, and the time to compile."""
+
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+
+import sparseloco_jax as sl
+from benchmarking import costs
+from benchmarking.timing import Row, medians
+from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.compress import aggregate
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.engine import BATCHES, Engine, Tally
+from sparseloco_jax.training.mesh import AXES
+from sparseloco_jax.training.state import per_replica
+from sparseloco_jax.transforms import rounds
+
+# A TPU v5e's published peaks. No figure is published for its vector unit: this one is assumed.
+PER_SECOND = {"matrix": 197e12, "vector": 2e12, "bytes": 819e9}
+LONGEST_BISECTION = 31
+
+
+def _config(flags: str) -> Config:
+    return parse_config(flags.split(), "train")
+
+
+def _engine(flags: str, devices: list[Any], fsdp: int = 1) -> Engine:
+    """A group of devices for each replica. Nothing is allocated, so they need not hold it."""
+    config = _config(flags)
+    return Engine(config, Mesh(np.reshape(devices[: config.replicas * fsdp], (-1, fsdp)), AXES))
+
+
+def _state(engine: Engine) -> Any:
+    def placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(placed, engine.shapes, engine.shardings)
+
+
+def _batches(engine: Engine, steps: int) -> jax.ShapeDtypeStruct:
+    config = engine.config
+    batch = config.inner.accumulate, config.microbatch, config.data.sequence_length + 1
+    sharding = NamedSharding(engine.mesh, BATCHES)
+    return jax.ShapeDtypeStruct((config.replicas, steps, *batch), jnp.int32, sharding=sharding)
+
+
+def _sync_arguments(engine: Engine) -> tuple[Any, ...]:
+    anchor, _, sender, receiver = _state(engine)
+    weights = sender.error  # They have the same shapes and shardings.
+    return anchor, sender, receiver, weights, np.ones(engine.config.replicas, bool)
+
+
+def _estimated_seconds(preset: str) -> tuple[float, float]:
+    """Of a sync, and of a round's steps."""
+    engine = _engine(f"{preset} --model.attention xla", jax.devices("cpu"))
+    chip = AbstractDevice("TPU v5 lite", 1, "tpu")
+    mesh = AbstractMesh(engine.mesh.axis_sizes, AXES, (AxisType.Auto,) * 2, abstract_device=chip)
+    # The engine is asked for shapes only: their shardings name the CPU.
+    arguments = jax.eval_shape(lambda *x: x, *_sync_arguments(engine))
+    arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    sync = costs.of(engine.sync, *arguments, mesh=mesh, while_trips=LONGEST_BISECTION)
+    assert sync["kernels"], "The estimate is meant for the kernels. Is SPARSELOCO_KERNELS set?"
+
+    config, batches = engine.config, _batches(engine, 1)
+    tally = per_replica(Tally.zero(), config.replicas)
+    arguments = arguments[3], engine.shapes.inner, tally, np.zeros(batches.shape, np.int32), 1
+    steps = costs.of(engine.steps, *arguments, mesh=mesh, while_trips=config.sync_every)
+    return sum(sync[u] / PER_SECOND[u] for u in PER_SECOND), steps["matrix"] / PER_SECOND["matrix"]
+
+
+def _measured_seconds(preset: str) -> tuple[float, float]:
+    """The same on one device, where a replica's own payload stands in for each of the others."""
+    config = _config(preset)
+    parts = max(1, config.data.batch_size // 4)
+    engine = _engine(f"{preset} --replicas 1 --inner.accumulate {parts}", jax.devices())
+    sender = engine.method.sender
+
+    def sync(anchor: Any, state: Any, weights: Any) -> Any:
+        def update(payload: Any) -> jax.Array:
+            words = jnp.tile(aggregate.to_words(payload)[None], (config.replicas, 1))
+            words = jax.lax.optimization_barrier(words)
+            return -aggregate.average(words, payload.format, "senders", config.replicas)
+
+        delta = rounds.pseudo_gradient(anchor, jax.tree.map(lambda w: w[0], weights))
+        payloads, state = rounds.propose(sender, delta, state, anchor, jnp.array(True))
+        return rounds.commit(anchor, jax.tree.map(lambda _, p: update(p), anchor, payloads)), state
+
+    anchor, inner = engine.initial_state()[:2]
+    local = [per_replica(anchor, 1), inner, per_replica(Tally.zero(), 1)]
+    shared = [anchor, sender.init(anchor)]
+    tokens = jax.random.randint(
+        jax.random.key(0), _batches(engine, 1).shape, 0, config.model.vocab_size
+    )
+    steps = engine.jit(engine.steps, donate_argnums=(0, 1, 2))
+    synced = engine.jit(sync, donate_argnums=(0, 1))
+
+    def run_step() -> Any:
+        local[:] = steps(*local, tokens, 1)
+        return local
+
+    def run_sync() -> Any:
+        shared[:] = synced(*shared, local[0])
+        return shared
+
+    seconds = medians({"step": run_step, "sync": run_sync}, turns=3)
+    return seconds["sync"], config.sync_every * seconds["step"]
+
+
+def share(preset: str, measure: bool, link_mbps: float) -> list[Row]:
+    engine = _engine(preset, jax.devices("cpu"))
+    config, sent = engine.config, engine.exchange_bytes()
+    sync, steps = (_measured_seconds if measure else _estimated_seconds)(preset)
+    times = f"{sync:.3g} s against {steps:.3g} s of steps"
+    if measure:
+        label, method = "measured", f"One replica on one device, medians of 3: {times}."
+    else:
+        label = "estimated"
+        method = (
+            f"The compiler's costs times trip counts, for a replica on one TPU v5e: {times}. Steps "
+            "count only their matrix products, at peak; the sync counts everything, unfused."
+        )
+    link = 8 * sent * (config.replicas - 1) / (link_mbps * 1e6)
+    return [
+        Row(
+            f"Compression and aggregation in a round of `{preset}`, H = {config.sync_every}",
+            f"{sync / (sync + steps):.2%}, {label}",
+            "under 1%",
+            method,
+        ),
+        Row(
+            f"Link time of that round at {link_mbps:g} Mbit/s",
+            f"{link:.3g} s, calculated",
+            "",
+            f"A replica sends {sent / 1e6:.3g} MB and receives {config.replicas - 1} times that.",
+        ),
+    ]
+
+
+def memory(preset: str, devices: list[Any], fsdp: int) -> list[Row]:
+    copies = []
+    for replicas in (8, 20):
+        engine = _engine(f"{preset} --replicas {replicas}", devices, fsdp)
+        anchor, _, sender, receiver = engine.shardings
+        placed = anchor, sender, receiver, None
+        sync = engine.jit(engine.sync, donate_argnums=(0, 1, 2), out_shardings=placed)
+        use = sync.lower(*_sync_arguments(engine)).compile().memory_analysis()
+        copies.append(use.temp_size_in_bytes / (sl.payload_bytes(engine.shapes.anchor) / fsdp))
+    where = devices[0].platform.upper()
+    return [
+        Row(
+            f"Temporary memory of a sync at 8 and 20 replicas, {where}",
+            f"{copies[0]:.2f} and {copies[1]:.2f} copies",
+            "under 1 float32 copy of a shard",
+            f"Compiled, not run: `{preset}` from weights to new anchor, fsdp {fsdp}.",
+        )
+    ]
+
+
+def compile_time() -> list[Row]:
+    seconds: dict[int, list[float]] = {8: [], 80: []}
+    for layers in 2 * [*seconds]:
+        flags = f"quickstart --replicas 1 --model.width 256 --model.ffn 256 --model.layers {layers}"
+        engine = _engine(flags, jax.devices())
+        jax.clear_caches()
+        start = time.perf_counter()
+        engine.round.lower(_state(engine), _batches(engine, 15), 15).compile()
+        seconds[layers].append(time.perf_counter() - start)
+    few, many = map(min, seconds.values())
+    method = f"Measured, best of 2: tracing and compiling a whole round at width 256, {few:.1f} s."
+    return [Row("Compile time, 80 layers against 8", f"{many / few:.2f}×", "no growth", method)]
