@@ -6,29 +6,31 @@ unshare -rn python scripts/bench.py --only tpu-memory
 
 import os
 import platform
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import jax
 import tyro
-
 from benchmarking import one_leaf, whole_model
 from benchmarking.timing import Row
 
 Part = Literal["torch", "accelerator", "share", "growth", "memory", "compile", "tpu-memory"]
 
 
-def _tpu_memory(preset: str) -> list[Row]:
+def _tpu_memory(preset: str) -> Iterable[Row]:
     import compile_for_tpu  # noqa: F401  It keeps the TPU library from asking any server.
     from jax.experimental import topologies
 
-    chips = topologies.get_topology_desc(
-        platform="tpu",
-        topology_name="v5e:8x8",
-        chip_config_name="default",
-        chips_per_host_bounds=(2, 2, 1),
-    )
-    return whole_model.memory(preset, chips.devices, fsdp=2)
+    def slices(replicas: int) -> list[Any]:
+        return topologies.get_topology_desc(
+            platform="tpu",
+            topology_name="v5e:2x2",
+            chip_config_name="default",
+            chips_per_host_bounds=(2, 2, 1),
+            num_slices=replicas,
+        ).devices
+
+    return whole_model.memory(preset, slices)
 
 
 def main(
@@ -50,12 +52,12 @@ def main(
     jax.config.update("jax_num_cpu_devices", 20)
     jax.config.update("jax_enable_compilation_cache", False)
     measure_share = measure_share or jax.default_backend() != "cpu"
-    parts: dict[Part, Callable[[], list[Row]]] = {
+    parts: dict[Part, Callable[[], Iterable[Row]]] = {
         "torch": one_leaf.against_torch,
         "accelerator": one_leaf.on_accelerator,
         "share": lambda: whole_model.share(preset, measure_share, link_mbps),
         "growth": one_leaf.growth,
-        "memory": lambda: whole_model.memory(preset, jax.devices("cpu"), fsdp=1),
+        "memory": lambda: whole_model.memory(preset, lambda n: jax.devices("cpu")[:n]),
         "compile": whole_model.compile_time,
         "tpu-memory": lambda: _tpu_memory(preset),
     }

@@ -1,12 +1,15 @@
 """The rows about a model: the sync's share of a round, its memory, and the time to compile."""
 
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
 from benchmarking import costs
@@ -60,7 +63,7 @@ def _estimated_seconds(preset: str) -> tuple[float, float]:
     chip = AbstractDevice("TPU v5 lite", 1, "tpu")
     mesh = AbstractMesh(engine.mesh.axis_sizes, AXES, (AxisType.Auto,) * 2, abstract_device=chip)
     # The engine is asked for shapes only: their shardings name the CPU.
-    arguments = jax.eval_shape(lambda *x: x, *_sync_arguments(engine))
+    arguments = _sync_arguments(engine)
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
     sync = costs.of(engine.sync, *arguments, mesh=mesh, while_trips=LONGEST_BISECTION)
     assert sync["kernels"], "The estimate is meant for the kernels. Is SPARSELOCO_KERNELS set?"
@@ -140,24 +143,47 @@ def share(preset: str, measure: bool, link_mbps: float) -> list[Row]:
     ]
 
 
-def memory(preset: str, devices: list[Any], fsdp: int) -> list[Row]:
-    copies = []
+def _lower_chain(engine: Engine) -> Any:
+    """A sync as `sl.sparseloco` does it, where the weights are overwritten too."""
+    exchange = optax.chain(engine.method.sender, sl.all_gather_average("replica"))
+    chain = optax.chain(exchange, engine.method.receiver)
+
+    def sync(weights: Any, anchor: Any, state: Any) -> Any:
+        delta = rounds.pseudo_gradient(anchor, weights)
+        updates, state = rounds.propose(chain, delta, state, anchor, jnp.array(True))
+        anchor = rounds.commit(anchor, updates)
+        return jax.tree.map(jnp.copy, anchor), anchor, state
+
+    # Unchecked, so that each device's arrays count as its own.
+    mapped = jax.shard_map(sync, mesh=engine.mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    params = engine.shapes.anchor
+    state = jax.eval_shape(chain.init, params)
+    return engine.jit(mapped, donate_argnums=(0, 1, 2)).lower(params, params, state)
+
+
+def _lower_trainer(engine: Engine) -> Any:
+    anchor, _, sender, receiver = engine.shardings
+    placed = anchor, sender, receiver, None
+    sync = engine.jit(engine.sync, donate_argnums=(0, 1, 2), out_shardings=placed)
+    return sync.lower(*_sync_arguments(engine))
+
+
+def memory(preset: str, devices_for: Callable[[int], list[Any]]) -> Iterator[Row]:
+    engines = []
     for replicas in (8, 20):
-        engine = _engine(f"{preset} --replicas {replicas}", devices, fsdp)
-        anchor, _, sender, receiver = engine.shardings
-        placed = anchor, sender, receiver, None
-        sync = engine.jit(engine.sync, donate_argnums=(0, 1, 2), out_shardings=placed)
-        use = sync.lower(*_sync_arguments(engine)).compile().memory_analysis()
-        copies.append(use.temp_size_in_bytes / (sl.payload_bytes(engine.shapes.anchor) / fsdp))
-    where = devices[0].platform.upper()
-    return [
-        Row(
-            f"Temporary memory of a sync at 8 and 20 replicas, {where}",
-            f"{copies[0]:.2f} and {copies[1]:.2f} copies",
+        devices = devices_for(replicas)
+        fsdp = len(devices) // replicas
+        engines.append(_engine(f"{preset} --replicas {replicas}", devices, fsdp))
+    shard = sl.payload_bytes(engines[0].shapes.anchor) / fsdp
+    syncs = {"the chain's": _lower_chain} if fsdp == 1 else {}
+    for whose, lower in {**syncs, "the trainer's": _lower_trainer}.items():
+        few, many = (lower(e).compile().memory_analysis().temp_size_in_bytes for e in engines)
+        yield Row(
+            f"Temporary memory of {whose} sync, 8 and 20 replicas, {devices[0].platform.upper()}",
+            f"{few / shard:.2f} and {many / shard:.2f} copies",
             "under 1 float32 copy of a shard",
             f"Compiled, not run: `{preset}` from weights to new anchor, fsdp {fsdp}.",
         )
-    ]
 
 
 def compile_time() -> list[Row]:

@@ -106,20 +106,26 @@ class TpuBlocks(Blocks):
         return ref[number : number + 1, :][None]
 
     def arrange(self, words_RxW: jax.Array) -> tuple[jax.Array, pl.BlockSpec]:
-        replicas, width = len(words_RxW), words_RxW.shape[1] // self.region.grid_rows
+        """A block's words side by side, since one chunk's alone would be padded to 128."""
+        (rows, cols), replicas, region = self.grid, len(words_RxW), self.region
+        width = words_RxW.shape[1] // region.chunks
+        length = self.down * region.grid_cols * width
+        words_RxW = jnp.pad(words_RxW, ((0, 0), (0, rows * length - words_RxW.shape[1])))
 
-        def tile_row(number: jax.Array) -> jax.Array:
-            row = lax.dynamic_slice_in_dim(words_RxW, number * width, width, axis=1)
-            return row.reshape(replicas, self.region.grid_cols, -1).swapaxes(0, 1)
+        def row_of_blocks(number: jax.Array) -> jax.Array:
+            row = lax.dynamic_slice_in_dim(words_RxW, number * length, length, axis=1)
+            row = row.reshape(replicas, self.down, -1)
+            row = jnp.pad(row, ((0, 0), (0, 0), (0, region.grid_cols % self.across * width)))
+            row = row.reshape(replicas, self.down, cols, -1).transpose(2, 0, 1, 3)
+            return row.reshape(cols, replicas, -1)
 
         # In a loop, since the time to compile an unaligned reshape grows with its size.
-        words = lax.map(tile_row, jnp.arange(self.region.grid_rows))
-        block = self.down, self.across, *words.shape[2:]
-        return words, pl.BlockSpec(block, lambda i, j: (i, j, 0, 0))
+        words = lax.map(row_of_blocks, jnp.arange(rows))
+        return words, pl.BlockSpec((None, None, *words.shape[2:]), lambda i, j: (i, j, 0, 0))
 
     def words(self, ref: Any, replica: jax.Array) -> Any:
-        sides = [ref[:, side, pl.ds(replica, 1), :][:, 0] for side in range(self.across)]
-        words_TxW = jnp.concatenate(sides)
+        chunks = jnp.split(ref[pl.ds(replica, 1), :], self.down * self.across, axis=1)
+        words_TxW = jnp.concatenate(chunks[::2] + chunks[1::2])
         shape = (*self.stack, self.slots)
         return functools.cache(lambda i: jnp.broadcast_to(words_TxW[:, i : i + 1], shape))
 
