@@ -187,14 +187,14 @@ def memory(preset: str, devices_for: Callable[[int], list[Any]]) -> Iterator[Row
 
 
 def compile_time() -> list[Row]:
-    seconds: dict[int, list[float]] = {8: [], 80: []}
+    seconds: dict[int, list[float]] = {6: [], 60: []}
     for layers in 2 * [*seconds]:
         flags = f"quickstart --replicas 1 --model.width 256 --model.ffn 256 --model.layers {layers}"
         engine = _engine(flags, jax.devices())
         jax.clear_caches()
-        start = time.perf_counter()
+        start = time.process_time()
         engine.round.lower(_state(engine), _batches(engine, 15), 15).compile()
-        seconds[layers].append(time.perf_counter() - start)
+        seconds[layers].append(time.process_time() - start)
     few, many = map(min, seconds.values())
-    method = f"Measured, best of 2: tracing and compiling a whole round at width 256, {few:.1f} s."
-    return [Row("Compile time, 80 layers against 8", f"{many / few:.2f}×", "no growth", method)]
+    method = f"Measured, best of 2: {few:.1f} CPU-seconds to trace and compile a round, width 256."
+    return [Row("Compile time, 60 layers against 6", f"{many / few:.2f}×", "no growth", method)]

@@ -11,7 +11,7 @@ from sparseloco_jax.compress import packing
 from sparseloco_jax.compress.bands import chunks_in, scan_bands
 from sparseloco_jax.compress.decode import assemble, entries
 from sparseloco_jax.compress.kernels import choice
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.kernels.choice import Choice, Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add
 from sparseloco_jax.compress.tiling import Region
@@ -72,7 +72,7 @@ def average(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def average_with(kernels: Kernels | None, format: Format, over: Over, *args: Any) -> jax.Array:
+def average_with(kernels: Choice, format: Format, over: Over, *args: Any) -> jax.Array:
     """`average` through the given kernels, or through XLA."""
     return choice.run(functools.partial(_average, format, over), kernels, *args)
 

@@ -15,7 +15,7 @@ from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.decode import decode, entries
 from sparseloco_jax.compress.feedback import accumulate
 from sparseloco_jax.compress.kernels import choice
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.kernels.choice import Choice, Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add, take
 from sparseloco_jax.compress.tiling import Region
@@ -100,7 +100,7 @@ def encode_with_feedback(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def encode_with(kernels: Kernels | None, format: Format, *args: Any) -> tuple[Payload, jax.Array]:
+def encode_with(kernels: Choice, format: Format, *args: Any) -> tuple[Payload, jax.Array]:
     """`encode_with_feedback` through the given kernels, or through XLA."""
     return choice.run(functools.partial(_with_feedback, format), kernels, *args)
 

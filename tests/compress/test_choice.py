@@ -9,8 +9,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from sparseloco_jax.compress import target
-from sparseloco_jax.compress.kernels import calls, choice, trial
+from sparseloco_jax.compress import aggregate, target
+from sparseloco_jax.compress.kernels import calls, choice, notice, trial
 from sparseloco_jax.compress.kernels.choice import Kernels
 from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.errors import UserError
@@ -23,7 +23,7 @@ DEFAULT = Format((128, 128), 128, 4096, code="lloyd", bits=2)
 @pytest.fixture(autouse=True)
 def unspoken(monkeypatch):
     monkeypatch.delenv(choice.VARIABLE, raising=False)
-    choice._say_once.cache_clear()
+    notice.say_once.cache_clear()
 
 
 def compiling_for(platform, devices=1, axis_type=AxisType.Auto):
@@ -32,7 +32,7 @@ def compiling_for(platform, devices=1, axis_type=AxisType.Auto):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def test_the_platform_chooses_and_the_variable_overrides(monkeypatch, caplog):
+def test_the_platform_chooses_and_the_variable_overrides(monkeypatch):
     assert choice.choose(DEFAULT) is None
     for platform in ("tpu", "gpu"):
         with compiling_for(platform, 4, AxisType.Manual):
@@ -41,7 +41,6 @@ def test_the_platform_chooses_and_the_variable_overrides(monkeypatch, caplog):
     monkeypatch.setenv(choice.VARIABLE, "xla")
     with compiling_for("tpu"):
         assert choice.choose(DEFAULT) is None
-    assert not caplog.records
     monkeypatch.setenv(choice.VARIABLE, "fast")
     with pytest.raises(UserError, match="auto, xla, pallas, interpret"):
         choice.choose(DEFAULT)
@@ -56,19 +55,22 @@ def test_the_platform_chooses_and_the_variable_overrides(monkeypatch, caplog):
         ("cpu", 1, DEFAULT, "a TPU or a GPU"),
     ],
 )
-def test_a_fallback_is_explained_once(platform, devices, format, reason, monkeypatch, caplog):
+def test_a_fallback_names_its_reason(platform, devices, format, reason, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, "pallas")
     with compiling_for(platform, devices):
-        assert choice.choose(format) is None
-        assert choice.choose(dataclasses.replace(format, shape=(64, 64))) is None
-    (record,) = caplog.records
-    assert reason in record.getMessage()
+        assert reason in choice.choose(format)
 
 
-def test_without_a_mesh_several_devices_rule_out_the_kernels(monkeypatch, caplog):
+def test_a_fallback_is_explained_once_and_only_when_compiled(monkeypatch, caplog):
     monkeypatch.setattr(target, "platform", lambda: "tpu")
-    assert choice.choose(DEFAULT) is None
-    assert "shard_map" in caplog.text
+    tx = sl.error_feedback(optax.chain(sl.chunked_top_k(), sl.quantize()))
+    leaves = [np.ones((2, 64, 64), np.float32), np.ones((2, 64, 128), np.float32)]
+    update = jax.jit(jax.vmap(lambda x: tx.update(x, tx.init(x))))
+    update.eval_shape(leaves)
+    assert not caplog.records
+    update.lower(leaves)
+    (record,) = caplog.records
+    assert "need shard_map" in record.getMessage()
 
 
 def test_a_program_that_lands_on_the_cpu_after_all_takes_the_xla_path(monkeypatch):
@@ -82,7 +84,7 @@ def test_a_program_that_lands_on_the_cpu_after_all_takes_the_xla_path(monkeypatc
     np.testing.assert_array_equal(state.error, x - restatement.lloyd(restatement.top_k(x)))
 
 
-def test_kernels_that_fail_their_trial_are_not_used(monkeypatch, caplog):
+def test_kernels_that_fail_their_trial_are_not_used(monkeypatch):
     # This machine's CPU stands in for a GPU, with the interpreter for its compiler.
     monkeypatch.setattr(choice, "Kernels", lambda platform, interpret: Kernels(platform, True))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -91,17 +93,15 @@ def test_kernels_that_fail_their_trial_are_not_used(monkeypatch, caplog):
     def chosen(replacement):
         monkeypatch.setattr(calls, "average", replacement)
         trial.failure.cache_clear()
-        trial.aggregate.average_with.clear_cache()
+        aggregate.average_with.clear_cache()
         with compiling_for("gpu", 2, AxisType.Manual):
             return choice.choose(DEFAULT)
 
     def refuse(*args):
         raise NotImplementedError("no such instruction\nand a long listing")
 
-    assert chosen(refuse) is None
-    assert "NotImplementedError: no such instruction)" in caplog.text
-    assert chosen(lambda *args: jnp.zeros(trial.SHAPE)) is None
-    assert "results differ" in caplog.text
+    assert chosen(refuse).endswith("(NotImplementedError: no such instruction)")
+    assert chosen(lambda *args: jnp.zeros(trial.SHAPE)).endswith("(results differ)")
     assert chosen(average) == Kernels("gpu", True)
     trial.failure.cache_clear()
 
@@ -139,4 +139,5 @@ def test_the_interpreter_steps_aside_where_shard_map_would_refuse_it(check_vma, 
         lambda: chosen.append(choice.choose(DEFAULT)), check_vma=check_vma, **specs
     )
     jax.eval_shape(look)
-    assert chosen == [None if check_vma else Kernels("tpu", interpret=True)]
+    refusal = "check_vma=False to be interpreted"
+    assert chosen == [refusal if check_vma else Kernels("tpu", interpret=True)]

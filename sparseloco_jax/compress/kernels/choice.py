@@ -1,7 +1,6 @@
 """Whether a leaf goes through the Pallas kernels or through XLA."""
 
 import functools
-import logging
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress import target
+from sparseloco_jax.compress.kernels import notice
 from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.compress.varying import varying_axes, varying_like
 from sparseloco_jax.errors import UserError
@@ -27,14 +27,8 @@ class Kernels(NamedTuple):
     interpret: bool = False
 
 
-@functools.cache
-def _say_once(obstacle: str) -> None:
-    logging.getLogger(__name__).warning(
-        "Compression runs through XLA, not the fused kernels, which need %s. "
-        "Set %s=xla to silence this.",
-        obstacle,
-        VARIABLE,
-    )
+Choice = Kernels | str | None
+"""The kernels; or XLA, either for want of what the text names or because nothing else was meant."""
 
 
 def _obstacle(format: Format, replicas: int, mode: str) -> str | None:
@@ -65,8 +59,8 @@ def _open_axes() -> set[Any]:
     return set(mesh.axis_names) - set(mesh.manual_axes)
 
 
-def choose(format: Format, replicas: int = 1) -> Kernels | None:
-    """The kernels for a leaf, or None for XLA. Callers make the answer a static argument."""
+def choose(format: Format, replicas: int = 1) -> Choice:
+    """The path for a leaf. Callers make it a static argument, since `jit` cannot see a variable."""
     mode = os.environ.get(VARIABLE) or "auto"
     if mode not in MODES:
         raise UserError(f"{VARIABLE} is {mode!r}. Set it to one of {', '.join(MODES)}.")
@@ -76,22 +70,22 @@ def choose(format: Format, replicas: int = 1) -> Kernels | None:
     if not format.regions or format.regions[0].size < format.chunk_size:
         return None  # Without a full tile there is nothing to gain.
     if obstacle := _obstacle(format, replicas, mode):
-        _say_once(obstacle)
-        return None
+        return obstacle
     kernels = Kernels("gpu" if platform == "gpu" else "tpu", interpret=mode == "interpret")
     if mode == "auto" and platform == jax.default_backend():
         from sparseloco_jax.compress.kernels import trial  # It imports this module's callers.
 
         if failure := trial.failure(kernels, format.k, format.bits):
-            _say_once(f"to pass a trial on this device ({failure})")
-            return None
+            return f"to pass a trial on this device ({failure})"
     return kernels
 
 
-def run(path: Callable[..., Any], kernels: Kernels | None, *args: Any) -> Any:
+def run(path: Callable[..., Any], kernels: Choice, *args: Any) -> Any:
     """`path(kernels, *args)`, or `path(None, *args)` if the program lands on another platform."""
     if kernels is None:
         return path(None, *args)
+    if isinstance(kernels, str):
+        return path(None, notice.when_compiled(args[0], kernels), *args[1:])
     fused, plain = functools.partial(path, kernels), functools.partial(path, None)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes and (axes := _open_axes()):
