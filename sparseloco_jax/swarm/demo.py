@@ -24,7 +24,9 @@ def _prepare(config: Config, peers: int) -> Charter:
     if not (store / RUN).exists():
         if out.exists() and not (out / "keys").is_dir() and (out.is_file() or any(out.iterdir())):
             raise UserError(f"{out} holds other files, and no demo. Choose another --out.")
-        runs.init(str(store), config, Settings(quorum=peers, cap=peers, slots=peers), keys[0])
+        # The peers share cores, so none is hurried, and the result does not depend on the load.
+        settings = Settings(quorum=peers, grace=600, cap=peers, slots=peers)
+        runs.init(str(store), config, settings, keys[0])
     charter = Charter(Store(Bucket(str(store))))
     found = config.differences(runs.config_of(charter))
     if found or charter.run.settings.slots != peers:

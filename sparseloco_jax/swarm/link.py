@@ -96,7 +96,7 @@ class Link:
 
         Returns the private state that went with the last payload, or else `private`.
         """
-        like = hosts.shapes(private)
+        like, self._began = hosts.shapes(private), time.monotonic()
 
         def start() -> Any:
             assert self._connection

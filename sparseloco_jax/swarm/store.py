@@ -202,7 +202,10 @@ class Store:
             except StoreDown as error:
                 now = self.clock.now()
                 if now - started >= self._patience:
-                    raise UserError(f"The store does not answer: {error}") from None
+                    raise UserError(
+                        f"The store does not answer: {error}. Check its URL, and the endpoint and "
+                        "credentials in the environment."
+                    ) from None
                 if now - started >= 1 and now - self._complained >= 30:
                     self._complained = now
                     self.say(f"The store does not answer, so this peer keeps trying: {error}")

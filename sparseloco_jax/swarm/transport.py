@@ -19,7 +19,7 @@ from sparseloco_jax.swarm import shards
 from sparseloco_jax.swarm.exchange import rebase
 from sparseloco_jax.swarm.link import Link, Outcome
 from sparseloco_jax.training.batches import Batches, validation_batches
-from sparseloco_jax.training.checkpoints import Checkpoints
+from sparseloco_jax.training.checkpoints import Checkpoints, directory
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
 from sparseloco_jax.training.hosts import from_all
 from sparseloco_jax.training.state import Position, new_state, per_replica
@@ -255,9 +255,10 @@ class Swarm:
     def save(self) -> None:
         """A restart needs nothing more: `Link.send` has saved it. But once the peer is done, an
         ordinary checkpoint lets `eval`, `generate` and `export` read the anchor from --out."""
-        if not self.position.round or (
-            self.position.step < self._config.steps and not self._stopping()
-        ):
+        if self.position.step < self._config.steps and not self._stopping():
+            return
+        saved = (directory(self._config) / str(self.position.round)).exists()
+        if any(from_all(saved)) or not self.position.round:
             return
         checkpoints = Checkpoints(self._run.engine, self._run.corpus.fingerprint)
         state = self._programs.zeros()[0]
