@@ -48,7 +48,9 @@ def test_a_sealer_killed_at_each_stage_ends_on_the_bits_of_an_unbroken_run(swarm
         ("before create", "snapshots/4/index"),
         ("after delete", "rounds/0/payloads"),
     ]:
-        assert ended(swarm.start("a", {stage: "SIGKILL"})) == -signal.SIGKILL, stage
+        # Snapshots are written in the background, which the rounds must not outrun.
+        hold = {("train", "round 5."): "await never"} if "snapshots/4" in stage[1] else {}
+        assert ended(swarm.start("a", {stage: "SIGKILL"} | hold)) == -signal.SIGKILL, stage
     assert swarm.checksums(swarm.start("a"), other) == unbroken
 
 
@@ -105,7 +107,7 @@ def test_others_go_on_past_a_dead_sealer_and_a_frozen_peer_which_wakes_after_pru
     dying = {("train", "round 0."): "await frozen", ("before create", "manifest"): "SIGKILL"}
     assert ended(swarm.start("d", dying)) == -signal.SIGKILL
     (swarm.folder / "dead").touch()
-    wait_until(lambda: not swarm.store.keys("snapshots/2") and swarm.store.keys("snapshots/6"))
+    wait_until(lambda: not swarm.store.keys("snapshots/0"))
     assert swarm.store.keys("rounds/0") == ["rounds/0/manifest.0"]
     os.kill(frozen.pid, signal.SIGCONT)
     swarm.checksums(*steady, frozen)

@@ -1,0 +1,112 @@
+"""SparseLoCo against dense DiLoCo over one S3 server and shaped links, with and without overlap.
+
+unshare --net python -m scripts.swarm_slow_link [--kbit 1000] [--steps 900]
+
+It needs root, iproute2 and SeaweedFS's `weed`. Each peer gets a network namespace of its own,
+joined to the server's by a veth pair that is shaped in both directions.
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from sparseloco_jax import swarm
+from sparseloco_jax.swarm import runs
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.folder import read_metrics
+from sparseloco_jax.training.presets import load_config
+from tests.swarm.seaweed import Seaweed
+
+SERVER = "10.77.0.1"
+
+
+def shell(commands: str) -> None:
+    subprocess.run(["sh", "-ec", commands], check=True)
+
+
+def behind_a_slow_link(number: int, kbit: int, command: list[str], log: Any) -> subprocess.Popen:
+    shape = f"root tbf rate {kbit}kbit burst 3000 latency 2s"
+    inside = (
+        f"read _; ip addr add 10.77.{number}.2/24 dev wan; ip link set wan up; "
+        f'ip route add default via 10.77.{number}.1; tc qdisc add dev wan {shape}; exec "$@"'
+    )
+    process = subprocess.Popen(
+        ["unshare", "--net", "sh", "-ec", inside, "sh", *command],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+    )
+    while os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
+        time.sleep(0.01)
+    shell(
+        f"ip link add v{number} type veth peer name wan netns {process.pid}; "
+        f"ip addr add 10.77.{number}.1/24 dev v{number}; ip link set v{number} up; "
+        f"tc qdisc add dev v{number} {shape}"
+    )
+    process.stdin.write(b"\n")
+    process.stdin.close()
+    return process
+
+
+def run(folder: Path, config: Config, peers: int, kbit: int, *flags: str) -> list[list[dict]]:
+    """Each peer's metrics, without the first round, in which the peers wait for each other."""
+    url, first = f"s3://swarm/{folder.name}", int(folder.name) * peers + 1
+    settings = swarm.Settings(quorum=peers, grace=600, slots=peers, snapshot_every=10**6)
+    runs.init(url, config, settings, folder / "0.pem")
+    with contextlib.ExitStack() as stack:
+        log, processes = stack.enter_context((folder / "log").open("w")), []
+        for n in range(peers):
+            swarm.admit(url, swarm.keygen(folder / f"{n}.pem"), key=folder / "0.pem")
+            command = [sys.executable, "-m", "sparseloco_jax", "swarm", "join", url, *flags]
+            command += [f"--key={folder}/{n}.pem", f"--out={folder}/{n}"]
+            command += ["--log.eval-every=0", "--log.sample-tokens=0"]
+            processes.append(behind_a_slow_link(first + n, kbit, command, log))
+            stack.callback(processes[-1].kill)
+        for process in processes:
+            assert process.wait() == 0, (folder / "log").read_text()
+    return [read_metrics(folder / str(n))[1:] for n in range(peers)]
+
+
+def describe(name: str, metrics: list[list[dict]]) -> tuple[float, float]:
+    """Prints a row, and gives the mean seconds of an exchange and the final loss."""
+    rounds = [record for records in metrics for record in records]
+    exchange = statistics.mean(record["exchange_seconds"] for record in rounds)
+    training = sum(r["compute_seconds"] for r in rounds) / sum(r["seconds"] for r in rounds)
+    print(
+        f"{name:20} {rounds[0]['bytes_sent']:>9,} bytes sent, exchange {exchange:.3f} s, round "
+        f"{statistics.mean(r['seconds'] for r in rounds):.2f} s, {training:.1%} of it training, "
+        f"loss {metrics[0][-1]['val_loss']:.4f} at step {metrics[0][-1]['step']}",
+        flush=True,
+    )
+    return exchange, metrics[0][-1]["val_loss"]
+
+
+def main(kbit: int = 1000, steps: int = 900, sync_every: int = 50, peers: int = 2) -> None:
+    if subprocess.check_output(["ip", "-o", "addr"]):
+        sys.exit("Run this under `unshare --net`, so that it changes no real network.")
+    shell(f"ip link set lo up; ip addr add {SERVER}/32 dev lo")
+    base = load_config("quickstart").to_dict() | {"steps": steps, "sync_every": sync_every}
+    sparse = Config.from_dict(base)
+    dense = Config.from_dict(base | {"method": "diloco", "steps": 3 * sync_every})
+    with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch), SERVER) as server:
+        os.environ.update(server.environment)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
+        print(f"{peers} peers, each on {kbit} kbit/s each way, {sync_every} steps a round")
+        slow, _ = describe("DiLoCo, float32", run(Path(scratch, "0"), dense, peers, kbit))
+        fast, loss = describe("SparseLoCo", run(Path(scratch, "1"), sparse, peers, kbit))
+        overlap = run(Path(scratch, "2"), sparse, peers, kbit, "--overlap")
+        _, overlapped = describe("SparseLoCo, overlap", overlap)
+    print(f"{slow / fast:.1f}× less time in communication")
+    print(f"Overlap changes the loss by {overlapped / loss - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
