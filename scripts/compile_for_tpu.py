@@ -5,6 +5,7 @@
 
 Nothing is run: every figure is the compiler's. `unshare -n` keeps the TPU library off the network,
 where it would look for cloud metadata. Flags after the presets are those of `sparseloco train`.
+Set SPARSELOCO_HLO to a directory to keep the compiled programs' text.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import os
 import re
 import sys
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ.update(
@@ -57,10 +59,9 @@ class Result(NamedTuple):
 
     @property
     def sorts(self) -> int:
-        return len(re.findall(r" sort\(|custom_call_target=\"\w*TopK", self.hlo)) - len(
-            # The gradient of the embedding lookup is a scatter, which the compiler may sort.
-            re.findall(r" sort\(.*op_name=\"[^\"]*transpose\(jvp", self.hlo)
-        )
+        """Those outside the backward pass, where the embedding's gradient is a sorted scatter."""
+        found = re.findall(r'(?: sort\(|custom_call_target="\w*TopK).*', self.hlo)
+        return sum("transpose(jvp" not in line for line in found)
 
 
 def compile_round(config: Config, target: Target) -> Result:
@@ -103,6 +104,8 @@ def main(argv: list[str]) -> None:
         target = TARGETS[name]
         result = compile_round(parse_config([name, *argv[len(names) :]], "train"), target)
         engine = result.engine
+        if folder := os.environ.get("SPARSELOCO_HLO"):
+            Path(folder, f"{name}.txt").write_text(result.hlo)
         on_host = f", {result.host_bytes / 2**30:.1f} on the host" if result.host_bytes else ""
         print(
             f"| `{name}` | {count(engine.shapes.anchor):,} | {target.slices} × {target.topology} "

@@ -5,6 +5,7 @@ A checkpoint is a directory named after its round. `state/` holds one array for 
 of every array.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -12,7 +13,7 @@ import logging
 import math
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from jax import lax
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.errors import RunFailed, UserError
@@ -195,19 +196,31 @@ class Checkpoints:
             state=ocp.args.PyTreeSave(arrays),
             record=ocp.args.JsonSave({**record, "sha256": _digest(record)}),
         )
-        self._manager.save(position.round, args=items, force=True)
+        with self._writing():
+            self._manager.save(position.round, args=items, force=True)
 
     def close(self) -> None:
         """Waits until the last checkpoint is written."""
         if self._manager is not None:
-            self._manager.close()
+            with self._writing():
+                self._manager.wait_until_finished()
+                self._manager.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:  # How TensorStore reports a full disk or a refused upload.
+            reason = str(error).partition("\n")[0][:300]
+            raise OSError(f"A checkpoint could not be written to {self._root}: {reason}") from error
 
 
 def load_anchor(out: Path, sharding: Sharding | None = None) -> tuple[Config, Any, Position]:
     """A run's settings, its newest anchor, and its position. It changes nothing."""
     config = folder.read_config(out)
     shapes = TrainState(param_shapes(config.model), None, None, None)
-    shardings = jax.tree.map(lambda _: sharding or SingleDeviceSharding(jax.devices()[0]), shapes)
+    sharding = sharding or make_single_device_sharding(jax.devices()[0])
+    shardings = jax.tree.map(lambda _: sharding, shapes)
 
     def read(path: epath.Path, record: dict[str, Any]) -> tuple[Config, Any, Position]:
         folder.check_same_run(record, config, folder.read_identity(out)["corpus"], path)

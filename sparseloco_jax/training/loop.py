@@ -13,7 +13,7 @@ import jax
 
 from sparseloco_jax import data, models
 from sparseloco_jax.errors import Diverged
-from sparseloco_jax.training import folder, hosts, storage
+from sparseloco_jax.training import folder, hosts, settings, storage
 from sparseloco_jax.training.batches import Batches, validation_batches
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
@@ -27,6 +27,8 @@ from sparseloco_jax.training.trackers import Tracker, open_trackers
 from sparseloco_jax.training.transport import Connect, Run, Transport
 
 _log = logging.getLogger(__name__)
+_OWN = ("dtype", "remat", "attention", "loss_chunk")
+"""The model's settings that say how to compute, not what, and so do not come from `init`."""
 
 
 def resolved(config: Config) -> Config:
@@ -37,10 +39,12 @@ def resolved(config: Config) -> Config:
         config = dataclasses.replace(config, checkpoint=place)
     if config.init is None:
         return config
-    own = {
-        name: getattr(config.model, name) for name in ("dtype", "remat", "attention", "loss_chunk")
-    }
-    model = dataclasses.replace(models.pretrained_config(config.init), **own)
+    own = {name: getattr(config.model, name) for name in _OWN}
+    model = models.pretrained_config(config.init)
+    model = dataclasses.replace(model, context=config.model.context or model.context, **own)
+    for name, value in settings.flatten(config.model):
+        if value not in (getattr(model, name), getattr(models.ModelConfig(), name)):
+            _log.warning("model.%s is ignored: %s has %r.", name, config.init, getattr(model, name))
     tokenizer = config.init if config.data.tokenizer == "bytes" else config.data.tokenizer
     return dataclasses.replace(
         config, model=model, data=dataclasses.replace(config.data, tokenizer=tokenizer)
