@@ -17,7 +17,12 @@ def model_file(source: str | Path, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
         raise UserError(f"{source} is not a folder, nor the name of a Hugging Face model.")
-    hub = require("huggingface_hub", "hf")
+    try:
+        hub = require("huggingface_hub", "hf")
+    except UserError as error:
+        raise UserError(
+            f"{source} is not a folder here. Is it a model on the hub? {error}"
+        ) from error
     try:
         return Path(hub.hf_hub_download(str(source), name))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it uses.

@@ -16,6 +16,7 @@ from rich.progress import track
 from sparseloco_jax import models
 from sparseloco_jax.cli.saved import Saved, load_saved
 from sparseloco_jax.data import Corpus, DataConfig, open_corpus, validation_sequences
+from sparseloco_jax.data.files import expand
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import folder
@@ -44,7 +45,7 @@ class _Flags:
     token_dtype: Literal["auto", "uint8", "uint16", "uint32"] | None = None
     """The type of the tokens in .bin files. Default: the run's, or auto."""
     tokenizer: str | None = None
-    """A tokenizer by name or path, in place of the model's own."""
+    """A tokenizer by name or path, for a model that holds none, such as a swarm's."""
     json: bool = False
     """Print one JSON object, for scripts."""
 
@@ -73,10 +74,10 @@ def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
         token_dtype=flags.token_dtype or config.token_dtype,
         sequence_length=flags.sequence_length or config.sequence_length,
     )
-    has_split = all((Path(path).expanduser() / INDEX).exists() for path in paths)
+    has_split = all((path / INDEX).exists() for path in expand(paths))
     split = flags.split or ("validation" if has_split else "all")
     corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
-    if not paths and split == "validation" and fingerprint not in (None, corpus.fingerprint):
+    if split == "validation" and fingerprint not in (None, corpus.fingerprint):
         _log.warning("These tokens differ from the run's, so they may not have been held out.")
     return corpus, config, split
 

@@ -24,7 +24,7 @@ def _export(
         run: A run's directory, or a swarm's URL or directory.
         out: The folder to write. It must be new or empty.
         dtype: The type of the stored weights.
-        tokenizer: A tokenizer by name or path, in place of the one that the run names.
+        tokenizer: A tokenizer by name or path, for a model that holds none, such as a swarm's.
     """
     require("safetensors", "hf")
     check_destination(out)

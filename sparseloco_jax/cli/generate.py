@@ -31,7 +31,7 @@ def _generate(
         temperature: 0 always takes the likeliest token.
         top_p: Sample from the fewest likeliest tokens that hold this much probability.
         seed: The same seed gives the same text.
-        tokenizer: A tokenizer by name or path, in place of the model's own.
+        tokenizer: A tokenizer by name or path, for a model that holds none, such as a swarm's.
     """
     try:
         prompt.encode()

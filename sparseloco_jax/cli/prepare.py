@@ -34,7 +34,8 @@ def _prepare(
         task = progress.add_task("Reading", total=None)
 
         def show(done: int, total: int, tokens: int) -> None:
-            progress.update(task, completed=done, total=total, description=f"{tokens:,} tokens")
+            known = total if done else None  # Until a file is finished, the bar only pulses.
+            progress.update(task, completed=done, total=known, description=f"{tokens:,} tokens")
 
         index = prepare(
             inputs,

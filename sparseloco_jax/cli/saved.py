@@ -9,6 +9,7 @@ from sparseloco_jax import models
 from sparseloco_jax.data import Tokenizer, load_tokenizer
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params
 from sparseloco_jax.training import folder
 from sparseloco_jax.training.checkpoints import load_anchor
@@ -30,15 +31,15 @@ class Saved:
 
 
 def load_saved(source: str, tokenizer: str | None = None) -> Saved:
-    """Reads `source`, and changes nothing in it. `tokenizer` replaces the one that it names."""
+    """Reads `source`, and changes nothing in it. `tokenizer` is for one that holds none."""
     path = Path(source).expanduser()
     if "://" not in source and not (path / folder.RUN).exists():
         model = models.pretrained_config(source)
-        own = load_tokenizer(tokenizer or source)
+        own = _own_tokenizer(source, tokenizer)
         saved = Saved(model, models.load_pretrained(source, model), own)
     elif (path / "tokenizer").is_dir() or not _is_swarm(source):
         run, params, position = load_anchor(path)
-        own = load_tokenizer(tokenizer or path / "tokenizer")
+        own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
     else:
@@ -53,6 +54,14 @@ def load_saved(source: str, tokenizer: str | None = None) -> Saved:
             f"{saved.model.vocab_size}. Name the model's own with --tokenizer."
         )
     return saved
+
+
+def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:
+    chosen = load_tokenizer(given or source)
+    has_own = given and model_file(source, "tokenizer.json")
+    if has_own and chosen.fingerprint != load_tokenizer(source).fingerprint:
+        raise UserError(f"The tokenizer {given!r} is not the model's. Leave out --tokenizer.")
+    return chosen
 
 
 def _is_swarm(source: str) -> bool:

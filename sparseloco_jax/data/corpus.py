@@ -14,7 +14,7 @@ import numpy as np
 from sparseloco_jax.data import flat
 from sparseloco_jax.data.config import DEFAULT_VALIDATION_FRACTION, DataConfig
 from sparseloco_jax.data.documents import token_batches
-from sparseloco_jax.data.files import find_files, kind, standard_library
+from sparseloco_jax.data.files import expand, find_files, kind, standard_library
 from sparseloco_jax.data.prepare import job_digest, write_shards
 from sparseloco_jax.data.shards import INDEX, Index, map_shards
 from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
@@ -73,7 +73,7 @@ def open_corpus(
     """
     if tokenizer is None and config.tokenizer != "bytes":
         tokenizer = load_tokenizer(config.tokenizer)
-    paths = [Path(path).expanduser() for path in config.path]
+    paths = expand(config.path)
     if any(os.path.isfile(path / INDEX) for path in paths):
         source = _open_prepared(paths, tokenizer)
     else:

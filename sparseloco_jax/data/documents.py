@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from sparseloco_jax.data.records import json_texts, parquet_texts
 from sparseloco_jax.data.text import text_blocks
 from sparseloco_jax.data.tokenizer import Tokenizer
 from sparseloco_jax.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 PIECE = 2**16
 """A tokenizer needs about a hundred bytes per character, so long documents are cut to this."""
@@ -125,6 +128,8 @@ def token_batches(
     files: Sequence[Path], tokenizer: Tokenizer, text_field: str, start: tuple[int, int] = (0, 0)
 ) -> Iterator[Batch]:
     """The tokens of all documents in order, from a batch's `next_piece` on."""
+    if tokenizer.end_token is None:
+        _log.warning("%s names no end token, so nothing separates documents.", tokenizer.name)
     # Two batches in flight keep the tokenizer's own threads busy while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
         waiting: collections.deque[Future[Batch]] = collections.deque()

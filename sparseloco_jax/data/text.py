@@ -76,11 +76,16 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
+def head(path: Path) -> str:
+    """The start of a file as text, whether or not it is text."""
+    with contextlib.closing(byte_blocks(path)) as blocks:  # type: ignore[type-var]
+        start = next(blocks, b"")[:8192]
+    return start.decode(_encoding(start), errors="replace").removeprefix("\ufeff")
+
+
 def is_binary(path: Path) -> bool:
     """Whether a file starts with something that no text does."""
-    with contextlib.closing(byte_blocks(path)) as blocks:  # type: ignore[type-var]
-        head = next(blocks, b"")[:8192]
-    return head.startswith(b"%PDF-") or "\0" in head.decode(_encoding(head), errors="replace")
+    return (start := head(path)).startswith("%PDF-") or "\0" in start
 
 
 def text_blocks(path: Path) -> Iterator[str]:

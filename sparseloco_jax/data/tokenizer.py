@@ -53,7 +53,7 @@ class Tokenizer(abc.ABC):
     @property
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose tokens mean the same, whatever their names."""
+        """Equal for tokenizers with the same vocabulary, start and end tokens."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -156,8 +156,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
-        vocabulary = json.dumps(list(map(self._inner.id_to_token, range(self.vocab_size))))
-        return hashlib.sha256(vocabulary.encode()).hexdigest()
+        vocabulary = list(map(self._inner.id_to_token, range(self.vocab_size)))
+        meaning = json.dumps([vocabulary, self.start_tokens, self.end_token])
+        return hashlib.sha256(meaning.encode()).hexdigest()
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -97,6 +97,13 @@ def test_eval_gives_the_runs_validation_loss_also_from_the_export(job, printed):
     assert result("export", "--data", job / "text.jsonl")["split"] == "all"
 
 
+def test_eval_warns_when_the_split_is_not_the_runs(job, tmp_path, capsys):
+    (tmp_path / "part.jsonl").write_text(json_lines(prose(100)))
+    flags = ("--data", tmp_path / "part.jsonl", "--split", "validation", "--sequences", 1)
+    run("eval", job / "run", *flags)
+    assert "may not have been held out" in capsys.readouterr().err
+
+
 def test_generate_continues_the_prompt_alike_from_run_and_export(job, printed):
     def text(model, seed):
         flags = ("--prompt", "the anchor", "--max-new-tokens", 8, "--seed", seed)
@@ -152,7 +159,7 @@ def test_the_report_draws_every_chart_loads_nothing_and_keeps_text_as_text(job, 
         ("export {0}/missing --out {0}/new", "not a folder"),
         ("eval {0}/export", "Give --data"),
         ("eval {0}/run --sequences 0", "--sequences"),
-        ("eval {0}/export --data {0}/shards --tokenizer bytes", "prepared with the tokenizer"),
+        ("export {0}/run --tokenizer bytes --out {0}/new", "not the model's"),
         ("generate {0}/export --top-p 0", "top_p"),
         ("report {0}/shards --out {0}/new", "holds no run"),
         ("report {0}/run --out {0}/text.jsonl", "is no report"),

@@ -42,7 +42,8 @@ def test_shards_hold_each_documents_tokens_and_record_their_tokenizer(raw, tmp_p
     data.check_model(theirs.get_vocab_size(), pretrained=str(tmp_path / "bpe"))
     with pytest.raises(UserError, match=r"model\.vocab-size"):
         data.check_model(256)
-    train_tokenizer(tmp_path / "other", vocab_size=270)
+    train_tokenizer(tmp_path / "other")
+    (tmp_path / "other" / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
     with pytest.raises(UserError, match="not that of the model"):
         data.check_model(1000, pretrained=str(tmp_path / "other"))
     with pytest.raises(UserError, match="was prepared with the tokenizer"):
@@ -112,7 +113,9 @@ def test_raw_cached_prepared_and_flat_files_are_one_corpus(raw, tmp_path, monkey
     first = opened(raw)
     assert not (tmp_path / "cache").exists()
     monkeypatch.setattr(corpus, "IN_MEMORY_BYTES", 100)
-    for path in (raw, tmp_path / "out", tmp_path / "flat.BIN", tmp_path / "flat.npy"):
+    with pytest.raises(UserError, match="out is prepared already"):
+        opened(tmp_path)
+    for path in (raw, tmp_path / "ou*", tmp_path / "flat.BIN", tmp_path / "flat.npy"):
         other = opened(path)
         assert other.fingerprint == first.fingerprint
         np.testing.assert_array_equal(other.train[:], first.train[:])

@@ -145,3 +145,18 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_named(tmp_path, caplo
     files = find_files([tmp_path, tmp_path / "*.txt"])
     assert [file.name for file in files] == ["a.py", "b.txt", "README"]
     assert all(name in caplog.text for name in (".DS_Store", "logo.png", "b.txt"))
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        (["train.bin", "val.bin"], "trained on (1)"),
+        (["README.md", "a.jsonlines"], "beside the records"),
+        (["part-000", "b.csv"], "syntax and all. Save them as .jsonl (2)"),
+        (["a.jsonl", "contest.jsonl"], ""),
+    ],
+)
+def test_a_likely_mistake_is_warned_of(tmp_path, caplog, names, warning):
+    find_files([write(tmp_path, name, "a,b\n" if "csv" in name else LINES) for name in names])
+    assert warning in caplog.text
+    assert bool(warning) == bool(caplog.text)
