@@ -16,7 +16,7 @@ from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import plan
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.loop import resolved
-from sparseloco_jax.training.mesh import _misfit
+from sparseloco_jax.training.mesh import misfit
 from sparseloco_jax.training.methods import count
 
 _log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
     )
 
     own = next(e for e in estimates if e.method == config.method)
-    if reason := _misfit(config, devices, layout.fsdp, None):
+    if reason := misfit(config, devices, layout.fsdp, None):
         _log.warning("`train` would refuse this mesh: %s.", reason)
     if own.state_bytes_per_device + own.activation_bytes_per_device > hardware.device_gb * 1e9:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)

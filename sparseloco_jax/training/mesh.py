@@ -51,7 +51,8 @@ def least_bytes_per_device(config: Config, groups: int, fsdp: int) -> int:
     return 4 * (shared + (private + working) // groups) // fsdp
 
 
-def _misfit(config: Config, devices: int, fsdp: int, memory: int | None) -> str | None:
+def misfit(config: Config, devices: int, fsdp: int, memory: int | None) -> str | None:
+    """Why the run does not fit these devices, each with `memory` bytes; None if it does."""
     groups = devices // fsdp
     if devices % fsdp:
         return f"mesh.fsdp ({fsdp}) must divide the number of devices"
@@ -76,7 +77,7 @@ def _alternatives(config: Config, devices: int, memory: int | None) -> str:
         nearest = max(1, round(config.replicas / groups)) * groups
         for replicas in dict.fromkeys([nearest, groups]):
             changed = Config.from_dict({**config.to_dict(), "replicas": replicas})
-            if _misfit(changed, devices, fsdp, memory) is None:
+            if misfit(changed, devices, fsdp, memory) is None:
                 fitting.append(f"--replicas {replicas} --mesh.fsdp {fsdp}")
                 break
     if not fitting:
@@ -103,7 +104,7 @@ def build_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
     total, memory = len(devices), _device_memory(devices)
     fsdp = config.mesh.fsdp or (total // config.replicas if total % config.replicas == 0 else 1)
-    if reason := _misfit(config, total, fsdp, memory):
+    if reason := misfit(config, total, fsdp, memory):
         raise UserError(
             f"This run does not fit the {total} {devices[0].platform.upper()} devices: {reason}. "
             + _alternatives(config, total, memory)

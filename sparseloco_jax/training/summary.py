@@ -1,5 +1,6 @@
 """What a finished run shows: its loss, its traffic, a plot and a sample of its text."""
 
+import dataclasses
 import io
 import math
 from pathlib import Path
@@ -37,24 +38,16 @@ def _sample(run: Run, anchor: Any) -> str | None:
     if not hosts.is_first():
         return None
     length = config.data.sequence_length
-    tokens = [int(token) for token in run.corpus.validation[: min(_PROMPT_TOKENS, length)]]
-    end = len(tokens) + config.log.sample_tokens
-    local = jax.tree.map(lambda leaf: leaf.addressable_data(0), anchor)
-    # In pieces, each after the tail of the text so far: the model has seen no later position.
-    while len(tokens) < end:
-        prompt = tokens[-min(_PROMPT_TOKENS, -(-length // 2)) :]
-        wanted = min(config.log.sample_tokens, max(1, length - len(prompt)))
-        new = models.generate(
-            config.model,
-            local,
-            prompt,
-            max_new_tokens=wanted,
-            temperature=0.8,
-            top_p=0.95,
-            seed=len(tokens),
-        )
-        tokens += [int(token) for token in new]
-    return tokenizer.decode(tokens[:end])
+    prompt = [int(token) for token in run.corpus.validation[: min(_PROMPT_TOKENS, length)]]
+    new = models.generate(
+        dataclasses.replace(config.model, context=length),
+        jax.tree.map(lambda leaf: leaf.addressable_data(0), anchor),
+        prompt,
+        max_new_tokens=config.log.sample_tokens,
+        temperature=0.8,
+        top_p=0.95,
+    )
+    return tokenizer.decode(prompt + new.tolist())
 
 
 def _plot(records: list[dict[str, Any]], title: str) -> bytes:
