@@ -124,7 +124,8 @@ def share(preset: str, measure: bool, link_mbps: float) -> list[Row]:
         label = "estimated"
         method = (
             f"The compiler's costs times trip counts, for a replica on one TPU v5e: {times}. Steps "
-            "count only their matrix products, at peak; the sync counts everything, unfused."
+            "count their matrix products at peak, masked attention included. The sync counts all "
+            "its operations, at an assumed 2e12 a second outside the matrix unit."
         )
     link = 8 * sent * (config.replicas - 1) / (link_mbps * 1e6)
     return [
@@ -144,7 +145,7 @@ def share(preset: str, measure: bool, link_mbps: float) -> list[Row]:
 
 
 def _lower_chain(engine: Engine) -> Any:
-    """A sync as `sl.sparseloco` does it, where the weights are overwritten too."""
+    """The outer chain in a loop of the user's own, with the compiler's default options."""
     exchange = optax.chain(engine.method.sender, sl.all_gather_average("replica"))
     chain = optax.chain(exchange, engine.method.receiver)
 
@@ -158,7 +159,7 @@ def _lower_chain(engine: Engine) -> Any:
     mapped = jax.shard_map(sync, mesh=engine.mesh, in_specs=P(), out_specs=P(), check_vma=False)
     params = engine.shapes.anchor
     state = jax.eval_shape(chain.init, params)
-    return engine.jit(mapped, donate_argnums=(0, 1, 2)).lower(params, params, state)
+    return jax.jit(mapped, donate_argnums=(0, 1, 2)).lower(params, params, state)
 
 
 def _lower_trainer(engine: Engine) -> Any:
@@ -175,7 +176,7 @@ def memory(preset: str, devices_for: Callable[[int], list[Any]]) -> Iterator[Row
         fsdp = len(devices) // replicas
         engines.append(_engine(f"{preset} --replicas {replicas}", devices, fsdp))
     shard = sl.payload_bytes(engines[0].shapes.anchor) / fsdp
-    syncs = {"the chain's": _lower_chain} if fsdp == 1 else {}
+    syncs = {"the outer chain's": _lower_chain} if fsdp == 1 else {}
     for whose, lower in {**syncs, "the trainer's": _lower_trainer}.items():
         few, many = (lower(e).compile().memory_analysis().temp_size_in_bytes for e in engines)
         yield Row(
@@ -196,5 +197,6 @@ def compile_time() -> list[Row]:
         engine.round.lower(_state(engine), _batches(engine, 15), 15).compile()
         seconds[layers].append(time.process_time() - start)
     few, many = map(min, seconds.values())
-    method = f"Measured, best of 2: {few:.1f} CPU-seconds to trace and compile a round, width 256."
+    backend = jax.default_backend().upper()
+    method = f"Measured, best of 2: {few:.1f} CPU-seconds to compile a round for {backend}."
     return [Row("Compile time, 60 layers against 6", f"{many / few:.2f}×", "no growth", method)]

@@ -19,6 +19,7 @@ from sparseloco_jax.compress.kernels.choice import Choice, Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
 from sparseloco_jax.compress.slots import scatter_add, take
 from sparseloco_jax.compress.tiling import Region
+from sparseloco_jax.compress.varying import varying_like
 
 # On a CPU, a leaf this small would take hundreds of rounds to repay compiling the bisection.
 SMALL_LEAF = 2**17
@@ -114,30 +115,27 @@ def _with_feedback(
     send: jax.Array,
     seed: jax.Array | None,
 ) -> tuple[Payload, jax.Array]:
+    # Each sum is computed once, behind a barrier: two multiply-adds need not round alike.
+    if format.code == "published":  # Its bins depend on the whole leaf.
+        error = lax.optimization_barrier(accumulate(delta, error, decay, send))
+        payload = encode(error, format, send, seed)
+        return payload, error - decode(payload)
+
     shape = tiling.matrix_shape(format.shape)
+    delta, error = delta.reshape(shape), varying_like(error.reshape(shape), delta, send)
     regions = []
     if kernels:
         from sparseloco_jax.compress.kernels import calls  # Pallas is slow to import.
 
-        delta = delta.reshape(shape)
-        kept, error = calls.compress(kernels, format, delta, error.reshape(shape), decay, send)
+        kept, error = calls.compress(kernels, format, delta, error, decay, send)
         regions.append(kept)
-        for edge in format.regions[1:]:
-            total = accumulate(tiling.read(delta, edge), tiling.read(error, edge), decay, send)
-            error = tiling.write(error, total, edge)
-    else:
-        # Over the whole leaf this happens in place, and the pseudo-gradient is never stored.
-        error = accumulate(delta, error, decay, send)
-    # Computed once: two copies of a multiply-add need not round alike.
-    error = lax.optimization_barrier(error)
-    if format.code == "published":  # Its bins depend on the whole leaf.
-        payload = encode(error, format, send, seed)
-        return payload, error - decode(payload)
 
     def step(
         error: jax.Array, band: Region, row: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, Chunks]:
-        total = tiling.read(error, band, row)
+        # Band by band, so that the buffer is overwritten in place even where it is reshaped.
+        parts = tiling.read(delta, band, row), tiling.read(error, band, row)
+        total = lax.optimization_barrier(accumulate(*parts, decay, send))
         kept = _code(_select(total, format, band, send, seed, first), format)
         indices, values = entries(kept, format, band, None, seed, first)
         if format.basis == "dct":
@@ -147,7 +145,6 @@ def _with_feedback(
             total = scatter_add(total, indices, -values)
         return tiling.write(error, total, band, row), kept
 
-    error = error.reshape(shape)
     for region in format.regions[len(regions) :]:
         error, kept = scan_bands(step, error, region)
         regions.append(kept)

@@ -24,8 +24,10 @@ SHARED, PRIVATE = P(), P("replica")
 BATCHES = P("replica", None, None, "fsdp")
 """Of tokens shaped [replica, step, part, sequence, position]."""
 
-# CPU devices are threads that share cores, so one may reach a collective long after another.
 _CPU_OPTIONS = {
+    # The default order syncs all leaves at once, and so holds a dense copy of each.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # CPU devices are threads that share cores, so one may reach a collective long after another.
     "xla_cpu_collective_call_terminate_timeout_seconds": 86_400,
     "xla_cpu_collective_call_warn_stuck_seconds": 3_600,
     "xla_cpu_collective_timeout_seconds": 86_400,
@@ -196,8 +198,15 @@ class Engine:
         state = sender, optax.EmptyState()
         average, (sender, _) = rounds.propose(self._exchange, delta, state, anchor, healthy)
         updates, receiver = self.method.receiver.update(average, receiver, anchor)
-        moved = sum(jnp.sum(leaf != 0, dtype=jnp.float32) for leaf in jax.tree.leaves(average))
-        return self._in_shards(rounds.commit(anchor, updates)), sender, receiver, moved
+        anchor = self._in_shards(rounds.commit(anchor, updates))
+        # Counted after the commit (the anchor is always finite), so that each leaf's average can
+        # be dropped before the next one is built.
+        counts = jax.tree.map(
+            lambda mean, new: jnp.sum((mean != 0) & jnp.isfinite(new), dtype=jnp.float32),
+            average,
+            anchor,
+        )
+        return anchor, sender, receiver, optax.tree.sum(counts)
 
     def sync(
         self, anchor: Any, sender: Any, receiver: Any, weights: Any, healthy: jax.Array

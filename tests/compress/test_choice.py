@@ -123,7 +123,9 @@ def test_training_through_the_kernels_ends_where_xla_does(monkeypatch):
         monkeypatch.setenv(choice.VARIABLE, mode)
         specs = {"in_specs": P("replica"), "out_specs": P("replica"), "axis_names": {"replica"}}
         with jax.set_mesh(mesh):
-            traced = jax.jit(jax.shard_map(lambda g: train(g), **specs)).trace(grads)
+            traced = jax.jit(jax.shard_map(lambda g: train(g), check_vma=False, **specs)).trace(
+                grads
+            )
             assert ("sparseloco_average" in str(traced.jaxpr)) == (mode == "interpret")
             return traced.lower().compile()(grads)
 

@@ -56,5 +56,5 @@ def test_gpu_kernels_lower_for_cuda(format, over, dtype):
         traced = jax.jit(jax.vmap(sync, axis_name="replica")).trace(*leaves, np.ones(2, bool))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("xla.gpu.triton") == 2
-    assert "sort " not in text
+    assert "stablehlo.sort" not in text
     assert "top_k" not in text

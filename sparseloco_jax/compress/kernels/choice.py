@@ -76,6 +76,11 @@ def choose(format: Format, replicas: int = 1) -> Choice:
         from sparseloco_jax.compress.kernels import trial  # It imports this module's callers.
 
         if failure := trial.failure(kernels, format.k, format.bits):
+            if jax.process_count() > 1:  # Falling back alone would give hosts different programs.
+                raise RuntimeError(
+                    f"The fused kernels failed their trial on this host ({failure}). Set "
+                    f"{VARIABLE}=xla on all hosts."
+                )
             return f"to pass a trial on this device ({failure})"
     return kernels
 

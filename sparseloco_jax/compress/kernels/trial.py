@@ -27,8 +27,8 @@ def _agree(kernels: Kernels, format: Format) -> bool:
         # A decay of one half is exact, so both paths accumulate the same buffer.
         first, left = encode.encode_with(path, format, delta, error, np.float32(0.5), True, None)
         second, left = encode.encode_with(path, format, delta, left, np.float32(0.5), True, None)
-        words = jnp.stack([aggregate.to_words(first), aggregate.to_words(second)])
-        average = aggregate.average_with(path, format, "senders", words, 2.0, None)
+        words = jnp.stack([aggregate.to_words(payload) for payload in (first, second, first)])
+        average = aggregate.average_with(path, format, "senders", words, 3.0, None)
         return jax.device_get((words, left, average))
 
     (words, *floats), (expected_words, *expected) = sync(kernels), sync(None)
