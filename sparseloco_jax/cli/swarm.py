@@ -121,7 +121,7 @@ def admit(
     public_key: str,
     /,
     name: str | None = None,
-    seals: bool = True,
+    seals: bool | None = None,
     key: Path | None = None,
 ) -> None:
     """Lets a peer take part. Run it on the founder's machine.
@@ -130,7 +130,7 @@ def admit(
         store: The swarm.
         public_key: What `join` or `keygen` printed on the peer's machine.
         name: What to call the peer.
-        seals: Whether the peer may also decide who counts in a round.
+        seals: Whether the peer may also decide who counts in a round. A new peer may, by default.
         key: The founder's key file.
     """
     swarm.admit(store, public_key, key=key, name=name, seals=seals)

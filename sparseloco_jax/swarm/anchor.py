@@ -5,6 +5,7 @@ back. So the outer step runs here, one IEEE operation at a time, and devices get
 """
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -59,9 +60,14 @@ class Anchor:
         self.snapshot_limits = [min(SNAPSHOT_PART, self._offsets[-1] - start) for start in starts]
         self._parallel = Clock().parallel
         self._hashes: list[str] = []
-        names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
+        names = [
+            jax.tree_util.keystr(path, simple=True, separator="/")
+            for path, _ in jax.tree.leaves_with_path(params)
+        ]
         layout = map(message.describe, [self._payloads, *self._templates])
-        self.model = records.sha256(repr([names, *layout, sizes, over, self._probe()]).encode())
+        self.model = records.sha256(
+            json.dumps([names, *layout, sizes, over, self._probe()]).encode()
+        )
 
     def _probe(self) -> list[float]:
         """Tells outer optimizers apart by what they do to a tree with one entry in each leaf."""

@@ -1,5 +1,6 @@
 """What the founder signs: the run, and the log of who may take part."""
 
+import json
 import re
 
 from sparseloco_jax.errors import UserError
@@ -28,6 +29,8 @@ class Charter:
             self.run, self.founder = records.open_signed(data, Run)
         except Invalid as error:
             raise UserError(f"The swarm's {RUN} is damaged or altered: {error}.") from None
+        if json.loads(data)["body"]["settings"].keys() - vars(self.run.settings).keys():
+            raise UserError("The swarm has rules that this release does not know. Upgrade.")
         if founder not in (None, self.founder):
             raise UserError(f"This swarm was founded by {self.founder}, not by {founder}.")
         self.store, self.writes = store, writes
@@ -62,7 +65,9 @@ class Charter:
             self._versions[version] = members
         return self._versions[version]
 
-    def admit(self, key: Key, peer: str, name: str | None = None, *, seals: bool = True) -> Member:
+    def admit(
+        self, key: Key, peer: str, name: str | None = None, *, seals: bool | None = None
+    ) -> Member:
         """Admits a public key, or changes the name or the rights of one that is admitted."""
         self._require_founder(key)
         if name is not None and not re.match(records.NAME, name):
@@ -75,7 +80,10 @@ class Charter:
             if any(m.name == name and not m.revoked for m in others):
                 raise UserError(f"Another peer is called {name} already.")
             slot = members.table[peer].slot if members.admits(peer) else self._free_slot(others)
-            member = Member(name or members.name(peer), slot, seals)
+            could_seal = peer not in members.table or members.table[peer].seals
+            member = Member(
+                name or members.name(peer), slot, could_seal if seals is None else seals
+            )
             if self._append(key, peer, member):
                 return member
 
@@ -100,7 +108,8 @@ class Charter:
             table = self.refresh().table
             found = [p for p, m in table.items() if who.strip() in (p, m.name) and not m.revoked]
             if not found:
-                names = ", ".join(m.name for m in table.values() if not m.revoked) or "nobody"
+                admitted = sorted(m.name for m in table.values() if not m.revoked)
+                names = ", ".join(admitted) or "nobody"
                 raise UserError(f"No admitted peer has that name or key. Admitted: {names}.")
             old = table[found[0]]
             if self._append(key, found[0], Member(old.name, old.slot, old.seals, revoked=True)):

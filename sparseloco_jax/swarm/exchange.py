@@ -74,9 +74,12 @@ def admit(
     *,
     key: Location | None = None,
     name: str | None = None,
-    seals: bool = True,
+    seals: bool | None = None,
 ) -> None:
-    """Lets a peer take part. `key` is the founder's. Without `seals` it only sends payloads."""
+    """Lets a peer take part. `key` is the founder's.
+
+    With `seals=False` it only sends payloads. A new peer may seal; a known one keeps its rights.
+    """
     charter = Charter(Store(Bucket(str(store)), patience=PATIENCE))
     charter.admit(keys.Key.load(key), keys.parse_public(public_key), name, seals=seals)
 
@@ -93,6 +96,10 @@ def _is_key(x: Any) -> bool:
 def _savable(tree: Any) -> Any:
     """As arrays. Typed random keys have no bytes of their own, so they go as their data."""
     return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else jnp.asarray(x), tree)
+
+
+def _layout(tree: Any) -> list[Any]:
+    return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
 def _restored(like: Any, saved: jax.Array) -> jax.Array:
@@ -189,8 +196,8 @@ class Exchange:
         """
         self._expect(self._outcome is None and not self._link.in_flight, "Call join only once.")
         self._state, kept = self._link.join((self._state, _savable(keep)))
+        self._kept = _layout(kept)
         self._wait()
-
         params = jax.tree.map(lambda a, p: jnp.array(a, p.dtype), self.anchor, self._like)
         return params, jax.tree.map(_restored, keep, kept)
 
@@ -202,9 +209,13 @@ class Exchange:
         arguments.check_integer("tokens", tokens, 0, 2**52)
         self._expect(not self.finished, "The swarm has finished its last round.")
         self._expect(not self._link.in_flight, "Call receive before the next send.")
+        keep = _savable(keep)
+        self._expect(
+            _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
+        )
         payloads, self._state = self._propose(self.anchor, params, self._state)
         self._sent = jax.tree.map(jnp.copy, params)
-        self._link.send(payloads, (self._state, _savable(keep)), int(tokens))
+        self._link.send(payloads, (self._state, keep), int(tokens))
 
     def ready(self) -> bool:
         """Whether `receive` would return at once."""
@@ -249,8 +260,12 @@ class Exchange:
 
     @property
     def slot(self) -> int:
-        """This peer's part of the data, from 0 to `Settings.slots` − 1. No other peer has it."""
+        """This peer's part of the data, from 0 to `slots` − 1. No other peer has it."""
         return self._latest.slot
+
+    @property
+    def slots(self) -> int:
+        return self._latest.slots
 
     @property
     def checksum(self) -> str:

@@ -77,10 +77,16 @@ class Journal:
         # Streamed, as the state may be too large to hold twice.
         partial = self._path.with_suffix(".partial")
         with partial.open("wb") as file:
-            np.savez(file, *arrays, allow_pickle=False)
+            np.savez(file, *arrays)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(self._path)
+        # Or a power cut could bring back the older buffer, whose values have been sent since.
+        folder = os.open(self._path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def read(self, like: Sequence[Any]) -> tuple[Pending, list[np.ndarray]] | None:
         if not self._path.exists():

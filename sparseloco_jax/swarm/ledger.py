@@ -137,11 +137,10 @@ class Ledger:
         if manifest.parent != position.hash:
             if self.reloaded_in != position.round:
                 raise _Mismatch
-            if len(contributions) == 1:
-                raise Invalid("made for another state")
             raise UserError(
                 f"In round {position.round} this peer computes another state than a quorum does, "
-                "even after reloading. Check its memory, and that it runs the founder's release."
+                "even after reloading. Check its memory and its release, or join again after the "
+                "swarm's next snapshot."
             )
         if manifest.previous != position.manifest:
             raise Invalid("follows another manifest")

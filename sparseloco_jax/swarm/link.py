@@ -37,6 +37,7 @@ class Outcome:
     finished: bool
     tokens: int
     slot: int
+    slots: int
     checksum: str
     contributors: int
     used: bool

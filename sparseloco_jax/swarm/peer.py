@@ -85,7 +85,7 @@ class Peer:
                     data = self._store.get(key, records.LARGEST)
                     self._charter.attested(data or b"", ledger.position.round, attempt)
                     return True
-            others = set(self._ballot().arrived) - {self._key.public}
+            others = set(self._ballot().complete) - {self._key.public}
         except Pruned:
             return True
         ready = len(others) >= max(1, self._settings.quorum - 1)

@@ -50,6 +50,13 @@ class Ballot:
         return [peer for peer in self.active if self._standing(peer)]
 
     @property
+    def complete(self) -> list[str]:
+        """Those known to have delivered a whole round's work."""
+        tokens = self._ledger.charter.run.round_tokens or 0
+        found = ((peer, self._verdicts.get(self._standing(peer)[0])) for peer in self.arrived)
+        return [p for p, v in found if isinstance(v, Delivery) and v.header.offer.tokens >= tokens]
+
+    @property
     def missing(self) -> list[str]:
         return [p for p in self.active if not self._standing(p) and not self._failed(p)]
 

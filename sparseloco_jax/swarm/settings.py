@@ -33,6 +33,8 @@ class Settings:
                 what = "an integer" if kind is int else "a number"
                 raise UserError(f"{name} must be {what} from {low} to {high}, not {value!r}.")
 
+        if type(self.score) is not bool:
+            raise UserError(f"score must be True or False, not {self.score!r}.")
         check("slots", 1, 4096)
         check("cap", 1, 1024)
         check("quorum", 1, 1024)

@@ -101,20 +101,20 @@ class Bucket:
     """S3, GCS, Azure or a directory. Credentials come from the environment."""
 
     def __init__(self, url: str, *, make: bool = False) -> None:
-        parts = urllib.parse.urlsplit(url if "://" in url else "")
-        if parts.query or parts.password:
+        if re.search(r"://([^/]*:.*@|.*\?)", url, re.DOTALL):
             raise UserError(
                 "The store's URL must hold no credentials. Put them in the environment, for "
                 "example in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
-        if not url or parts.scheme not in (*_SCHEMES, "file", ""):
+        scheme, _, place = url.partition("://") if "://" in url else ("", "", url)
+        if not place or scheme not in (*_SCHEMES, "file", ""):
             raise UserError(
                 f"A store is s3://BUCKET/PATH, gs://…, az://… or a directory, not {url!r}. For "
                 "an S3-compatible server, put its address in AWS_ENDPOINT_URL."
             )
         self._url = url
         try:
-            if parts.scheme in _SCHEMES:
+            if scheme in _SCHEMES:
                 # No limit on a whole request, which may be long on a slow link; only on silence.
                 options: Any = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=5)}
                 if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
@@ -123,11 +123,13 @@ class Bucket:
                     url, client_options=options, retry_config={"max_retries": 0}
                 )
             else:
-                path = Path(urllib.parse.unquote(parts.path) if parts.scheme else url).expanduser()
+                path = Path(urllib.parse.unquote(place) if scheme else url).expanduser()
                 if not make and not path.is_dir():
                     raise UserError(f"There is no swarm at {url}: no such directory.")
                 self._store = obstore.store.LocalStore(path.absolute(), mkdir=make)
-        except (exceptions.BaseError, OSError) as error:
+        except UserError:
+            raise
+        except (exceptions.BaseError, OSError, ValueError) as error:
             raise UserError(f"Cannot open the store {url}: {scrub(str(error))}") from None
 
     def _request(self, request: Callable[[], T]) -> T:

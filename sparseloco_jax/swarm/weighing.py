@@ -10,7 +10,7 @@ from sparseloco_jax.swarm.records import Run
 from sparseloco_jax.swarm.shared import ONE, Measure
 
 MOST_TOKENS = 4
-"""Times the median: tokens are a peer's own claim."""
+"""Times the median, in a run that does not fix a round's tokens: they are a peer's own claim."""
 SMALLEST_EXPONENT = -100
 """Keeps the average clear of denormals."""
 
@@ -28,11 +28,14 @@ def weigh(
     sent = [n for n, measure in enumerate(measures) if measure.squares and tokens[n]]
     weights, clips = [0] * len(measures), [ONE] * len(measures)
     if sent:
-        # The lower median, so that of two peers neither can raise the limit.
-        median = statistics.median_low(measures[n].squares for n in sent)
+        most = run.round_tokens or MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
+        most = min(most, max(tokens[n] for n in sent))
+        # A short round gives a small norm, which is scaled up so as not to clip the others. The
+        # lower median, so that of two peers neither can raise the limit.
+        median = statistics.median_low(
+            measures[n].squares * Fraction(most, min(tokens[n], most)) ** 2 for n in sent
+        )
         limit = Fraction(run.settings.clip) ** 2 * median
-        most = MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
-        most = min(most, run.round_tokens or most, max(tokens[n] for n in sent))
         for n in sent:
             clips[n] = min(ONE, math.isqrt(limit * ONE**2 // measures[n].squares))
             if clips[n] and n not in dropped:

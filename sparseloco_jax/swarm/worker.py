@@ -2,11 +2,12 @@
 
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm import hosts, records
 from sparseloco_jax.swarm.anchor import Anchor
 from sparseloco_jax.swarm.charter import Charter
@@ -48,21 +49,38 @@ class Worker(threading.Thread):
         self._journal, self._resumed, self._where = journal, resumed, where
         self._clock = charter.store.clock
         anchor.loss = self._loss
-        self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self.losses: queue.SimpleQueue[float | None] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
         self.hurried = False
-        self._saved = threading.Event()
-        self._saved.set()
+        self._seconds = self._submitted = 0.0
+        self._wait_until_saved: Callable[[], None] = lambda: None
 
     def submit(self, job: Job) -> None:
-        self._saved.clear()
-        self.jobs.put(job)
+        self._submitted = self._clock.now()
+        # In a thread of its own, as this one may be waiting for a store that is down.
+        self._wait_until_saved = self._clock.background(lambda: self._save(job))
+
+    def _save(self, job: Job) -> None:
+        try:
+            parts, round = self._anchor.dumps(job.payloads), self._peer.ledger.position.round
+            self._check(parts)
+            pending = Pending(round, job.tokens, parts, job.training_ms, int(1000 * self._seconds))
+            self._journal.write(pending, job.private)
+        except records.Invalid as error:
+            # Saving it would make every restart send it again, and a quorum might wait for ever.
+            self.events.put(UserError(f"This peer has diverged: its payload is {error}."))
+        except Exception as error:
+            self.events.put(error)
+        else:
+            self.jobs.put(pending)
+
+    def _check(self, parts: Sequence[bytes]) -> None:
+        self._clock.parallel(lambda n: self._anchor.measure(n, parts[n]), range(len(parts)))
 
     def stop(self) -> None:
         """Lets a payload reach the journal, but does not wait long for a request in flight."""
-        while self.is_alive() and not self._saved.wait(0.1):
-            self._clock.stop.set()
+        self._wait_until_saved()
         self._clock.stop.set()
         self.jobs.put(None)
         self.losses.put(None)
@@ -85,19 +103,14 @@ class Worker(threading.Thread):
             peer.begin()
             if peer.ledger.finished:
                 peer.ledger.wait_for_snapshot()
-            seconds, self.hurried = self._clock.now() - started, False
-            self.events.put(self._decided(pending, used, seconds))
+            self._seconds, self.hurried = self._clock.now() - started, False
+            self.events.put(self._decided(pending, used, self._seconds))
             if peer.ledger.finished:
                 return
-            job = self._watch()
-            started = self._clock.now()
-            parts, round = self._anchor.dumps(job.payloads), peer.ledger.position.round
-            pending = Pending(round, job.tokens, parts, job.training_ms, int(1000 * seconds))
-            self._journal.write(pending, job.private)
-            self._saved.set()
-            del job
+            pending = self._watch()
+            started = self._submitted
 
-    def _watch(self) -> Job:
+    def _watch(self) -> Pending:
         while True:
             try:
                 job = self.jobs.get(timeout=self._peer.watch_interval)
@@ -117,6 +130,7 @@ class Worker(threading.Thread):
             "finished": ledger.finished,
             "tokens": ledger.position.tokens,
             "slot": self._charter.members.table[self._public].slot,
+            "slots": self._charter.run.settings.slots,
             "checksum": records.root(self._anchor.hashes()),
             "device_checksum": hosts.checksum(params),
             "contributors": sum(t.used and t.round == ledger.position.round - 1 for t in turns),

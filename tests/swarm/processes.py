@@ -52,6 +52,7 @@ def _child(environment, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_disable_most_optimizations", True)
     function(*arguments)
 
 
@@ -264,5 +265,6 @@ def cheat(exchange):
         2: newer,
         5: lambda payloads: dumps(anchor, shifted(payloads, 10 * 16)),  # Times 2**10.
     }.get(round, lambda payloads: dumps(anchor, payloads))
+    worker._check = lambda parts: None
     anchor.decode = lambda _: jax.tree.map(np.zeros_like, START)
     peer._upload = {3: forge, 4: replay}.get(round, lambda pending: upload(peer, pending))

@@ -74,7 +74,7 @@ class World:
         store = Store(Direct(self.objects), Serial())
         settings = Settings(**{"grace": 10, "snapshot_every": 2} | settings)
         self.charter = founding.found(
-            store, self.founder, Tally(), settings, rounds=rounds, id="1" * 64
+            store, self.founder, Tally(), settings, rounds=rounds, round_tokens=10, id="1" * 64
         )
 
     def at(self, time, action):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from msgspec.structs import replace
 
 import sparseloco_jax as sl
 from sparseloco_jax import wire
@@ -74,7 +75,8 @@ def test_the_average_is_the_stated_integer_arithmetic(over):
 
     dense = [np.asarray(sl.decode(p)).ravel() for p in payloads]
     norms = [np.linalg.norm(d) for d in dense]
-    assert clips[3] / ONE * norms[3] == pytest.approx(2 * sorted(norms)[1], rel=1e-3)
+    scaled = sorted(norm * ONE / weight for norm, weight in zip(norms, weights, strict=True))
+    assert clips[3] / ONE * norms[3] == pytest.approx(2 * scaled[1], rel=1e-3)
     unit = Fraction(2) ** (exponent - 24)
     for place, values in enumerate(zip(*dense, strict=True)):
         rows = list(zip(values, weights, clips, strict=True))
@@ -136,10 +138,16 @@ def test_huge_and_empty_payloads_and_boasts_change_little():
     huge.regions[0].values[:] = 1e30
     with pytest.raises(records.Invalid, match="above 2"):
         anchor.measure(0, wire.dumps([huge]))
-    measures = [Measure(s, (1.0,)) for s in (100, 100, 100, 0, 10**20)]
+    measures = [Measure(s, (1.0,)) for s in (100, 100, 100, 0, 10**22)]
     weights, clips, _ = weighing.weigh(RUN, [10, 10, 10**15, 10, 10], measures)
     assert weights == (ONE // 4, ONE // 4, ONE, 0, 0)
     assert clips == (ONE, ONE, ONE, ONE, 0)
+
+
+def test_a_slow_peer_does_not_clip_a_fast_one():
+    measures = [Measure(steps**2, (1.0,)) for steps in (30, 2)]
+    result = weighing.weigh(replace(RUN, round_tokens=30), [30, 2], measures)
+    assert result[:2] == ((ONE, ONE // 15), (ONE, ONE))
 
 
 @pytest.mark.parametrize(

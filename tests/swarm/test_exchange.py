@@ -120,6 +120,16 @@ def test_a_peer_that_meets_a_nan_sends_nothing_and_returns_to_the_anchor(peers):
     assert peers.status()["exclusions"] == [{"round": 0, "peer": "p0", "reason": "empty"}]
 
 
+def test_a_diverged_peer_stops_and_can_start_again(peers):
+    peers.create(1)
+    exchange = peers.join(0)
+    exchange.send(moved(exchange, 1e20, 0, 0, 0, 0, 0, 0, 0), tokens=1)
+    with pytest.raises(UserError, match="has diverged"):
+        exchange.receive(START)
+    exchange.close()
+    assert (peers.join(0).round, exchange.slots) == (0, 32)
+
+
 def test_scoring_leaves_out_flipped_signs(peers):
     peers.create(3, score=True)
     with pytest.raises(UserError, match="Pass `loss`"):
@@ -180,6 +190,8 @@ def test_mistakes_are_named(peers):
         exchange.receive(START)
     with pytest.raises(UserError, match="Another peer is using"):
         peers.open(1, directory=peers.folder / "0")
+    with pytest.raises(RuntimeError, match="shaped like"):
+        exchange.send(START, 1, keep=np.zeros(4))
     exchange.send(START, 1, keep=np.zeros(3))
     with pytest.raises(RuntimeError, match="Call receive before"):
         exchange.send(START, 1)

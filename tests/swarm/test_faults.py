@@ -198,7 +198,8 @@ def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, 
     assert swarm.outcome(1) == ("ab", {("c", "invalid: a level is not finite")})
 
 
-def test_no_secret_reaches_the_store_or_a_peers_directory(swarm):
+def test_no_secret_reaches_the_store_or_a_peers_directory(swarm, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", seaweed.SECRET)
     swarm.create("a", 2, quorum=1)
     swarm.checksums(swarm.start("a"))
     pem = (swarm.folder / "a.pem").read_bytes()

@@ -71,6 +71,19 @@ def test_a_slower_peer_takes_fewer_steps_and_is_weighted_by_them():
         assert all(c.weight == 2**16 * c.offer.tokens // 10 for c in manifest.contributions)
 
 
+def test_a_peer_that_cuts_its_own_round_short_hurries_nobody():
+    world, (steady, brief) = swarm(2)
+    steady.step, brief.tamper = 3, lambda pending: pending._replace(tokens=1)
+    world.run().check()
+    assert steady.steps == [10] * 6
+
+
+def test_renaming_a_peer_keeps_its_rights():
+    world, _ = swarm(1)
+    guest = world.add("guest", seals=False).key.public
+    assert not world.charter.admit(world.founder, guest, "renamed").seals
+
+
 def test_the_grace_period_grows_with_the_rounds():
     world, nodes = swarm(grace=8)
     for node in nodes:

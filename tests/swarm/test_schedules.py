@@ -6,7 +6,8 @@ from tests.swarm.simulation import World
 
 
 def chaos(seed):
-    world = World(seed, rounds=5, failures=0.05, stalls=0.004, crashes=0.006, quorum=2, cap=3)
+    quorum = 1 if seed % 5 == 0 else 2
+    world = World(seed, rounds=5, failures=0.05, stalls=0.004, crashes=0.006, quorum=quorum, cap=3)
     pick = world.random
     if seed % 4 == 0:
         start = pick.uniform(0, 60)

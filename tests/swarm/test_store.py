@@ -85,6 +85,8 @@ def test_waiting_for_the_store_ends_with_patience_or_a_stop():
     [
         ("s3://name:hunter2@bucket/run", "no credentials"),
         ("az://container/run?sig=hunter2", "no credentials"),
+        ("s3://name:hunter2/with/slashes@bucket/run", "no credentials"),
+        ("x://[x", "s3://BUCKET/PATH"),
         ("ftp://bucket/run", "s3://BUCKET/PATH"),
         ("", "s3://BUCKET/PATH"),
         ("no/such/directory", "no such directory"),
