@@ -1,0 +1,179 @@
+"""`sparseloco swarm`, with the real trainer."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from sparseloco_jax import cli
+from sparseloco_jax.swarm import runs
+from sparseloco_jax.swarm.store import Bucket
+from sparseloco_jax.training import checkpoints, folder
+from sparseloco_jax.training.batches import Batches
+from tests.swarm import seaweed
+from tests.swarm.processes import Swarm, ended, wait_until
+from tests.training.tiny import SETTINGS, TEXT
+
+pytestmark = pytest.mark.xdist_group("swarm")
+TINY = SETTINGS, "--data.path", TEXT, "--steps", 11, "--compress.bits", 1
+
+
+def command(*arguments):
+    cli.main(["swarm", *map(str, arguments)])
+
+
+def peer(out, arguments, fatal=None):
+    """`join`, which also notes the data that it reads, and dies after a write to `fatal`."""
+    with out.with_suffix(".txt").open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    create, read = Bucket.create, Batches.read
+
+    def dying(bucket, key, data):
+        created = create(bucket, key, data)
+        if fatal and fatal in key:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return created
+
+    def noting(batches, start, steps):
+        tokens = read(batches, start, steps)
+        if start:
+            rows = np.concatenate([s.data for s in tokens.addressable_shards], axis=3)
+            os.write(2, f"read {start} {rows.reshape(-1, 17).tolist()}\n".encode())
+        return tokens
+
+    Bucket.create, Batches.read = dying, noting
+    command("join", *arguments, "--out", out)
+
+
+@pytest.fixture
+def swarm(url, tmp_path):
+    with Swarm(url, tmp_path) as running:
+
+        def join(name, *flags, out=None, fatal=None):
+            arguments = url, "--key", tmp_path / f"{name}.pem", "--checkpoint.every", 2, *flags
+            return running.run(peer, tmp_path / (out or name), arguments, fatal)
+
+        running.join = join
+        running.output = lambda name: "".join(p.read_text() for p in tmp_path.glob(f"{name}.txt"))
+        yield running
+
+
+def checksums(out):
+    return {record["round"]: record["checksum"] for record in folder.read_metrics(out)}
+
+
+def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
+    rules = "--grace", 300, "--slots", 2, "--snapshot-every", 3
+    command("init", swarm.url, *TINY, *rules, "--key", tmp_path / "a.pem")
+    [port] = seaweed.free_ports(1)
+    cluster = "--cluster.coordinator", f"127.0.0.1:{port}", "--cluster.processes", 2
+    two_hosts = [swarm.join("a", *cluster, "--cluster.process-id", n, "--overlap") for n in (0, 1)]
+    slow = swarm.join("b", "--max-steps", 1)
+    wait_until(lambda: "swarm admit" in swarm.output("b") or not slow.is_alive())
+    [asked] = re.findall("sparseloco swarm (admit .*)", swarm.output("b"))
+    command(*asked.split(), "--name", "bob", "--key", tmp_path / "a.pem")
+    assert list(map(ended, [slow, *two_hosts])) == [0] * 3, swarm.output("?")
+
+    assert checksums(tmp_path / "a") == checksums(tmp_path / "b")
+    first, *_, last = folder.read_metrics(tmp_path / "a")
+    assert (last["step"], last["tokens"], last["contributors"]) == (11, (11 + 4) * 4 * 16, 2)
+    assert last["val_loss"] < first["train_loss"] - 0.5
+    seen = [re.findall(r"read (\d+) (\[\[.*?]])", swarm.output(name)) for name in "ab"]
+    assert [int(start) for start, _ in seen[1]] == [12, 24, 36]
+    a, b = ([tuple(row) for _, rows in one for row in json.loads(rows)] for one in seen)
+    assert len(a) == 40
+    assert not {row for row in set(a) & set(b) if len(set(row)) > 3}
+
+    private = (tmp_path / "b.pem").read_bytes().splitlines()[1]
+    written = [tmp_path / "b.txt", *filter(Path.is_file, (tmp_path / "b").rglob("*"))]
+    assert not any(private in path.read_bytes() for path in written)
+
+    _, from_store, round = runs.load_anchor(swarm.url)
+    assert round == 4
+    jax.tree.map(
+        np.testing.assert_array_equal, from_store, checkpoints.load_anchor(tmp_path / "b")[1]
+    )
+    capsys.readouterr()
+    command("status", swarm.url, "--json")
+    report = json.loads(capsys.readouterr().out)
+    assert [(p["name"], p["state"], p["used"], p["last"]["weight"]) for p in report["peers"]] == [
+        ("founder", "done", 4, 1),
+        ("bob", "done", 4, 0.5),
+    ]
+    assert report["peers"][0]["last"]["bytes"] == last["bytes_sent"]
+
+
+def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_path, capfd):
+    command("demo", *TINY, "--peers", 2, "--out", tmp_path / "demo")
+    assert re.search(r"finished, round 4 of 4.*peer-1 +done +4/4", capfd.readouterr().out, re.S)
+    assert runs.is_swarm(str(tmp_path / "demo/store"))
+    assert not runs.is_swarm(str(tmp_path / "demo/peer-0"))
+
+    command("init", swarm.url, *TINY, "--grace", 300, "--slots", 2, "--key", tmp_path / "a.pem")
+    command("keygen", "--key", tmp_path / "b.pem")
+    command("admit", swarm.url, capfd.readouterr().out.split()[-1], "--key", tmp_path / "a.pem")
+    stopped = swarm.join("b")
+    assert ended(swarm.join("a", fatal="rounds/1/payloads")) == -signal.SIGKILL
+    wait_until(lambda: Bucket(swarm.url).keys("rounds/2/payloads"))
+    command("status", swarm.url)
+    assert "Round 2 waits for a quorum: 1 of 2" in capfd.readouterr().out
+    stopped.terminate()
+    assert ended(stopped) == 128 + signal.SIGTERM, swarm.output("b")
+    assert list(map(ended, [swarm.join("a"), swarm.join("b")])) == [0, 0], swarm.output("?")
+    assert checksums(tmp_path / "a")[4] == checksums(tmp_path / "demo/peer-0")[4]
+
+
+def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys):
+    store, other, key = tmp_path / "store", tmp_path / "other", ("--key", tmp_path / "a.pem")
+    command("init", store, *TINY, "--slots", 2, *key)
+    command("admit", store, "ab" * 32, "--name", "bob", *key)
+    command("keygen")
+    (tmp_path / "text.txt").write_text("Other text. " * 999)
+    (tmp_path / "solo").mkdir()
+    (tmp_path / "solo/metrics.jsonl").touch()
+    before = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    join = "join", store, "--out", tmp_path / "out", *key
+    for arguments, cause in [
+        (("fly",), "Unknown command"),
+        (("join",), "Name the store first"),
+        (("init", store, *TINY, "--slots", 2), "holds a swarm already"),
+        (("init", other, *TINY, "--quorum", 3, "--cap", 2), "could never be met"),
+        (("init", other, *TINY, "--grace", "nan"), "grace must be a number"),
+        (("init", other, *TINY, "--slots", 999), "that number is --slots"),
+        (("init", other, *TINY, "--method", "ddp"), "too often for a swarm"),
+        (("init", other, *TINY, "--compress.selection", "random_k"), "cannot use random-k"),
+        (("status", tmp_path), "holds no swarm"),
+        (("admit", store, "cd" * 32), "Only the founder"),
+        (("admit", store, "cd" * 32, *key), "All 2 slots"),
+        (("admit", store, "cd" * 31, *key), "64 hexadecimal digits"),
+        (("admit", store, "cd" * 32, "--name", "bob", *key), "called bob already"),
+        (("admit", store, "ab" * 32, "--name", "\x1b[2J", *key), "A name is"),
+        (("admit", store, "ab" * 32, "--key", TEXT), "not an unencrypted Ed25519"),
+        (("revoke", store, "eve", *key), "Admitted: bob, founder"),
+        ((*join, "--founder", "cd" * 32), "was founded by"),
+        ((*join, "--model.layers", 2), "model.layers is 1 there and 2 here"),
+        ((*join, "--replicas", 2), "one replica"),
+        ((*join, "--max-steps", 0), "at least 1"),
+        ((*join, "--data.path", tmp_path / "text.txt"), "not the founder's"),
+        ((*join, "--out", tmp_path / "solo"), "not a swarm's"),
+        (("demo", *TINY, "--out", tmp_path / "solo"), "holds other files"),
+    ]:
+        with pytest.raises(SystemExit) as exit:
+            command(*arguments)
+        assert exit.value.code == 2
+        assert cause in capsys.readouterr().err, arguments
+    assert before == {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    assert not other.exists()
+    assert not (tmp_path / "out").exists()
+
+    command("revoke", store, "bob", *key)
+    command("admit", store, "cd" * 32, *key)
+    capsys.readouterr()
+    command("status", store)
+    assert re.search("bob +revoked.*cdcdcdcdcdcd +away", capsys.readouterr().out, re.S)
