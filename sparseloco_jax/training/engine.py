@@ -58,6 +58,7 @@ class Engine:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh, self.method = config, mesh, build_method(config)
         self.local_replicas = config.replicas // mesh.shape["replica"]
+        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
         self.sharded = mesh.shape["fsdp"] > 1
         self.axes = ("replica", "local") if self.local_replicas > 1 else ("replica",)
         self.param_specs = models.param_specs(config.model, mesh.shape["fsdp"])
@@ -85,8 +86,8 @@ class Engine:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*args)
 
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        return jax.jit(under_mesh, compiler_options=_CPU_OPTIONS if on_cpu else None, **options)
+        compiler_options = _CPU_OPTIONS if self._on_cpu else None
+        return jax.jit(under_mesh, compiler_options=compiler_options, **options)
 
     def _shardings(self) -> TrainState:
         params = param_shapes(self.config.model)
@@ -199,14 +200,14 @@ class Engine:
         average, (sender, _) = rounds.propose(self._exchange, delta, state, anchor, healthy)
         updates, receiver = self.method.receiver.update(average, receiver, anchor)
         anchor = self._in_shards(rounds.commit(anchor, updates))
-        # Counted after the commit (the anchor is always finite), so that each leaf's average can
-        # be dropped before the next one is built.
-        counts = jax.tree.map(
-            lambda mean, new: jnp.sum((mean != 0) & jnp.isfinite(new), dtype=jnp.float32),
-            average,
-            anchor,
-        )
-        return anchor, sender, receiver, optax.tree.sum(counts)
+
+        def moved(mean: jax.Array, new: jax.Array) -> jax.Array:
+            # The anchor is always finite. But only a count that waits for it lets a CPU drop each
+            # leaf's average before the next, while a TPU then holds on to them all.
+            counted = (mean != 0) & jnp.isfinite(new) if self._on_cpu else mean != 0
+            return jnp.sum(counted, dtype=jnp.float32)
+
+        return anchor, sender, receiver, optax.tree.sum(jax.tree.map(moved, average, anchor))
 
     def sync(
         self, anchor: Any, sender: Any, receiver: Any, weights: Any, healthy: jax.Array
