@@ -10,8 +10,6 @@ from tests.swarm import seaweed
 def _own_settings(monkeypatch, tmp_path):
     """No test may find the user's key, or the credentials of the user's cloud."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    # Child processes run their tiny programs only a few times, so compiling is what costs.
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)
