@@ -22,6 +22,8 @@ def _bytes(variables: list[Any]) -> int:
 
 
 def _compiler_cost(equation: Any) -> dict[str, float]:
+    if equation.primitive.name == "axis_index":  # A constant, and unbound outside its mesh.
+        return {}
     shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
     params = {name: None if "sharding" in name else x for name, x in equation.params.items()}
     key = repr((equation.primitive, shapes, params))
