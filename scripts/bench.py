@@ -13,6 +13,7 @@ import jax
 import tyro
 from benchmarking import one_leaf, whole_model
 from benchmarking.timing import Row
+from jax.extend.backend import clear_backends
 
 Part = Literal["torch", "accelerator", "share", "growth", "memory", "compile", "tpu-memory"]
 
@@ -49,7 +50,6 @@ def main(
     """
     if "tpu-memory" in only:
         jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 20)
     jax.config.update("jax_enable_compilation_cache", False)
     measure_share = measure_share or jax.default_backend() != "cpu"
     parts: dict[Part, Callable[[], Iterable[Row]]] = {
@@ -65,6 +65,9 @@ def main(
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores}\n")
     print("| | Result | Target | Method |\n| --- | --- | --- | --- |")
     for part in only:
+        # Every CPU device adds a thread, which slows the timings of a single one.
+        clear_backends()
+        jax.config.update("jax_num_cpu_devices", 20 if part in ("share", "memory") else 1)
         for row in parts[part]():
             print(f"| {' | '.join(row)} |", flush=True)
 

@@ -79,14 +79,16 @@ def against_torch() -> list[Row]:
             **{f.__name__: functools.partial(f, anchor, payloads) for f in applies},
         }
         ms = {name: 1e3 * seconds for name, seconds in medians(contenders, turns=9).items()}
-    theirs = ms["torch"] + min(ms[f.__name__] for f in applies)
+    by_reduce, by_add = (
+        (ms["torch"] + ms[f.__name__]) / (ms["encode"] + ms["apply"]) for f in applies
+    )
     method = (
         f"Measured, medians of 9. Ours {ms['encode']:.0f} + {ms['apply']:.0f} ms with bit packing; "
-        f"PyTorch on {torch.get_num_threads()} threads {ms['torch']:.0f} ms + the faster of "
-        f"`scatter_reduce` ({ms['apply_by_reduce']:.0f}) and `scatter_add` "
+        f"PyTorch on {torch.get_num_threads()} threads {ms['torch']:.0f} ms + "
+        f"`scatter_reduce` ({ms['apply_by_reduce']:.0f}) or `scatter_add` "
         f"({ms['apply_by_add']:.0f})."
     )
-    return [Row(what, f"{theirs / (ms['encode'] + ms['apply']):.1f}× faster", target, method)]
+    return [Row(what, f"{by_reduce:.1f}× faster; {by_add:.1f}× with `scatter_add`", target, method)]
 
 
 def kernels_against_xla(kernels: Kernels, shape: tuple[int, int] = SHAPE) -> tuple[float, float]:
