@@ -1,15 +1,16 @@
 import json
+import math
 
 import numpy as np
 import pytest
 
-from scripts.experiments import design, draw
+from scripts.experiments import design, tuning
 from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import settings
 from sparseloco_jax.training.collective import Collective
-from sparseloco_jax.training.methods import build_method
+from sparseloco_jax.training.methods import Rates
 from sparseloco_jax.training.presets import load_config
 from tests import restatement
 from tests.training import tiny
@@ -22,24 +23,45 @@ def test_every_row_is_tuned_off_its_seeds_and_sees_the_same_tokens(name):
     experiment, seen = design.load(name), []
 
     def measure(config, _):
-        build_method(config)
         seen.append(config)
-        best_at_the_scales_rate = abs(config.inner.learning_rate - 6e-3)
-        return {"val_loss": 1 + best_at_the_scales_rate + config.seed, "bytes_sent": 1000}
+        return {"val_loss": 1 + abs(config.inner.learning_rate - 0.012) + config.seed}
 
-    outcomes = design.outcomes(experiment, SCALE, measure)
-    assert {outcome.config.inner.learning_rate for outcome in outcomes} == {6e-3}
-    assert {c.steps * c.replicas * c.data.batch_size for c in seen} == {1500 * 40}
-    tuned = sum(row.like is None for row in experiment.rows)
-    assert sum(config.seed not in experiment.seeds for config in seen) == 6 * tuned
-    summary = "2.000 ± 1.000 | 3" if len(experiment.seeds) == 3 else "1.000 | 1"
-    assert draw.table(experiment, outcomes).count(summary) == len(experiment.rows)
+    for row in experiment.rows:
+        seen.clear()
+        outcome = design.outcome(experiment, row, SCALE, measure)
+        assert outcome.config.inner.learning_rate == 0.012
+        assert [config.seed for config in seen] == [design.TUNING_SEED] * 6 + experiment.seeds
+        assert {c.steps * c.replicas * c.data.batch_size for c in seen} == {1500 * 40}
 
 
-def test_a_larger_tuning_budget_is_refused(tmp_path):
-    text = 'question = "?"\nseeds = [0]\n[[row]]\nname = "ours"\ninner = [1, 2, 3, 4, 5, 6, 7]'
-    (tmp_path / "unfair.toml").write_text(text)
-    with pytest.raises(UserError, match="exactly 6"):
+@pytest.mark.parametrize("best", [(1, 1), (2, 1.5), (0.5, 0.667), (4, 1), (1, 0.445), (8, None)])
+def test_tuning_finds_rates_on_any_side_of_its_start_in_six_distinct_trials(best):
+    tried = []
+
+    def loss(rates):
+        tried.append(rates)
+        return sum(math.log(a / b) ** 2 for a, b in zip(rates, best, strict=True) if b)
+
+    assert tuning.tuned(Rates(1, best[1] and 1), loss) == best
+    assert len(set(tried)) == len(tried) == 6
+
+
+def test_tuning_leaves_a_start_that_diverges():
+    found = tuning.tuned(Rates(1, None), lambda r: math.inf if r.inner > 0.2 else 1 - r.inner)
+    assert found.inner == 0.125
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('seeds = [100]\n[[row]]\nname = "a"', "kept for tuning"),
+        ('seeds = [0]\n[[row]]\nname = "a"\nlike = "a"', "no tuned row"),
+        ('seeds = [0]\n[[row]]\nname = "a"\ntrials = 7', "not an experiment"),
+    ],
+)
+def test_an_unfair_experiment_is_refused(tmp_path, text, cause):
+    (tmp_path / "unfair.toml").write_text(f'question = "?"\n{text}')
+    with pytest.raises(UserError, match=cause):
         design.load(str(tmp_path / "unfair.toml"))
 
 
@@ -53,11 +75,11 @@ def test_cosines_match_numpy():
     assert found["cosine_local_averaged"] == pytest.approx(1, abs=1e-5)
 
 
-def test_an_experiment_runs_once_and_is_drawn_from_its_files(tmp_path, monkeypatch):
+def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkeypatch):
     scale = settings.updated(load_config(tiny.SETTINGS), {"replicas": 8})
     monkeypatch.setattr("scripts.experiments.__main__.load_config", lambda _: scale)
-    monkeypatch.setattr(design, "TRIALS", 1)
-    text = 'question = "?"\nseeds = [0]\n[[row]]\nname = "ours"\ninner = [1]\ncosines = true'
+    monkeypatch.setattr(tuning, "TRIALS", 1)
+    text = 'question = "?"\nseeds = [0]\n[[row]]\nname = "ours"\ncosines = true'
     (tmp_path / "one.toml").write_text(text)
 
     def run():
@@ -70,5 +92,10 @@ def test_an_experiment_runs_once_and_is_drawn_from_its_files(tmp_path, monkeypat
     assert f"| {reported['val_loss']:.3f} | 1 |" in table
     assert len(reported["cosines"]["cosine_error"]) == 8
     assert (tmp_path / "tiny" / "one.png").stat().st_size > 1000
+
+    tiny.train(tmp_path / "plain", "--replicas", 8)
+    plain = tiny.metrics(tmp_path / "plain")[-1]["val_loss"]
+    assert reported["val_loss"] == pytest.approx(plain, abs=2e-3)
+
     monkeypatch.setattr(Collective, "round", None)
     assert run() == table

@@ -2,14 +2,17 @@
 
 import dataclasses
 import sys
+from functools import partial
 from pathlib import Path
 
 import tyro
 
 from scripts.experiments import design, draw
 from scripts.experiments.runs import Runs
+from scripts.experiments.workers import run_all
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.presets import load_config
 
 
@@ -20,6 +23,7 @@ def main(
     data: tuple[str, ...] = (),
     results: Path = Path("results"),
     work: Path = Path("runs/experiments"),
+    workers: int = 1,
     draw_only: bool = False,
 ) -> None:
     """Runs experiments, or goes on where they stopped, and writes their tables and plots.
@@ -30,15 +34,23 @@ def main(
       data: the corpus, in place of the scale's. Give each corpus its own --results.
       results: where results, tables and plots go, in a folder named after the scale.
       work: where unfinished runs keep their checkpoints.
+      workers: rows to train at once, each on its share of the CPU cores.
       draw_only: train nothing; draw what the results hold so far.
     """
     base = load_config(scale)
     if data:
         base = dataclasses.replace(base, data=dataclasses.replace(base.data, path=data))
     folder = results / Path(scale).stem
-    runs = Runs(folder / "runs", work)
-    for experiment in [design.load(name) for name in names or design.names()]:
-        outcomes = design.outcomes(experiment, base, runs.stored if draw_only else runs.measured)
+    runs = Runs(folder / "runs", work, take_turns=workers > 1)
+    experiments = [design.load(name) for name in names or design.names()]
+    rows = [(experiment, row) for experiment in experiments for row in experiment.rows]
+    for _, row in rows:  # Refuses a bad row before hours of training.
+        build_method(design.row_config(row, base))
+    if not draw_only:
+        rows.sort(key=lambda pair: pair[1].like is not None)
+        run_all([partial(design.outcome, *pair, base, runs.measured) for pair in rows], workers)
+    for experiment in experiments:
+        outcomes = [design.outcome(experiment, row, base, runs.stored) for row in experiment.rows]
         print(table := draw.table(experiment, outcomes))
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{experiment.name}.md", table.encode())

@@ -51,7 +51,7 @@ def resolved(config: Config) -> Config:
     )
 
 
-def train(config: Config, connect: Connect = Collective) -> int:
+def train(config: Config, connect: Connect = Collective, engine_type: type[Engine] = Engine) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
     set_up_cpu_devices(config)
     hosts.join(config.cluster)
@@ -63,7 +63,7 @@ def train(config: Config, connect: Connect = Collective) -> int:
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            engine = Engine(config, build_mesh(config))
+            engine = engine_type(config, build_mesh(config))
             # These refuse a short corpus and a bad location before anything is written.
             Batches(corpus, config, engine.mesh)
             storage.directory(config)

@@ -40,6 +40,17 @@ class Method(NamedTuple):
         return sum(region.chunks * region.keep for f in chosen for region in f.regions)
 
 
+class Rates(NamedTuple):
+    """The learning rates. Unlike a config, they may be traced, so that a sweep compiles once."""
+
+    inner: Any
+    outer: Any
+
+    @classmethod
+    def of(cls, config: Config) -> "Rates":
+        return cls(config.inner.learning_rate, with_defaults(config).outer.learning_rate)
+
+
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "sparseloco": {"k": 128, "bits": 2, "decay": 0.95, "learning_rate": 1.0, "momentum": 0.0},
     "diloco": {"bits": 32, "learning_rate": 0.6, "momentum": 0.9},
@@ -60,11 +71,12 @@ def with_defaults(config: Config) -> Config:
     return dataclasses.replace(config, compress=fill(config.compress), outer=fill(config.outer))
 
 
-def schedule(config: Config) -> optax.Schedule:
+def schedule(config: Config, peak: Any = None) -> optax.Schedule:
     """The inner learning rate. A run that is shorter than its warm-up never reaches the peak."""
     inner = config.inner
     decay_steps = max(config.steps - inner.warmup_steps, 1)
-    decay = optax.cosine_decay_schedule(inner.learning_rate, decay_steps, inner.final_fraction)
+    peak = inner.learning_rate if peak is None else peak
+    decay = optax.cosine_decay_schedule(peak, decay_steps, inner.final_fraction)
 
     def rate(step: Any) -> Any:
         warm = jnp.minimum((step + 1) / max(inner.warmup_steps, 1), 1)
@@ -78,10 +90,10 @@ def _decayed(params: Any) -> Any:
 
 
 def _muon_axes(params: Any) -> Any:
-    def axes(_: Any, leaf: jax.Array) -> Any:
+    def axes(leaf: jax.Array) -> Any:
         return optax.contrib.MuonDimensionNumbers(1, 2) if leaf.ndim == 3 else None
 
-    return jax.tree.map_with_path(axes, params)
+    return jax.tree.map(axes, params)
 
 
 def _clip(config: Config) -> optax.GradientTransformation:
@@ -89,7 +101,7 @@ def _clip(config: Config) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(norm) if norm else optax.identity()
 
 
-def _optimizer(config: Config) -> optax.GradientTransformation:
+def _optimizer(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
     inner = config.inner
     direction = optax.scale_by_adam(inner.b1, inner.b2)
     if inner.optimizer == "muon":
@@ -100,12 +112,12 @@ def _optimizer(config: Config) -> optax.GradientTransformation:
             muon_weight_dimension_numbers=_muon_axes,
             consistent_rms=0.2,
         )
-    return optax.chain(_clip(config), direction, _descent(config))
+    return optax.chain(_clip(config), direction, _descent(config, rate))
 
 
-def _descent(config: Config) -> optax.GradientTransformation:
+def _descent(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
     decay = optax.add_decayed_weights(config.inner.weight_decay, _decayed)
-    return optax.chain(decay, optax.scale_by_learning_rate(schedule(config)))
+    return optax.chain(decay, optax.scale_by_learning_rate(rate))
 
 
 def _coder(compress: Any) -> optax.GradientTransformation:
@@ -130,23 +142,25 @@ def _sparse(config: Config) -> optax.GradientTransformation:
     return sl.error_feedback(optax.chain(select, _coder(compress)), compress.decay)
 
 
-def build_method(config: Config) -> Method:
-    config = with_defaults(config)
-    outer: Any = config.outer
+def build_method(config: Config, rates: Rates | None = None) -> Method:
+    config, rates = with_defaults(config), rates or Rates.of(config)
+    outer, rate = config.outer, schedule(config, rates.inner)
     if config.method == "ddp":
-        return Method(optax.identity(), optax.identity(), outer.over, _optimizer(config), True)
+        return Method(
+            optax.identity(), optax.identity(), outer.over, _optimizer(config, rate), True
+        )
     if config.method == "demo":
-        scaled = optax.chain(_clip(config), optax.scale_by_schedule(schedule(config)))
-        signed = optax.chain(optax.scale_by_sign(), _descent(config))
+        scaled = optax.chain(_clip(config), optax.scale_by_schedule(rate))
+        signed = optax.chain(optax.scale_by_sign(), _descent(config, rate))
         return Method(scaled, _sparse(config), outer.over, signed, True)
 
     sender = _sparse(config) if config.method == "sparseloco" else _coder(config.compress)
-    receiver = optax.sgd(outer.learning_rate)
+    receiver = optax.sgd(rates.outer)
     if outer.momentum and outer.local_momentum:
         sender = optax.chain(optax.trace(outer.momentum, nesterov=True), sender)
     elif outer.momentum:
-        receiver = optax.sgd(outer.learning_rate, outer.momentum, nesterov=True)
-    return Method(_optimizer(config), sender, outer.over, receiver)
+        receiver = optax.sgd(rates.outer, outer.momentum, nesterov=True)
+    return Method(_optimizer(config, rate), sender, outer.over, receiver)
 
 
 def count(tree: Any) -> int:
