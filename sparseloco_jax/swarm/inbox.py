@@ -89,6 +89,8 @@ class Inbox:
         def put(name: str, data: bytes) -> bool:
             if stored := self._store.create(name, data) == data:
                 self._spool[name] = data
+            else:
+                self._store.say(f"Round {offer.round}: the store holds other bytes as {name}.")
             return stored
 
         def put_part(n: int) -> bool:

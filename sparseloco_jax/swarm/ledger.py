@@ -72,6 +72,14 @@ class Ledger:
         except Pruned:
             self.skip()
 
+    def take(self, data: bytes) -> None:
+        """Applies this attempt's manifest, already in hand. `catch_up` deals with a bad one."""
+        try:
+            judged = self._judge(data)
+        except (Invalid, _Mismatch):
+            return
+        self._apply(*judged)
+
     def skip(self) -> None:
         self._store.say(f"Round {self.position.round} was pruned; loading a newer snapshot.")
         self.reload()

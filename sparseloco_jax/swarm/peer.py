@@ -155,8 +155,9 @@ class Peer:
         if due and members.table[self._key.public].seals and (manifest := ballot.draft()):
             data = records.sign(manifest, self._key)
             key = records.manifest_key(round, ledger.attempt)
-            if self._store.create(key, data, records.LARGEST) == data:
+            if (stored := self._store.create(key, data, records.LARGEST)) == data:
                 ledger.sealed = manifest.hash
+            ledger.take(stored)
             return True
 
         long = self._clock.now() - started >= self.grace

@@ -100,13 +100,13 @@ class Worker(threading.Thread):
         started = self._clock.now()
         while True:
             used = pending is not None and peer.exchange(pending)
-            peer.begin()
             if peer.ledger.finished:
                 peer.ledger.wait_for_snapshot()
             self._seconds, self.hurried = self._clock.now() - started, False
             self.events.put(self._decided(pending, used, self._seconds))
             if peer.ledger.finished:
                 return
+            peer.begin()
             pending = self._watch()
             started = self._submitted
 

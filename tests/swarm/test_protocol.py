@@ -179,7 +179,7 @@ def never_uploaded(manifest):
         (lambda m: replace(m, previous="b" * 64), "follows another"),
         (lambda m: replace(m, round=m.round - 1), "another run, round"),
         (lambda m: replace(m, members=99), "does not exist"),
-        (lambda m: replace(m, members=m.members - 1), "not admitted|outdated"),
+        (lambda m: replace(m, members=m.members - 1), "not admitted|outdated|may not seal"),
         (never_uploaded, "missing"),
     ],
 )
