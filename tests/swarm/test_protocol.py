@@ -253,6 +253,7 @@ def test_a_revoked_peer_is_told_and_counts_no_more_even_if_it_ignores_that():
 
 def test_of_two_processes_with_one_key_one_is_stopped():
     world, nodes = swarm(2, rounds=8)
+    nodes[0].step = 0.4  # So that both twins deliver before a round can be sealed.
     twins = [nodes[1], world.add("twin", key="p1", step=0.2)]
     [stopped] = [node for node in world.run().nodes if node.refused]
     world.check(but=[stopped])
