@@ -1,12 +1,13 @@
 """SparseLoCo against dense DiLoCo over one S3 server and shaped links, with and without overlap.
 
-unshare --net python -m scripts.swarm_slow_link [--kbit 1000] [--steps 900]
+unshare --net python -m scripts.swarm_slow_link [--kbit 2000] [--width 128] [--seeds 0 1 2]
 
 It needs root, iproute2 and SeaweedFS's `weed`. Each peer gets a network namespace of its own,
 joined to the server's by a veth pair that is shaped in both directions.
 """
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,10 +20,13 @@ from typing import Any
 import tyro
 
 from sparseloco_jax import swarm
+from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.swarm import runs
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.folder import read_metrics
+from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.presets import load_config
+from sparseloco_jax.training.settings import updated
 from tests.swarm.seaweed import Seaweed
 
 SERVER = "10.77.0.1"
@@ -89,23 +93,41 @@ def describe(name: str, metrics: list[list[dict]]) -> tuple[float, float]:
     return exchange, metrics[0][-1]["val_loss"]
 
 
-def main(kbit: int = 1000, steps: int = 900, sync_every: int = 50, peers: int = 2) -> None:
+def main(
+    kbit: int = 2000,
+    width: int = 128,
+    steps: int = 900,
+    sync_every: int = 50,
+    peers: int = 2,
+    seeds: tuple[int, ...] = (0,),
+) -> None:
+    """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds only."""
     if subprocess.check_output(["ip", "-o", "addr"]):
         sys.exit("Run this under `unshare --net`, so that it changes no real network.")
     shell(f"ip link set lo up; ip addr add {SERVER}/32 dev lo")
-    base = load_config("quickstart").to_dict() | {"steps": steps, "sync_every": sync_every}
-    sparse = Config.from_dict(base)
-    dense = Config.from_dict(base | {"method": "diloco", "steps": 3 * sync_every})
+    model = {"width": width, "ffn": 3 * width}
+    base = updated(load_config("quickstart"), {"model": model, "sync_every": sync_every})
     with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch), SERVER) as server:
         os.environ.update(server.environment)
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
-        print(f"{peers} peers, each on {kbit} kbit/s each way, {sync_every} steps a round")
-        slow, _ = describe("DiLoCo, float32", run(Path(scratch, "0"), dense, peers, kbit))
-        fast, loss = describe("SparseLoCo", run(Path(scratch, "1"), sparse, peers, kbit))
-        overlap = run(Path(scratch, "2"), sparse, peers, kbit, "--overlap")
-        _, overlapped = describe("SparseLoCo, overlap", overlap)
-    print(f"{slow / fast:.1f}× less time in communication")
-    print(f"Overlap changes the loss by {overlapped / loss - 1:+.2%}")
+        numbers = itertools.count()
+
+        def measure(name: str, changes: dict[str, Any], *flags: str) -> tuple[float, float]:
+            folder = Path(scratch, str(next(numbers)))
+            return describe(name, run(folder, updated(base, changes), peers, kbit, *flags))
+
+        print(
+            f"{count(param_shapes(base.model)):,} weights, {peers} peers, each on {kbit} kbit/s "
+            f"each way, {sync_every} steps a round"
+        )
+        slow, _ = measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})
+        for seed in seeds:
+            fast, loss = measure("SparseLoCo", {"steps": steps, "seed": seed})
+            _, late = measure("SparseLoCo, overlap", {"steps": steps, "seed": seed}, "--overlap")
+            print(
+                f"Seed {seed}: {slow / fast:.1f}× less time in communication; overlap changes the "
+                f"loss by {late / loss - 1:+.2%}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,18 @@
 import json
 import math
+import multiprocessing
+import sys
+import time
+from functools import partial
 
 import numpy as np
 import pytest
 
-from scripts.experiments import design, tuning
+from scripts.experiments import design, tables, tuning
 from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
+from scripts.experiments.runs import Runs
+from scripts.experiments.workers import run_all
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import settings
 from sparseloco_jax.training.collective import Collective
@@ -16,6 +22,7 @@ from tests import restatement
 from tests.training import tiny
 
 SCALE = load_config(str(design.FOLDER / "scale.toml"))
+RESULTS = design.FOLDER.parents[1] / "results" / "scale"
 
 
 @pytest.mark.parametrize("name", design.names())
@@ -65,6 +72,43 @@ def test_an_unfair_experiment_is_refused(tmp_path, text, cause):
         design.load(str(tmp_path / "unfair.toml"))
 
 
+def test_a_scale_leaves_out_only_the_rows_that_cannot_share_its_sequences():
+    scale = load_config("llama-512m")
+    for name in design.names():
+        experiment = design.load(name)
+        kept = design.fitting(experiment, scale).rows
+        assert [r for r in experiment.rows if r.set.get("replicas") != 20] == kept
+
+
+def test_a_table_shows_spreads_paired_differences_and_rates_at_the_edge():
+    rows = [design.Row("a", {}), design.Row("b", {"sync_every": 30})]
+    experiment = design.Experiment("two", "?", [0, 1, 2], rows)
+
+    def measure(config, _):
+        distance = abs(config.outer.learning_rate - 1) - config.inner.learning_rate
+        loss = config.seed + config.sync_every if config.seed < 3 else distance
+        return {"val_loss": loss, "bytes_sent": 2000, "cosines": {}}
+
+    outcomes = [design.outcome(experiment, row, SCALE, measure) for row in rows]
+    line = "| b | 0.048† | 1 | 3 | 2.0 kB | 31.000 ± 1.000 | +15.000 ± 0.000 from a |"
+    assert line in tables.page(experiment, outcomes)
+
+
+@pytest.mark.parametrize("name", design.names())
+def test_the_published_tables_are_those_of_the_stored_runs(name):
+    experiment, runs = design.load(name), Runs(RESULTS / "runs", None)
+    outcomes = [design.outcome(experiment, row, SCALE, runs.stored) for row in experiment.rows]
+    assert all(len(outcome.results) == len(experiment.seeds) for outcome in outcomes)
+    assert tables.page(experiment, outcomes) == (RESULTS / f"{name}.md").read_text("utf-8")
+
+
+def test_a_worker_that_fails_stops_the_others():
+    with pytest.raises(SystemExit) as stop:
+        run_all([partial(time.sleep, 3600), partial(sys.exit, 3)], workers=2)
+    assert stop.value.code == 3
+    assert not multiprocessing.active_children()
+
+
 def test_cosines_match_numpy():
     local = np.random.default_rng(0).normal(size=(3, 64, 64)).astype(np.float32)
     overall = local.mean(0) / np.linalg.norm(local.mean(0))
@@ -89,7 +133,7 @@ def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkey
     table = run()
     results = [json.loads(path.read_text()) for path in (tmp_path / "tiny" / "runs").iterdir()]
     (reported,) = (result for result in results if result["cosines"])
-    assert f"| {reported['val_loss']:.3f} | 1 |" in table
+    assert f"| {reported['val_loss']:.3f} |" in table
     assert len(reported["cosines"]["cosine_error"]) == 8
     assert (tmp_path / "tiny" / "one.png").stat().st_size > 1000
 
@@ -99,3 +143,5 @@ def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkey
 
     monkeypatch.setattr(Collective, "round", None)
     assert run() == table
+    with pytest.raises(UserError, match="runs on other text"):
+        main((str(tmp_path / "one.toml"),), "tiny", (__file__,), tmp_path, tmp_path / "work")

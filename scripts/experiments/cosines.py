@@ -40,9 +40,16 @@ class WithCosines(Collective):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._local = optax.tree.zeros_like(per_replica(self.anchor, run.config.replicas))
-        self._accumulate = run.engine.jit(self._accumulated)
-        self._cosines = run.engine.jit(cosines)
+        engine, replicas = run.engine, run.config.replicas
+        placed = jax.tree.map(
+            lambda spec: jax.NamedSharding(engine.mesh, jax.P("replica", *spec)), engine.param_specs
+        )
+        self._local = engine.jit(
+            lambda: per_replica(optax.tree.zeros_like(engine.shapes.anchor), replicas),
+            out_shardings=placed,
+        )()
+        self._accumulate = engine.jit(self._accumulated, out_shardings=placed)
+        self._cosines = engine.jit(cosines)
 
     def _accumulated(self, local: Any, state: TrainState, batches: Any, steps: Any) -> Any:
         start, tally = per_replica((state.anchor, Tally.zero()), self._config.replicas)

@@ -26,7 +26,9 @@ class Row(NamedTuple):
     set: dict[str, Any]
     """Settings that differ from the scale's. Its rates are where tuning starts."""
     like: str | None = None
-    """A tuned row whose rates this one takes instead."""
+    """An earlier, tuned row whose rates this one takes instead."""
+    against: str | None = None
+    """The row from which its difference is shown. Default: the first."""
     cosines: bool = False
     """Record the accumulators' cosines, on the first seed."""
 
@@ -36,6 +38,8 @@ class Experiment(NamedTuple):
     question: str
     seeds: list[int]
     rows: list[Row]
+    plot_bytes: bool = False
+    """Plot the loss against the bytes sent, rather than row by row."""
 
 
 class Outcome(NamedTuple):
@@ -43,6 +47,20 @@ class Outcome(NamedTuple):
     config: Config | None
     """With the tuned rates; None while trials are missing."""
     results: list[Result]
+    tried: tuple[Rates, ...] = ()
+    """In tuning this row, if it has been tuned."""
+
+    @property
+    def losses(self) -> list[float]:
+        return [loss(result) for result in self.results]
+
+    @property
+    def finite(self) -> bool:
+        return bool(self.results) and math.inf not in self.losses
+
+    @property
+    def cosines(self) -> dict[str, list[float]]:
+        return self.results[0]["cosines"] if self.results else {}
 
 
 def names() -> list[str]:
@@ -59,20 +77,36 @@ def load(name: str) -> Experiment:
         experiment = Experiment(path.stem, rows=rows, **values)
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not an experiment: {error}") from error
-    for row in rows:
-        if row.like not in [None, *(other.name for other in rows if other.like is None)]:
-            raise UserError(f"{path}: {row.name!r} is like {row.like!r}, which is no tuned row.")
+    for number, row in enumerate(rows):
+        if row.like not in [None, *(other.name for other in rows[:number] if other.like is None)]:
+            raise UserError(f"{path}: {row.like!r} is no tuned row above {row.name!r}.")
+        if row.against not in [None, *(other.name for other in rows)]:
+            raise UserError(f"{path}: {row.name!r} is against {row.against!r}, which is no row.")
+    if not rows or not experiment.seeds:
+        raise UserError(f"{path} needs at least one row and one seed.")
     if TUNING_SEED in experiment.seeds:
         raise UserError(f"{path}: seed {TUNING_SEED} is kept for tuning.")
     return experiment
 
 
+def fitting(experiment: Experiment, scale: Config) -> Experiment:
+    """Without the rows whose replicas cannot share the scale's sequences evenly."""
+    rows, sequences = [], scale.data.batch_size * scale.replicas
+    for row in experiment.rows:
+        config = settings.updated(scale, row.set)
+        if config.data != scale.data or config.steps != scale.steps:
+            raise UserError(f"{row.name!r}: all rows take their data and steps from the scale.")
+        if sequences % config.replicas or row.like not in [None, *(kept.name for kept in rows)]:
+            print(f"Leaving out {row.name!r}: the scale has {sequences} sequences in a step.")
+        else:
+            rows.append(row)
+    return experiment._replace(rows=rows)
+
+
 def row_config(row: Row, scale: Config) -> Config:
     """The row's settings. Another number of replicas shares the same tokens in each step."""
     config = settings.updated(scale, row.set)
-    batch, rest = divmod(scale.data.batch_size * scale.replicas, config.replicas)
-    if rest:
-        raise UserError(f"{row.name!r}: its replicas do not divide the scale's sequences per step.")
+    batch = scale.data.batch_size * scale.replicas // config.replicas
     return with_defaults(settings.updated(config, {"data": {"batch_size": batch}}))
 
 
@@ -90,7 +124,10 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
     model = next(other for other in experiment.rows if other.name == (row.like or row.name))
     start, config = row_config(model, scale), row_config(row, scale)
 
+    tried: list[Rates] = []
+
     def trial(rates: Rates) -> float | None:
+        tried.append(rates)
         result = measure(_at(start, rates, TUNING_SEED), False)
         return None if result is None else loss(result)
 
@@ -100,4 +137,5 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
         measure(_at(config, rates, seed), row.cosines and seed == experiment.seeds[0])
         for seed in experiment.seeds
     ]
-    return Outcome(row, _at(config, rates, config.seed), [result for result in results if result])
+    found = [result for result in results if result]
+    return Outcome(row, _at(config, rates, config.seed), found, () if row.like else tuple(tried))

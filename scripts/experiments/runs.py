@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
+import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,33 @@ import filelock
 from scripts.experiments.cosines import WithCosines
 from scripts.experiments.design import Result
 from scripts.experiments.programs import SweepEngine
+from sparseloco_jax import data
 from sparseloco_jax.atomic import write_atomically
-from sparseloco_jax.errors import Diverged
+from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import folder, hosts, settings
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.loop import train
+from sparseloco_jax.training.loop import resolved, train
+from sparseloco_jax.training.mesh import set_up_cpu_devices
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.transport import Run, Transport
 
 VERSION = 1
 _PLACEMENT = ("mesh.", "cluster.", "checkpoint.", "data.path")
+_BASELINE = dict(settings.flatten(Config())) | json.loads(
+    Path(__file__).with_name("baseline.json").read_bytes()
+)
+"""The defaults, frozen: neither a new setting nor a changed default renames a result."""
 
 
 def _changes(config: Config) -> dict[str, Any]:
-    """What differs from the defaults, so that a setting added later renames no result."""
-    defaults = dict(settings.flatten(Config()))
     return {
         name: value
         for name, value in settings.flatten(config)
-        if value != defaults[name] and name != "out" and not name.startswith(_PLACEMENT)
+        if name != "out"
+        and not name.startswith(_PLACEMENT)
+        and json.dumps(value) != json.dumps(_BASELINE[name])
     }
 
 
@@ -49,30 +57,54 @@ class Runs:
         text = json.dumps([_changes(config), cosines], sort_keys=True)
         return self.results / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
 
+    def check_corpus(self, config: Config) -> None:
+        """Refuses to mix runs on this config's text with those on another."""
+        ours = data.open_corpus(resolved(config).data).fingerprint
+        for path in self.results.glob("*.json"):
+            if not ours.startswith(json.loads(path.read_bytes())["corpus"]):
+                raise UserError(
+                    f"{self.results} holds runs on other text; the default text changes with "
+                    "Python's version. Choose another --results, or pass --draw-only."
+                )
+
     def stored(self, config: Config, cosines: bool) -> Result | None:
         path = self._path(config, cosines)
         return json.loads(path.read_bytes()) if path.exists() else None
 
     def measured(self, config: Config, cosines: bool) -> Result | None:
         """The stored result, after training or resuming the run if there is none."""
+        set_up_cpu_devices(config)
+        hosts.join(config.cluster)
         path = self._path(config, cosines)
         lock = self.work / f"{path.stem}.lock"
         with filelock.FileLock(lock) if self.take_turns else contextlib.nullcontext():
-            return self.stored(config, cosines) or self._trained(config, cosines, path)
+            stored = hosts.from_all(self.stored(config, cosines))[0]
+            return stored or self._trained(config, cosines, path)
 
     def _trained(self, config: Config, cosines: bool, path: Path) -> Result:
         out, diverged, start = self.work / path.stem, False, time.process_time()
+        place = config.checkpoint.directory and f"{config.checkpoint.directory}/{path.stem}"
+        config = settings.updated(config, {"out": str(out), "checkpoint": {"directory": place}})
+        runs: list[Run] = []
+
+        def connect(run: Run) -> Transport:
+            runs.append(run)
+            return WithCosines(run) if cosines else Collective(run)
+
+        print(f"Run {path.stem}: {json.dumps(_changes(config))}", flush=True)
         try:
-            config = dataclasses.replace(config, out=str(out))
-            if signal := train(config, WithCosines if cosines else Collective, SweepEngine):
-                raise SystemExit(128 + signal)
+            if number := train(config, connect, SweepEngine):
+                raise SystemExit(128 + number)
         except Diverged:
+            print(f"Run {path.stem} diverged.")
             diverged = True
         result = hosts.from_all(_result(config, diverged, start) if hosts.is_first() else None)[0]
-        self.results.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps(result).encode() + b"\n")
         if hosts.is_first():
+            self.results.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(result).encode() + b"\n")
             shutil.rmtree(out)
+        if any(hosts.from_all(runs[0].stop_requested())):  # Too late to stop this run.
+            raise SystemExit(128 + signal.SIGTERM)
         return result
 
 
