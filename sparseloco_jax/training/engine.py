@@ -196,6 +196,9 @@ class Engine:
         return mapped(weights, inner, tally, batches, count)
 
     def _exchanged(self, delta: Any, healthy: Any, anchor: Any, sender: Any, receiver: Any) -> Any:
+        if self.local_replicas > 1 and (draws := optax.tree.get(sender, "draws")) is not None:
+            # All replicas' counts are equal. Only this tells vmap that their averages are too.
+            sender = optax.tree.set(sender, draws=lax.pmax(draws, "local"))
         state = sender, optax.EmptyState()
         average, (sender, _) = rounds.propose(self._exchange, delta, state, anchor, healthy)
         updates, receiver = self.method.receiver.update(average, receiver, anchor)

@@ -128,6 +128,22 @@ def test_diloco_trains_as_the_transformation():
     assert_moved_alike(state.anchor, with_optax(sl.diloco(adamw(), 3, "replica")), 1e-3)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"compress": {"selection": "random_k"}},
+        {"method": "demo", "compress": {"selection": "random_k"}},
+        {"compress": {"selection": "random_k"}, "mesh": {"fsdp": 2}},
+        {"compress": {"scheme": "published", "chunk_size": 2**26}, "inner": {"optimizer": "muon"}},
+        {"method": "diloco", "compress": {"bits": 8}, "outer": {"local_momentum": True}},
+    ],
+)
+def test_all_methods_keep_one_anchor_with_several_replicas_on_a_device(changes):
+    engine = build(2, **changes)
+    state, _ = engine.round.eval_shape(engine.shapes, batches(engine, TOKENS[0]), np.int32(3))
+    assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, engine.shapes)
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_ddp_is_one_optimizer_on_all_the_data(optimizer):
     tx = adamw()
