@@ -14,7 +14,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -34,6 +34,7 @@ from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import BATCHES, SHARED, Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.state import laid_out
 
 
 class Target(NamedTuple):
@@ -73,15 +74,11 @@ def compile_round(config: Config, target: Target) -> Result:
         num_slices=target.slices,
     )
     engine = Engine(config, build_mesh(config, topology.devices))
-
-    def placed(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-    state = jax.tree.map(lambda x, s: placed(x.shape, x.dtype, s), engine.shapes, engine.shardings)
+    state = laid_out(engine.shapes, engine.shardings)
     batch = config.inner.accumulate, config.microbatch, config.data.sequence_length + 1
     shape = config.replicas, config.sync_every, *batch
-    batches = placed(shape, "int32", NamedSharding(engine.mesh, BATCHES))
-    steps = placed((), "int32", NamedSharding(engine.mesh, SHARED))
+    batches = jax.ShapeDtypeStruct(shape, "int32", sharding=NamedSharding(engine.mesh, BATCHES))
+    steps = jax.ShapeDtypeStruct((), "int32", sharding=NamedSharding(engine.mesh, SHARED))
 
     start = time.perf_counter()
     compiled = engine.round.lower(state, batches, steps).compile()

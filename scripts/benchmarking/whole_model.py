@@ -19,7 +19,7 @@ from sparseloco_jax.compress import aggregate
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import BATCHES, Engine, Tally
 from sparseloco_jax.training.mesh import AXES
-from sparseloco_jax.training.state import per_replica
+from sparseloco_jax.training.state import laid_out, per_replica
 from sparseloco_jax.transforms import rounds
 
 # A TPU v5e's published peaks. No figure is published for its vector unit: this one is assumed.
@@ -38,10 +38,7 @@ def _engine(flags: str, devices: list[Any], fsdp: int = 1) -> Engine:
 
 
 def _state(engine: Engine) -> Any:
-    def placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    return jax.tree.map(placed, engine.shapes, engine.shardings)
+    return laid_out(engine.shapes, engine.shardings)
 
 
 def _batches(engine: Engine, steps: int) -> jax.ShapeDtypeStruct:

@@ -30,7 +30,7 @@ from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import folder, hosts
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.state import Position, TrainState, resized, state_shapes
+from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
 from sparseloco_jax.training.storage import directory, saved_rounds
 
 T = TypeVar("T")
@@ -71,9 +71,7 @@ def _read_record(path: epath.Path) -> dict[str, Any]:
 
 
 def _read_arrays(path: epath.Path, record: dict[str, Any], shapes: Any, shardings: Any) -> Any:
-    wanted = jax.tree.map(
-        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
-    )
+    wanted = laid_out(shapes, shardings)
     names = _named(wanted)
     # With no barrier between the hosts, one that fails leaves none of the others waiting.
     alone = ocp.options.MultiprocessingOptions(

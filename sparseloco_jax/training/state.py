@@ -50,6 +50,13 @@ def state_shapes(config: Config) -> TrainState:
     )
 
 
+def laid_out(shapes: Any, shardings: Any) -> Any:
+    """Shapes that name their shardings, to restore into or to compile for."""
+    return jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+    )
+
+
 def resized(state: TrainState, replicas: int) -> TrainState:
     """The state for another number of replicas.
 
