@@ -102,6 +102,12 @@ def test_the_published_tables_are_those_of_the_stored_runs(name):
     assert tables.page(experiment, outcomes) == (RESULTS / f"{name}.md").read_text("utf-8")
 
 
+def test_the_half_bytes_preset_is_the_quickstart_with_the_retested_settings():
+    row = design.load("half-the-bytes-retested").rows[-1]
+    changes = {**row.set, "out": "runs/half-bytes"}
+    assert load_config("half-bytes") == settings.updated(load_config("quickstart"), changes)
+
+
 def test_a_worker_that_fails_stops_the_others():
     with pytest.raises(SystemExit) as stop:
         run_all([partial(time.sleep, 3600), partial(sys.exit, 3)], workers=2)

@@ -1,5 +1,6 @@
 """The compiled round, against the optax transformations and against itself on other meshes."""
 
+import dataclasses
 import functools
 
 import jax
@@ -121,6 +122,19 @@ def test_presets_send_108_times_less_than_float32(preset):
     weights = sum(leaf.size for leaf in jax.tree.leaves(engine.shapes.anchor))
     assert 4 * weights / engine.exchange_bytes() >= 108
     assert preset == "quickstart" or weights == 512_398_848
+
+
+@pytest.mark.parametrize("preset", ["quickstart", "llama-512m"])
+def test_half_bytes_sends_at_most_half_of_what_the_published_algorithm_does(preset):
+    def sent(config):
+        config = settings.updated(config, {"replicas": 1})
+        mesh = jax.sharding.Mesh([jax.devices()[:1]], ("replica", "fsdp"))
+        return Engine(config, mesh).exchange_bytes()
+
+    config = load_config(preset)
+    half = dataclasses.replace(config, compress=load_config("half-bytes").compress)
+    published = settings.updated(config, {"compress": {"scheme": "published"}})
+    assert sent(half) <= sent(published) / 2
 
 
 def test_diloco_trains_as_the_transformation():
