@@ -26,7 +26,7 @@ def _against_bytes(axes: Axes, outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         (mean, spread), sent = _point(outcome), outcome.results[0]["bytes_sent"]
         axes.errorbar(sent, mean, spread, fmt="o", capsize=3, color=_colour(outcome))
-        axes.annotate(outcome.row.name, (sent, mean), (6, 3), textcoords="offset points", size=9)
+        axes.annotate(outcome.row.name, (sent, mean), (6, 3), textcoords="offset points", size=8)
     axes.set(xscale="log", xlabel="sent by a replica in the whole run", ylabel="validation loss")
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.set_xlim(right=axes.get_xlim()[1] * 3)  # Room for the last name.
@@ -52,7 +52,7 @@ def png(experiment: Experiment, outcomes: list[Outcome]) -> bytes | None:
     if not (whole := [outcome for outcome in outcomes if outcome.finite]):
         return None
     traced = [outcome for outcome in whole if outcome.cosines]
-    figure = Figure(figsize=(8, 4.5 * (1 + len(traced))), layout="constrained")
+    figure = Figure(figsize=(10, 4.5 * (1 + len(traced))), layout="constrained")
     first, *others = figure.subplots(1 + len(traced), squeeze=False)[:, 0]
     (_against_bytes if experiment.plot_bytes else _by_row)(first, whole)
     first.set_title(f"{experiment.question} ({whole[0].results[0]['weights']:,} weights)")
