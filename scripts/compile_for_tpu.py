@@ -30,8 +30,9 @@ from jax.experimental import topologies
 from jax.sharding import NamedSharding
 
 from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import BATCHES, SHARED, Engine
+from sparseloco_jax.training.engine import SHARED, Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.state import laid_out
@@ -75,9 +76,7 @@ def compile_round(config: Config, target: Target) -> Result:
     )
     engine = Engine(config, build_mesh(config, topology.devices))
     state = laid_out(engine.shapes, engine.shardings)
-    batch = config.inner.accumulate, config.microbatch, config.data.sequence_length + 1
-    shape = config.replicas, config.sync_every, *batch
-    batches = jax.ShapeDtypeStruct(shape, "int32", sharding=NamedSharding(engine.mesh, BATCHES))
+    batches = batch_layout(config, engine.mesh, config.sync_every)
     steps = jax.ShapeDtypeStruct((), "int32", sharding=NamedSharding(engine.mesh, SHARED))
 
     start = time.perf_counter()

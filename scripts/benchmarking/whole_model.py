@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
@@ -16,8 +16,9 @@ from benchmarking import costs
 from benchmarking.timing import Row, medians
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.compress import aggregate
+from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import BATCHES, Engine, Tally
+from sparseloco_jax.training.engine import Engine, Tally
 from sparseloco_jax.training.mesh import AXES
 from sparseloco_jax.training.state import laid_out, per_replica
 from sparseloco_jax.transforms import rounds
@@ -37,19 +38,8 @@ def _engine(flags: str, devices: list[Any], fsdp: int = 1) -> Engine:
     return Engine(config, Mesh(np.reshape(devices[: config.replicas * fsdp], (-1, fsdp)), AXES))
 
 
-def _state(engine: Engine) -> Any:
-    return laid_out(engine.shapes, engine.shardings)
-
-
-def _batches(engine: Engine, steps: int) -> jax.ShapeDtypeStruct:
-    config = engine.config
-    batch = config.inner.accumulate, config.microbatch, config.data.sequence_length + 1
-    sharding = NamedSharding(engine.mesh, BATCHES)
-    return jax.ShapeDtypeStruct((config.replicas, steps, *batch), jnp.int32, sharding=sharding)
-
-
 def _sync_arguments(engine: Engine) -> tuple[Any, ...]:
-    anchor, _, sender, receiver = _state(engine)
+    anchor, _, sender, receiver = laid_out(engine.shapes, engine.shardings)
     weights = sender.error  # They have the same shapes and shardings.
     return anchor, sender, receiver, weights, np.ones(engine.config.replicas, bool)
 
@@ -65,7 +55,7 @@ def _estimated_seconds(preset: str) -> tuple[float, float]:
     sync = costs.of(engine.sync, *arguments, mesh=mesh, while_trips=LONGEST_BISECTION)
     assert sync["kernels"], "The estimate is meant for the kernels. Is SPARSELOCO_KERNELS set?"
 
-    config, batches = engine.config, _batches(engine, 1)
+    config, batches = engine.config, batch_layout(engine.config, engine.mesh, 1)
     tally = per_replica(Tally.zero(), config.replicas)
     arguments = arguments[3], engine.shapes.inner, tally, np.zeros(batches.shape, np.int32), 1
     steps = costs.of(engine.steps, *arguments, mesh=mesh, while_trips=config.sync_every)
@@ -92,9 +82,8 @@ def _measured_seconds(preset: str) -> tuple[float, float]:
     anchor, inner = engine.initial_state()[:2]
     local = [per_replica(anchor, 1), inner, per_replica(Tally.zero(), 1)]
     shared = [anchor, sender.init(anchor)]
-    tokens = jax.random.randint(
-        jax.random.key(0), _batches(engine, 1).shape, 0, config.model.vocab_size
-    )
+    shape = batch_layout(engine.config, engine.mesh, 1).shape
+    tokens = jax.random.randint(jax.random.key(0), shape, 0, config.model.vocab_size)
     steps = engine.jit(engine.steps, donate_argnums=(0, 1, 2))
     synced = engine.jit(sync, donate_argnums=(0, 1))
 
@@ -191,7 +180,8 @@ def compile_time() -> list[Row]:
         engine = _engine(flags, jax.devices())
         jax.clear_caches()
         start = time.process_time()
-        engine.round.lower(_state(engine), _batches(engine, 15), 15).compile()
+        state = laid_out(engine.shapes, engine.shardings)
+        engine.round.lower(state, batch_layout(engine.config, engine.mesh, 15), 15).compile()
         seconds[layers].append(time.process_time() - start)
     few, many = map(min, seconds.values())
     backend = jax.default_backend().upper()

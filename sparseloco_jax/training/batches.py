@@ -10,13 +10,20 @@ from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import BATCHES, PRIVATE
 
 
+def batch_layout(config: Config, mesh: Mesh, steps: int) -> jax.ShapeDtypeStruct:
+    """The shape and sharding of all replicas' tokens for `steps` steps."""
+    step = config.inner.accumulate, config.microbatch, config.data.sequence_length + 1
+    sharding = NamedSharding(mesh, BATCHES)
+    return jax.ShapeDtypeStruct((config.replicas, steps, *step), np.int32, sharding=sharding)
+
+
 class Batches:
     """The batches of replicas `first` onward, out of `slots` that divide the corpus."""
 
     def __init__(
         self, corpus: data.Corpus, config: Config, mesh: Mesh, first: int = 0, slots: int = 0
     ) -> None:
-        self._config, self._sharding = config, NamedSharding(mesh, BATCHES)
+        self._config, self._mesh = config, mesh
         slots = slots or config.replicas
         self._streams = [
             data.replica_sequences(corpus, config.data, seed=config.seed, replica=r, replicas=slots)
@@ -25,10 +32,9 @@ class Batches:
 
     def read(self, start: int, steps: int) -> jax.Array:
         """The batches of `steps` steps, for replicas that have each read `start` sequences."""
-        config = self._config
-        flat = start + np.arange(steps * config.data.batch_size)
-        numbers = flat.reshape(steps, config.inner.accumulate, config.microbatch)
-        length = config.data.sequence_length + 1
+        layout = batch_layout(self._config, self._mesh, steps)
+        flat = start + np.arange(steps * self._config.data.batch_size)
+        numbers, length = flat.reshape(layout.shape[1:-1]), layout.shape[-1]
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
@@ -36,8 +42,7 @@ class Batches:
             rows = [[stream[int(n)] for n in wanted.flat] for stream in self._streams[index[0]]]
             return np.array(rows, np.int32).reshape(-1, *wanted.shape, length)
 
-        shape = (config.replicas, *numbers.shape, length)
-        return jax.make_array_from_callback(shape, self._sharding, shard)
+        return jax.make_array_from_callback(layout.shape, layout.sharding, shard)
 
 
 def validation_batches(

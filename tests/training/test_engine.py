@@ -115,10 +115,14 @@ def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
     assert 4 * gather.shapes[0][1] * fsdp == engine.config.replicas * engine.exchange_bytes()
 
 
+def one_replica(config):
+    mesh = jax.sharding.Mesh([jax.devices()[:1]], ("replica", "fsdp"))
+    return Engine(settings.updated(config, {"replicas": 1}), mesh)
+
+
 @pytest.mark.parametrize("preset", ["quickstart", "llama-512m"])
 def test_presets_send_108_times_less_than_float32(preset):
-    config = settings.updated(load_config(preset), {"replicas": 1})
-    engine = Engine(config, jax.sharding.Mesh([jax.devices()[:1]], ("replica", "fsdp")))
+    engine = one_replica(load_config(preset))
     weights = sum(leaf.size for leaf in jax.tree.leaves(engine.shapes.anchor))
     assert 4 * weights / engine.exchange_bytes() >= 108
     assert preset == "quickstart" or weights == 512_398_848
@@ -126,15 +130,10 @@ def test_presets_send_108_times_less_than_float32(preset):
 
 @pytest.mark.parametrize("preset", ["quickstart", "llama-512m"])
 def test_half_bytes_sends_at_most_half_of_what_the_published_algorithm_does(preset):
-    def sent(config):
-        config = settings.updated(config, {"replicas": 1})
-        mesh = jax.sharding.Mesh([jax.devices()[:1]], ("replica", "fsdp"))
-        return Engine(config, mesh).exchange_bytes()
-
     config = load_config(preset)
     half = dataclasses.replace(config, compress=load_config("half-bytes").compress)
     published = settings.updated(config, {"compress": {"scheme": "published"}})
-    assert sent(half) <= sent(published) / 2
+    assert one_replica(half).exchange_bytes() <= one_replica(published).exchange_bytes() / 2
 
 
 def test_diloco_trains_as_the_transformation():
