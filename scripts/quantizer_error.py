@@ -16,12 +16,12 @@ import optax
 
 import sparseloco_jax as sl
 from sparseloco_jax import data
-from sparseloco_jax.training import folder
 from sparseloco_jax.training.batches import Batches
-from sparseloco_jax.training.checkpoints import Checkpoints
 from sparseloco_jax.training.engine import Engine, Tally
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.state import per_replica
+from sparseloco_jax.training.storage import folder
+from sparseloco_jax.training.storage.checkpoints import Checkpoints
 
 
 def accumulated_buffers(out: Path) -> Any:

@@ -21,8 +21,8 @@ from sparseloco_jax.compress.payload import Chunks, is_compressed
 from sparseloco_jax.swarm import runs, status
 from sparseloco_jax.swarm.anchor import Anchor
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.folder import read_metrics
 from sparseloco_jax.training.presets import load_config
+from sparseloco_jax.training.storage.folder import read_metrics
 
 
 def spoiled(payload: Any, attack: str, rng: np.random.Generator) -> Any:

@@ -21,12 +21,12 @@ import tyro
 
 from sparseloco_jax import swarm
 from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.settings import updated
 from sparseloco_jax.swarm import runs
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.folder import read_metrics
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.presets import load_config
-from sparseloco_jax.training.settings import updated
+from sparseloco_jax.training.storage.folder import read_metrics
 from tests.swarm.seaweed import Seaweed
 
 SERVER = "10.77.0.1"

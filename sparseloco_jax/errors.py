@@ -8,6 +8,11 @@ class UserError(ValueError):
     """Bad input. The command line prints the message alone and exits with status 2."""
 
 
+def printable(text: str, keep: str = "\n\t") -> str:
+    """The text, with escapes for all that a terminal could take as a command, but for `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or names the command that installs it."""
     try:

@@ -13,8 +13,8 @@ from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
 from scripts.experiments.runs import Runs
 from scripts.experiments.workers import run_all
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import settings
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.methods import Rates
 from sparseloco_jax.training.presets import load_config

@@ -13,7 +13,7 @@ from scripts.experiments.runs import Runs
 from scripts.experiments.workers import run_all
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import hosts
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.presets import load_config
 
@@ -65,7 +65,7 @@ def main(
 
 if __name__ == "__main__":
     try:
-        with hosts.leaving_on_failure():
+        with cluster.leaving_on_failure():
             tyro.cli(main)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

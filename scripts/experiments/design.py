@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scripts.experiments.tuning import tuned
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import settings
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import Rates, with_defaults
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.sharding import Mesh, NamedSharding
 
-from sparseloco_jax.training import settings
+from sparseloco_jax import settings
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import SHARED, Engine
 from sparseloco_jax.training.methods import Rates, build_method

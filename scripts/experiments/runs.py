@@ -15,16 +15,17 @@ import filelock
 from scripts.experiments.cosines import WithCosines
 from scripts.experiments.design import Result
 from scripts.experiments.programs import SweepEngine
-from sparseloco_jax import data
+from sparseloco_jax import data, settings
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models.config import param_shapes
-from sparseloco_jax.training import folder, hosts, settings
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.loop import resolved, train
 from sparseloco_jax.training.mesh import set_up_cpu_devices
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run, Transport
 
 VERSION = 1
@@ -74,7 +75,7 @@ class Runs:
     def measured(self, config: Config, cosines: bool) -> Result | None:
         """The stored result, after training or resuming the run if there is none."""
         set_up_cpu_devices(config)
-        hosts.join(config.cluster)
+        cluster.join(config.cluster)
         path = self._path(config, cosines)
         lock = self.work / f"{path.stem}.lock"
         with filelock.FileLock(lock) if self.take_turns else contextlib.nullcontext():

@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 
-from sparseloco_jax.errors import RunFailed, UserError
+from sparseloco_jax.errors import RunFailed, UserError, printable
 
 COMMANDS = {
     "train": "train or resume a run",
@@ -28,7 +28,7 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(label + record.getMessage(), file=sys.stderr, flush=True)
+        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def _run(command: str = "--help", *argv: str) -> None:
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         _run(*(sys.argv[1:] if argv is None else argv))
     except (UserError, RunFailed, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         raise SystemExit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None

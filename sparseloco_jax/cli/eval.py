@@ -19,7 +19,7 @@ from sparseloco_jax.data import Corpus, DataConfig, open_corpus, validation_sequ
 from sparseloco_jax.data.files import expand
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import folder
+from sparseloco_jax.training.storage import folder
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,7 @@ import tyro
 
 from sparseloco_jax import models
 from sparseloco_jax.cli.saved import load_saved
-from sparseloco_jax.errors import UserError
-from sparseloco_jax.training.summary import printable
+from sparseloco_jax.errors import UserError, printable
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import tyro
 
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training.report import render
+from sparseloco_jax.training.reporting.report import render
 
 
 def _is_report(path: Path) -> bool:

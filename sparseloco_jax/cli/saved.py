@@ -11,9 +11,9 @@ from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params
-from sparseloco_jax.training import folder
-from sparseloco_jax.training.checkpoints import load_anchor
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.storage import folder
+from sparseloco_jax.training.storage.checkpoints import load_anchor
 
 
 @dataclasses.dataclass(frozen=True)

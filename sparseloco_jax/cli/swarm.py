@@ -19,7 +19,7 @@ from sparseloco_jax.swarm.demo import demo as run_demo
 from sparseloco_jax.swarm.exchange import PATIENCE
 from sparseloco_jax.swarm.store import Bucket, Store
 from sparseloco_jax.swarm.transport import PeerOptions
-from sparseloco_jax.training import hosts
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import Config
 
 USAGE = """usage: sparseloco swarm COMMAND [--help]
@@ -92,7 +92,7 @@ def _join(argv: list[str]) -> None:
     options, flags = _own_flags(PeerOptions, flags, "join STORE", about)
     charter = _charter(store, options.founder and keys.parse_public(options.founder))
     config = _train_flags(runs.config_of(charter), flags, "join")
-    with hosts.leaving_on_failure():
+    with cluster.leaving_on_failure():
         signal = runs.join(store, charter, config, options)
     if signal:
         raise SystemExit(128 + signal)

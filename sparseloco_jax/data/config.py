@@ -3,44 +3,36 @@
 import dataclasses
 from typing import Literal
 
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.settings import Varies, setting
 
 DEFAULT_VALIDATION_FRACTION = 0.02
+# A corpus is compared by its fingerprint, not by how it was named.
+_NAMES = Varies.ON_RESUME
 
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
     """The corpus, and the batches that are cut from it."""
 
-    path: tuple[str, ...] = ()
+    path: tuple[str, ...] = setting((), varies=_NAMES | Varies.BY_HOST)
     """Text, JSON Lines or Parquet files and folders, a folder from `prepare`, or .bin and .npy
     token files. Default: the source of Python's standard library."""
-    tokenizer: str = "bytes"
+    tokenizer: str = setting("bytes", varies=_NAMES)
     """bytes, or a Hugging Face tokenizer by name or path. A prepared folder brings its own."""
-    text_field: str = "text"
+    text_field: str = setting("text", varies=_NAMES)
     """The field of a JSON or Parquet record that holds its text."""
-    token_dtype: Literal["auto", "uint8", "uint16", "uint32"] = "auto"
+    token_dtype: Literal["auto", "uint8", "uint16", "uint32"] = setting("auto", varies=_NAMES)
     """The type of the tokens in .bin files. auto: uint16, or uint32 if the vocabulary needs it."""
-    validation_fraction: float | None = None
+    validation_fraction: float | None = setting(None, 0, 0.999999, above=True)
     """The share of tokens held out. Default: what `prepare` was given, or 0.02."""
-    sequence_length: int = 64
+    sequence_length: int = setting(64, 1)
     """Tokens in one training sequence."""
-    batch_size: int = 8
+    batch_size: int = setting(8, 1)
     """Sequences per replica and step."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.path, str) or not all(isinstance(p, str) and p for p in self.path):
-            raise UserError(f"data.path must be a list of paths, not {self.path!r}.")
-        for name in ("sequence_length", "batch_size"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise UserError(f"data.{name} must be a positive integer, not {value!r}.")
-        for name in ("tokenizer", "text_field"):
-            if not isinstance(value := getattr(self, name), str) or not value:
-                raise UserError(f"data.{name} must be a name, not {value!r}.")
-        if self.token_dtype not in ("auto", "uint8", "uint16", "uint32"):
-            raise UserError(
-                f"data.token_dtype must be auto, uint8, uint16 or uint32, not {self.token_dtype!r}."
-            )
-        fraction = self.validation_fraction
-        if fraction is not None and not (isinstance(fraction, float) and 0 < fraction < 1):
-            raise UserError(f"data.validation_fraction must be between 0 and 1, not {fraction!r}.")
+        settings.check(self, "data.")
+        if not all((*self.path, self.tokenizer, self.text_field)):
+            raise UserError("data.path, data.tokenizer and data.text_field must not be empty.")

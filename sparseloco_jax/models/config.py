@@ -1,65 +1,66 @@
 """The settings of a Llama, and the shapes that follow from them."""
 
 import dataclasses
-import math
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import jax
 
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.settings import Varies, setting
 
 Params = dict[str, Any]
+_HOW = Varies.FROM_INIT | Varies.ON_RESUME
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     """A Llama: RMSNorm, rotary positions, SwiGLU and grouped-query attention."""
 
-    vocab_size: int = 256
+    vocab_size: int = setting(256, 1)
     """Rows of the embedding. At least the tokenizer's vocabulary."""
-    width: int = 64
+    width: int = setting(64, 1)
     """Size of the residual stream."""
-    layers: int = 3
+    layers: int = setting(3, 1)
     """Number of blocks."""
-    heads: int = 4
+    heads: int = setting(4, 1)
     """Query heads."""
-    kv_heads: int | None = None
+    kv_heads: int | None = setting(None, 1)
     """Key and value heads, a divisor of `heads`. Default: `heads`."""
-    head_dim: int | None = None
+    head_dim: int | None = setting(None, 1)
     """Size of one head. Default: `width / heads`."""
-    ffn: int = 192
+    ffn: int = setting(192, 1)
     """Hidden size of the feed-forward layer."""
     tie_embeddings: bool = False
     """Use the embedding as the output matrix."""
-    rope_theta: float = 10_000.0
+    rope_theta: float = setting(10_000.0, 0, above=True)
     """Base of the rotary frequencies."""
     rope_scaling: Literal["none", "linear", "llama3"] = "none"
     """Slow down every rotary frequency (linear) or only the low ones (llama3)."""
-    rope_factor: float = 1.0
+    rope_factor: float = setting(1.0, 0, above=True)
     """By how much `rope_scaling` slows them down."""
-    rope_low_freq_factor: float = 1.0
+    rope_low_freq_factor: float = setting(1.0, 0, above=True)
     """llama3: frequencies with fewer turns than this in the original context are fully scaled."""
-    rope_high_freq_factor: float = 4.0
+    rope_high_freq_factor: float = setting(4.0, 0, above=True)
     """llama3: frequencies with more turns than this in the original context are not scaled."""
-    rope_original_context: int = 8192
+    rope_original_context: int = setting(8192, 1)
     """llama3: the context length before scaling."""
-    context: int | None = None
+    context: int | None = setting(None, 1)
     """The most tokens that generation attends to, and an export declares. Default: the run's
     sequence length."""
-    norm_eps: float = 1e-5
+    norm_eps: float = setting(1e-5, 0, above=True)
     """Added to the mean square in RMSNorm."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Literal["float32", "bfloat16"] = setting("float32", varies=Varies.FROM_INIT)
     """Type of activations and matrix products. Parameters are always float32."""
-    remat: bool = False
+    remat: bool = setting(False, varies=_HOW)
     """Recompute each block in the backward pass, to save memory."""
-    attention: Literal["auto", "xla", "fused"] = "auto"
+    attention: Literal["auto", "xla", "fused"] = setting("auto", varies=_HOW)
     """auto: the TPU's or GPU's fused kernel where it can run, else XLA. fused: or refuse."""
-    loss_chunk: int = 512
+    loss_chunk: int = setting(512, 1, varies=_HOW)
     """Positions whose logits the loss holds at once."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            _check_field(field.name, field.type, getattr(self, field.name))
+        settings.check(self, "model.")
         if self.heads % self.num_kv_heads:
             raise UserError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})."
@@ -88,20 +89,6 @@ class ModelConfig:
     def head_size(self) -> int:
         """`head_dim` with its default filled in."""
         return self.head_dim or self.width // self.heads
-
-
-def _check_field(name: str, annotation: Any, value: Any) -> None:
-    if get_origin(annotation) is Literal:
-        choices = get_args(annotation)
-        valid, wanted = value in choices, f"one of {', '.join(choices)}"
-    elif annotation is bool:
-        valid, wanted = isinstance(value, bool), "true or false"
-    else:
-        valid = isinstance(value, int | float if annotation is float else annotation)
-        valid = valid and not isinstance(value, bool) and (value is None or 0 < value < math.inf)
-        wanted = "a positive number" if annotation is float else "a positive integer"
-    if not valid:
-        raise UserError(f"model.{name} must be {wanted}, not {value!r}.")
 
 
 def param_shapes(config: ModelConfig) -> Params:

@@ -21,9 +21,10 @@ from sparseloco_jax.swarm.ledger import Ledger
 from sparseloco_jax.swarm.settings import Settings
 from sparseloco_jax.swarm.store import Bucket, Store
 from sparseloco_jax.swarm.transport import DIRECTORY, PeerOptions, Swarm
-from sparseloco_jax.training import folder, loop
+from sparseloco_jax.training import loop
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
+from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run
 
 _OWN = ("out", "init", "replicas", "mesh", "cluster", "checkpoint", "log")

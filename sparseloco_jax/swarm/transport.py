@@ -15,15 +15,15 @@ import optax
 from jax.sharding import NamedSharding
 
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.hosts import from_all
 from sparseloco_jax.swarm import shards
 from sparseloco_jax.swarm.exchange import rebase
 from sparseloco_jax.swarm.link import Link, Outcome
 from sparseloco_jax.training.batches import Batches, validation_batches
-from sparseloco_jax.training.checkpoints import Checkpoints
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
-from sparseloco_jax.training.hosts import from_all
 from sparseloco_jax.training.state import Position, new_state, per_replica
-from sparseloco_jax.training.storage import directory
+from sparseloco_jax.training.storage.checkpoints import Checkpoints
+from sparseloco_jax.training.storage.place import directory
 from sparseloco_jax.training.transport import Run
 from sparseloco_jax.transforms import rounds
 from sparseloco_jax.transforms.finite import all_finite

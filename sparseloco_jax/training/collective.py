@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparseloco_jax.training import hosts
+from sparseloco_jax import hosts
 from sparseloco_jax.training.batches import Batches
-from sparseloco_jax.training.checkpoints import Checkpoints
 from sparseloco_jax.training.state import Position
+from sparseloco_jax.training.storage.checkpoints import Checkpoints
 from sparseloco_jax.training.transport import Run
 
 

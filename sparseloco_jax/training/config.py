@@ -1,16 +1,14 @@
 """Every setting of a run. The docstrings are the command line's help."""
 
-# ruff: noqa: RUF009  (`ranged` returns a dataclass field, and the sections are frozen.)
-
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from sparseloco_jax import settings
 from sparseloco_jax.data import DataConfig
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import ModelConfig
-from sparseloco_jax.training import settings
-from sparseloco_jax.training.settings import ranged
+from sparseloco_jax.settings import Varies, setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,21 +17,21 @@ class InnerConfig:
 
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon: Muon for the blocks' matrices, scaled to AdamW's step size, and AdamW for the rest."""
-    learning_rate: float = ranged(6e-3, 0, above=True)
+    learning_rate: float = setting(6e-3, 0, above=True)
     """The peak of the schedule: a linear warm-up, then a cosine decay."""
-    warmup_steps: int = ranged(50, 0)
+    warmup_steps: int = setting(50, 0)
     """Steps until the peak."""
-    final_fraction: float = ranged(0.1, 0, 1)
+    final_fraction: float = setting(0.1, 0, 1)
     """The last step's rate, as a share of the peak."""
-    b1: float = ranged(0.9, 0, 0.999999)
+    b1: float = setting(0.9, 0, 0.999999)
     """AdamW's decay of the mean gradient."""
-    b2: float = ranged(0.95, 0, 0.999999)
+    b2: float = setting(0.95, 0, 0.999999)
     """AdamW's decay of the mean squared gradient."""
-    weight_decay: float = ranged(0.1, 0)
+    weight_decay: float = setting(0.1, 0)
     """For all weights but the norms' scales."""
-    clip_norm: float = ranged(1.0, 0)
+    clip_norm: float = setting(1.0, 0)
     """The largest global norm of a gradient. 0: no clipping."""
-    accumulate: int = ranged(1, 1)
+    accumulate: int = setting(1, 1, varies=Varies.ON_RESUME)
     """Split each batch into this many parts and add their gradients, to save memory."""
 
     def __post_init__(self) -> None:
@@ -46,15 +44,15 @@ class CompressConfig:
 
     selection: Literal["top_k", "random_k"] = "top_k"
     """Keep the largest entries, or random ones, whose indices cost nothing."""
-    k: int | None = ranged(None, 1)
+    k: int | None = setting(None, 1)
     """Entries kept in each chunk. Default: 128; 32 for demo."""
-    chunk_size: int = ranged(4096, 1, 2**26)
+    chunk_size: int = setting(4096, 1, 2**26)
     """Entries in a chunk."""
-    bits: int | None = ranged(None, 1, 32)
+    bits: int | None = setting(None, 1, 32)
     """Bits per value: 1 to 8, 16 (bfloat16) or 32 (float32). Default: 2; 32 for diloco and demo."""
     scheme: Literal["lloyd", "published"] = "lloyd"
     """For 1 to 8 bits: levels fitted to each chunk, or the paper's even bins."""
-    decay: float | None = ranged(None, 0, 1)
+    decay: float | None = setting(None, 0, 1)
     """Of the error buffer. 0 turns error feedback off. Default: 0.95; 0.999 for demo."""
 
     def __post_init__(self) -> None:
@@ -67,9 +65,9 @@ class CompressConfig:
 class OuterConfig:
     """How the replicas' average moves the anchor, for sparseloco and diloco."""
 
-    learning_rate: float | None = ranged(None, 0, above=True)
+    learning_rate: float | None = setting(None, 0, above=True)
     """Default: 1; 0.6 for diloco."""
-    momentum: float | None = ranged(None, 0, 0.999999)
+    momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
     local_momentum: bool = False
     """Each replica keeps an accumulator of its own, ahead of the exchange."""
@@ -84,11 +82,11 @@ class OuterConfig:
 class MeshConfig:
     """How replicas lie on devices."""
 
-    fsdp: int | None = ranged(None, 1)
+    fsdp: int | None = setting(None, 1)
     """Devices that share one replica. Default: devices / replicas, or 1."""
     offload: bool = False
     """Keep the anchor and the error buffer in host memory between syncs."""
-    cpu_devices: int | None = ranged(None, 1, 1024)
+    cpu_devices: int | None = setting(None, 1, 1024)
     """With no accelerator, the CPU devices of this process. Default: enough for the replicas."""
 
     def __post_init__(self) -> None:
@@ -101,11 +99,11 @@ class ClusterConfig:
 
     coordinator: str | None = None
     """HOST:PORT of process 0."""
-    processes: int | None = ranged(None, 1)
+    processes: int | None = setting(None, 1)
     """How many processes train together."""
-    process_id: int | None = ranged(None, 0)
+    process_id: int | None = setting(None, 0)
     """This process's number, from 0."""
-    heartbeat_seconds: int = ranged(30, 5)
+    heartbeat_seconds: int = setting(30, 5)
     """A host that is silent for this long ends the run."""
 
     def __post_init__(self) -> None:
@@ -116,9 +114,9 @@ class ClusterConfig:
 class CheckpointConfig:
     """When and where the run is saved. It also is at its end, on SIGTERM and on Ctrl-C."""
 
-    every: int = ranged(10, 1)
+    every: int = setting(10, 1)
     """Rounds between checkpoints."""
-    keep: int = ranged(3, 2)
+    keep: int = setting(3, 2)
     """How many of the newest are kept."""
     directory: str | None = None
     """A directory that all hosts share, or gs://BUCKET/PATH. Default: OUT/checkpoints."""
@@ -131,13 +129,13 @@ class CheckpointConfig:
 class LogConfig:
     """What is measured and shown."""
 
-    eval_every: int = ranged(10, 0)
+    eval_every: int = setting(10, 0)
     """Rounds between validations. 0: only at the end."""
-    eval_sequences: int = ranged(512, 1)
+    eval_sequences: int = setting(512, 1)
     """Held-out sequences in each validation, rounded down to whole batches."""
-    sample_tokens: int = ranged(200, 0)
+    sample_tokens: int = setting(200, 0)
     """The length of the text generated at the end."""
-    max_loss: float | None = ranged(None, 0, above=True)
+    max_loss: float | None = setting(None, 0, above=True)
     """A higher loss counts as divergence. Default: three times that of a uniform guess."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where metrics go besides OUT/metrics.jsonl."""
@@ -148,41 +146,36 @@ class LogConfig:
         settings.check(self, "log.")
 
 
-# What may change when a run resumes. The corpus is compared by its fingerprint instead.
-_FREE = (
-    *("out", "replicas", "mesh.", "cluster.", "checkpoint.", "log.", "inner.accumulate"),
-    *("model.remat", "model.attention", "model.loss_chunk"),
-    *("data.path", "data.tokenizer", "data.text_field", "data.token_dtype"),
-)
+_OWN = Varies.ON_RESUME | Varies.BY_PEER
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Trains a Llama. The same command again resumes from --out."""
 
-    out: str = "runs/quickstart"
+    out: str = setting("runs/quickstart", varies=_OWN)
     """The run's directory."""
     method: Literal["sparseloco", "diloco", "ddp", "demo"] = "sparseloco"
     """sparseloco and diloco exchange once a round; ddp (data parallel) and demo at every step."""
-    replicas: int = ranged(4, 1)
+    replicas: int = setting(4, 1, varies=_OWN)
     """Copies of the model, each with data of its own."""
-    steps: int = ranged(900, 1, 2**31 - 1)
+    steps: int = setting(900, 1, 2**31 - 1)
     """Optimizer steps of each replica."""
-    sync_every: int = ranged(15, 1)
+    sync_every: int = setting(15, 1)
     """Steps in a round (H)."""
-    seed: int = ranged(0, 0, 2**31 - 1)
+    seed: int = setting(0, 0, 2**31 - 1)
     """Of the initial weights and the order of the data."""
-    init: str | None = None
+    init: str | None = setting(None, varies=Varies.BY_PEER)
     """Start from a Hugging Face Llama, by name or directory. It sets the model's shape."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     inner: InnerConfig = InnerConfig()
     compress: CompressConfig = CompressConfig()
     outer: OuterConfig = OuterConfig()
-    mesh: MeshConfig = MeshConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    log: LogConfig = LogConfig()
+    mesh: MeshConfig = setting(MeshConfig(), varies=_OWN)
+    cluster: ClusterConfig = setting(ClusterConfig(), varies=_OWN | Varies.BY_HOST)
+    checkpoint: CheckpointConfig = setting(CheckpointConfig(), varies=_OWN)
+    log: LogConfig = setting(LogConfig(), varies=_OWN)
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -209,12 +202,22 @@ class Config:
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         return settings.updated(cls(), values)
 
-    def differences(self, other: "Config", free: tuple[str, ...] = _FREE) -> list[str]:
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "Config":
+        """The settings that a run or a swarm stored, in any release."""
+        return cls.from_dict(settings.as_stored(cls, values))
+
+    def differences(self, other: "Config", but: Varies = Varies.ON_RESUME) -> list[str]:
         """How `other` is a different run, one line for each setting."""
-        pairs = zip(settings.flatten(self), settings.flatten(other), strict=True)
-        sections = tuple(name for name in free if name.endswith("."))
+        pairs = zip(*(settings.flatten(c, without=but) for c in (self, other)), strict=True)
         return [
             f"{name} is {theirs!r} there and {ours!r} here"
             for (name, ours), (_, theirs) in pairs
-            if ours != theirs and name not in free and not name.startswith(sections)
+            if ours != theirs
         ]
+
+    def inheriting(self, stored: "Config") -> "Config":
+        """With a stored run's settings for those that are unset here."""
+        ours = dict(settings.flatten(self))
+        theirs = settings.flatten(stored, without=Varies.ON_RESUME)
+        return settings.updated(self, settings.nested(x for x in theirs if ours[x[0]] is None))

@@ -11,37 +11,38 @@ from typing import Any
 
 import jax
 
-from sparseloco_jax import data, models
+from sparseloco_jax import data, hosts, models, settings
 from sparseloco_jax.errors import Diverged
-from sparseloco_jax.training import folder, hosts, settings, storage
+from sparseloco_jax.settings import Varies
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.batches import Batches, validation_batches
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh, set_up_cpu_devices
 from sparseloco_jax.training.methods import count, with_defaults
-from sparseloco_jax.training.progress import ProgressBar
+from sparseloco_jax.training.reporting.progress import ProgressBar
+from sparseloco_jax.training.reporting.summary import summarize
+from sparseloco_jax.training.reporting.trackers import Tracker, open_trackers
 from sparseloco_jax.training.signals import stop_requests
-from sparseloco_jax.training.summary import summarize
-from sparseloco_jax.training.trackers import Tracker, open_trackers
+from sparseloco_jax.training.storage import folder, place
 from sparseloco_jax.training.transport import Connect, Run, Transport
 
 _log = logging.getLogger(__name__)
-_OWN = ("dtype", "remat", "attention", "loss_chunk")
-"""The model's settings that say how to compute, not what, and so do not come from `init`."""
 
 
 def resolved(config: Config) -> Config:
     """The config with its method's defaults, and the shape and tokenizer of `init`."""
     config = dataclasses.replace(with_defaults(config), out=str(Path(config.out).expanduser()))
     if config.checkpoint.directory:
-        place = dataclasses.replace(config.checkpoint, directory=str(storage.directory(config)))
-        config = dataclasses.replace(config, checkpoint=place)
+        config = settings.updated(
+            config, {"checkpoint": {"directory": str(place.directory(config))}}
+        )
     if config.init is None:
         return config
-    own = {name: getattr(config.model, name) for name in _OWN}
-    model = models.pretrained_config(config.init)
-    model = dataclasses.replace(model, context=config.model.context or model.context, **own)
+    given = dict(settings.flatten(models.pretrained_config(config.init), without=Varies.FROM_INIT))
+    context = config.model.context or given["context"]
+    model = settings.updated(config.model, given | {"context": context})
     for name, value in settings.flatten(config.model):
         if value not in (getattr(model, name), getattr(models.ModelConfig(), name)):
             _log.warning("model.%s is ignored: %s has %r.", name, config.init, getattr(model, name))
@@ -54,22 +55,22 @@ def resolved(config: Config) -> Config:
 def train(config: Config, connect: Connect = Collective, engine_type: type[Engine] = Engine) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
     set_up_cpu_devices(config)
-    hosts.join(config.cluster)
+    cluster.join(config.cluster)
     with hosts.together():
         config = resolved(config)
         corpus = data.open_corpus(config.data)
         corpus.check_model(config.model.vocab_size, pretrained=config.init)
-    hosts.check_alike(config, corpus.fingerprint)
+    cluster.check_alike(config, corpus.fingerprint)
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
             engine = engine_type(config, build_mesh(config))
             # These refuse a short corpus and a bad location before anything is written.
             Batches(corpus, config, engine.mesh)
-            storage.directory(config)
+            place.directory(config)
             if hosts.is_first():
                 stack.enter_context(folder.claim(config, corpus))
-        stack.enter_context(storage.claim(config))
+        stack.enter_context(place.claim(config))
         signal = stack.enter_context(stop_requests())
         run = Run(config, corpus, engine, lambda: bool(signal()))
         _introduce(run)

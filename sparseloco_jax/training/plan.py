@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 import sparseloco_jax as sl
+from sparseloco_jax import settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import param_shapes
-from sparseloco_jax.training import settings
+from sparseloco_jax.settings import setting
 from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
 from sparseloco_jax.training.mesh import least_bytes_per_device
 from sparseloco_jax.training.methods import build_method, count
-from sparseloco_jax.training.settings import ranged
 
 # The range that the paper and its deployments cover, in order of preference.
 _KEPT_OF_4096 = (128, 64, 32)
@@ -25,17 +25,17 @@ _ROUND_LENGTHS = (15, 30, 50, 100, 250)
 class Hardware:
     """What the run would use."""
 
-    devices: int | None = ranged(None, 1)
+    devices: int | None = setting(None, 1)
     """Accelerators of all replicas together. Default: the fewest that hold the run."""
-    device_gb: float = ranged(80.0, 0, above=True)
+    device_gb: float = setting(80.0, 0, above=True)
     """Memory of one device."""
-    device_tflops: float = ranged(200.0, 0, above=True)
+    device_tflops: float = setting(200.0, 0, above=True)
     """Model TFLOP/s that one device sustains: its peak times its utilization."""
-    step_seconds: float | None = ranged(None, 0, above=True)
+    step_seconds: float | None = setting(None, 0, above=True)
     """A measured time for one step, in place of the estimate from --device-tflops."""
-    link_mbps: float = ranged(500.0, 0, above=True)
+    link_mbps: float = setting(500.0, 0, above=True)
     """Mbit/s of each replica's link to the others, in each direction."""
-    target_share: float = ranged(0.9, 0, 0.9999, above=True)
+    target_share: float = setting(0.9, 0, 0.9999, above=True)
     """The share of time spent training that the suggested k and H must reach."""
 
     def __post_init__(self) -> None:

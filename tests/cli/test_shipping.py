@@ -10,9 +10,9 @@ import pytest
 
 from sparseloco_jax import cli, models
 from sparseloco_jax.data import load_tokenizer
-from sparseloco_jax.training.checkpoints import load_anchor
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.folder import read_metrics
+from sparseloco_jax.training.storage.checkpoints import load_anchor
+from sparseloco_jax.training.storage.folder import read_metrics
 from tests.data.samples import json_lines, prose, train_tokenizer
 from tests.models.weights import random_params
 

@@ -13,8 +13,8 @@ import pytest
 from sparseloco_jax import cli
 from sparseloco_jax.swarm import runs
 from sparseloco_jax.swarm.store import Bucket
-from sparseloco_jax.training import checkpoints, folder
 from sparseloco_jax.training.batches import Batches
+from sparseloco_jax.training.storage import checkpoints, folder
 from tests.swarm import seaweed
 from tests.swarm.processes import Swarm, ended, wait_until
 from tests.training.tiny import SETTINGS, TEXT

@@ -12,8 +12,7 @@ import scipy.fft
 from jax.sharding import NamedSharding
 
 import sparseloco_jax as sl
-from sparseloco_jax import models
-from sparseloco_jax.training import settings
+from sparseloco_jax import models, settings
 from sparseloco_jax.training.engine import BATCHES, Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import schedule

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sparseloco_jax.training import hosts
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import ClusterConfig
 from tests.training import tiny
 
@@ -69,7 +69,7 @@ def test_a_slurm_step_of_several_tasks_is_detected(monkeypatch, tasks, joins):
     calls = []
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
     monkeypatch.setattr("jax.distributed.initialize", lambda *given, **_: calls.append(given))
-    hosts.join(ClusterConfig())
+    cluster.join(ClusterConfig())
     assert calls == [(None, None, None)] * joins
 
 

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 import pytest
 
+from sparseloco_jax import settings
 from sparseloco_jax.errors import RunFailed
-from sparseloco_jax.training import checkpoints, folder, settings
-from sparseloco_jax.training.checkpoints import load_anchor
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.storage import checkpoints, folder
+from sparseloco_jax.training.storage.checkpoints import load_anchor
 from tests.training import tiny
 
 pytestmark = pytest.mark.xdist_group("runs")

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training.trackers import open_trackers
+from sparseloco_jax.training.reporting.trackers import open_trackers
 
 RECORDS = [{"step": 15, "train_loss": 2.5, "note": "text"}, {"step": 30, "train_loss": 1.25}]
 

@@ -1,20 +1,18 @@
-"""Several processes as one run."""
+"""Starting several processes as one run."""
 
 import contextlib
-import json
 import logging
 import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import RunFailed, UserError
+from sparseloco_jax.settings import Varies
 from sparseloco_jax.training.config import ClusterConfig, Config
 
 
@@ -55,47 +53,19 @@ def join(cluster: ClusterConfig) -> None:
         heartbeat_timeout_seconds=cluster.heartbeat_seconds,
         coordinator_bind_address=cluster.coordinator if loopback else None,
     )
-    if not is_first():
+    if not hosts.is_first():
         logging.getLogger("sparseloco_jax").setLevel(logging.ERROR)
-
-
-def is_first() -> bool:
-    """Whether this is the host that logs."""
-    return jax.process_index() == 0
-
-
-def from_all(value: Any) -> list[Any]:
-    """Every host's value, which must be JSON data, in the order of the hosts."""
-    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    if jax.process_count() == 1:
-        return [json.loads(text.tobytes())]
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    # Few distinct lengths, since each is compiled.
-    padded = np.pad(text, (0, 8 ** -(-longest.bit_length() // 3) - len(text)), constant_values=32)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
-
-
-@contextlib.contextmanager
-def together() -> Iterator[None]:
-    """Makes a `UserError` on any host one on all, so that none is left waiting."""
-    try:
-        yield
-    except UserError as error:
-        from_all(str(error))
-        raise
-    for host, message in enumerate(from_all(None)):
-        if message is not None:
-            raise UserError(f"On host {host}: {message}")
 
 
 def check_alike(config: Config, fingerprint: str) -> None:
     """Refuses to train unless all hosts have the same settings, data and JAX."""
     mine = {"config": config.to_dict(), "data": fingerprint, "JAX": jax.__version__}
-    first, *others = from_all(mine)
+    first, *others = hosts.from_all(mine)
     for host, other in enumerate(others, 1):
         reference = Config.from_dict(first["config"])
-        free = ("cluster.", "data.path", *(("out",) if config.checkpoint.directory else ()))
-        found = reference.differences(Config.from_dict(other["config"]), free)
+        if config.checkpoint.directory:  # Then only the first host uses its `out`.
+            other["config"]["out"] = reference.out
+        found = reference.differences(Config.from_dict(other["config"]), Varies.BY_HOST)
         found += [f"the {name} differs" for name in ("data", "JAX") if first[name] != other[name]]
         if found:
             raise UserError(

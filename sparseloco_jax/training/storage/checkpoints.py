@@ -25,13 +25,14 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.models.config import param_shapes
-from sparseloco_jax.training import folder, hosts
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
-from sparseloco_jax.training.storage import directory, saved_rounds
+from sparseloco_jax.training.storage import folder
+from sparseloco_jax.training.storage.place import directory, saved_rounds
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)

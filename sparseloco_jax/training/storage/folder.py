@@ -1,6 +1,7 @@
 """A run's directory: which run it holds, who writes to it, and its metrics."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -29,7 +30,7 @@ def stored_config(stored: dict[str, Any], place: object) -> Config:
             f"{place} has format version {stored['version']}, and this release reads version "
             f"{VERSION}. Upgrade sparseloco-jax."
         )
-    return Config.from_dict(stored["config"])
+    return Config.from_stored(stored["config"])
 
 
 def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, place: object) -> None:
@@ -57,9 +58,7 @@ def read_identity(out: Path) -> dict[str, Any]:
 
 def read_config(out: Path) -> Config:
     """The settings of the run in `out`, with `out` as they are found now."""
-    stored = read_identity(out)
-    stored_config(stored, out)
-    return Config.from_dict({**stored["config"], "out": str(out)})
+    return dataclasses.replace(stored_config(read_identity(out), out), out=str(out))
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

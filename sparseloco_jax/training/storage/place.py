@@ -8,9 +8,10 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from etils import epath
 
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import folder, hosts
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.storage import folder
 
 
 def directory(config: Config) -> epath.Path:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import charts, folder, settings
-from sparseloco_jax.training.charts import Metrics
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.reporting import charts
+from sparseloco_jax.training.reporting.charts import Metrics
+from sparseloco_jax.training.storage import folder
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;

@@ -10,22 +10,16 @@ import jax
 from jax.sharding import NamedSharding
 from rich.filesize import decimal
 
-from sparseloco_jax import models
+from sparseloco_jax import hosts, models
 from sparseloco_jax.atomic import write_atomically
-from sparseloco_jax.training import folder, hosts
+from sparseloco_jax.errors import printable
 from sparseloco_jax.training.engine import SHARED
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run
 
 _LARGEST_TO_SAMPLE = 10**9
 _PROMPT_TOKENS = 16
-
-
-def printable(text: str) -> str:
-    """The text, with nothing that a terminal would take as a command."""
-    return "".join(
-        c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text
-    )
 
 
 def _sample(run: Run, anchor: Any) -> str | None:
