@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarking.timing import Row, medians
-from sparseloco_jax.compress import aggregate, encode
-from sparseloco_jax.compress.kernels import trial
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress import aggregate, encode, trial
+from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 
 SHAPE, REPLICAS = (4096, 4096), 8

@@ -15,7 +15,7 @@ import sparseloco_jax as sl
 from benchmarking import costs
 from benchmarking.timing import Row, medians
 from sparseloco_jax.cli.settings import parse_config
-from sparseloco_jax.compress import aggregate
+from sparseloco_jax.compress import aggregate, choice
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine, Tally
@@ -73,7 +73,8 @@ def _measured_seconds(preset: str) -> tuple[float, float]:
         def update(payload: Any) -> jax.Array:
             words = jnp.tile(aggregate.to_words(payload)[None], (config.replicas, 1))
             words = jax.lax.optimization_barrier(words)
-            return -aggregate.average(words, payload.format, "senders", config.replicas)
+            path = choice.choose(payload.format), payload.format
+            return -aggregate.average_with(*path, "senders", words, config.replicas, None)
 
         delta = rounds.pseudo_gradient(anchor, jax.tree.map(lambda w: w[0], weights))
         payloads, state = rounds.propose(sender, delta, state, anchor, jnp.array(True))

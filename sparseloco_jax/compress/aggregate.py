@@ -10,10 +10,10 @@ from jax import lax
 from sparseloco_jax.compress import packing
 from sparseloco_jax.compress.bands import chunks_in, scan_bands
 from sparseloco_jax.compress.decode import assemble, entries
-from sparseloco_jax.compress.kernels import choice
-from sparseloco_jax.compress.kernels.choice import Choice, Kernels
+from sparseloco_jax.compress.kernels import dispatch
+from sparseloco_jax.compress.kernels.dispatch import Choice, Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
-from sparseloco_jax.compress.slots import scatter_add
+from sparseloco_jax.compress.rows import scatter_add
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
 
@@ -23,7 +23,7 @@ Over = Literal["senders", "replicas"]
 def _field_words(format: Format) -> list[int]:
     """The length of each region's words, and last of the table's."""
     regions = [r.chunks * packing.layout(format, r).words for r in format.regions]
-    return [*regions, 2**format.bits if format.code == "published" else 0]
+    return [*regions, format.coder.table]
 
 
 def word_count(format: Format) -> int:
@@ -44,7 +44,6 @@ def _pack(kept: Chunks, format: Format, region: Region) -> jax.Array:
 @jax.jit
 def to_words(payload: Payload) -> jax.Array:
     """uint32[word_count]. The seed is left out: every replica knows it."""
-    payload.check()
     format = payload.format
     fields = [
         _pack(kept, format, region)
@@ -55,26 +54,15 @@ def to_words(payload: Payload) -> jax.Array:
     return jnp.concatenate([jnp.zeros(0, jnp.uint32), *fields])
 
 
-def average(
-    words_RxW: jax.Array,
-    format: Format,
-    over: Over,
-    replicas: jax.Array | float,
-    seed: jax.Array | None = None,
-) -> jax.Array:
-    """The sum of the payloads, divided by each entry's senders or by `replicas`.
-
-    Payloads are added one after another, so every replica arrives at the same bits, and only a
-    band of them is ever unpacked. Every replica counts as a sender of a dense payload.
-    """
-    kernels = choice.choose(format, len(words_RxW))
-    return average_with(kernels, format, over, words_RxW, replicas, seed)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def average_with(kernels: Choice, format: Format, over: Over, *args: Any) -> jax.Array:
-    """`average` through the given kernels, or through XLA."""
-    return choice.run(functools.partial(_average, format, over), kernels, *args)
+    """The sum of the payloads, divided by each entry's senders or by the replicas.
+
+    The arguments are every replica's words, the number of replicas, and the seed. Payloads are
+    added one after another, so every replica arrives at the same bits, and only a band of them is
+    ever unpacked. Every replica counts as a sender of a dense payload.
+    """
+    return dispatch.run(functools.partial(_average, format, over), kernels, *args)
 
 
 def _average(
@@ -86,9 +74,7 @@ def _average(
     seed: jax.Array | None,
 ) -> jax.Array:
     *fields, table_words = lax.split(words_RxW, _field_words(format), axis=1)
-    tables = None
-    if format.code == "published":
-        tables = lax.bitcast_convert_type(table_words, jnp.float32)
+    tables = lax.bitcast_convert_type(table_words, jnp.float32) if format.coder.table else None
     count_senders = over == "senders" and format.indices != "dense"
 
     def chunks_of(number: int, band: Region, first: jax.Array) -> jax.Array:

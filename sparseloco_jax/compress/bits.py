@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress.reductions import sums
-from sparseloco_jax.compress.slots import scatter_add, take
+from sparseloco_jax.compress.rows import scatter_add, sums, take
 
 # Up to this many words, comparing everything with everything beats a search or a scatter, which
 # go one element at a time.

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from sparseloco_jax.compress import quantizers, selection, tiling
+from sparseloco_jax.compress import selection, tiling
 from sparseloco_jax.compress.bands import chunks_in, scan_bands
-from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
-from sparseloco_jax.compress.slots import scatter_add
+from sparseloco_jax.compress.rows import scatter_add
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
 
@@ -24,13 +23,7 @@ def entries(
 ) -> tuple[jax.Array | None, jax.Array]:
     """The indices (None when dense) and float32 values that chunks stand for."""
     indices = kept.indices if seed is None else selection.seeded(seed, region, first_chunk)
-    if kept.levels is not None:
-        values = quantizers.lloyd_values(kept.values, kept.levels, format.bits)
-    elif table is not None:
-        values = table[kept.values]
-    else:
-        values = kept.values.astype(jnp.float32)
-    return indices, values
+    return indices, format.coder.decode(kept.values, kept.levels if table is None else table)
 
 
 def assemble(
@@ -52,7 +45,7 @@ def assemble(
         ) -> tuple[jax.Array, None]:
             chunks = chunks_of(number, band, first)
             if format.basis == "dct":
-                chunks = dct(chunks, band, inverse=True)
+                chunks = tiling.dct(chunks, band, inverse=True)
             return tiling.write(matrix, chunks, band, row), None
 
         matrix, _ = scan_bands(step, matrix, region)

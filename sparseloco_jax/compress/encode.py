@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import quantizers, selection, target, tiling
+from sparseloco_jax.compress import selection, target, tiling
 from sparseloco_jax.compress.bands import scan_bands
-from sparseloco_jax.compress.basis import dct
 from sparseloco_jax.compress.decode import decode, entries
-from sparseloco_jax.compress.feedback import accumulate
-from sparseloco_jax.compress.kernels import choice
-from sparseloco_jax.compress.kernels.choice import Choice, Kernels
+from sparseloco_jax.compress.kernels import dispatch
+from sparseloco_jax.compress.kernels.dispatch import Choice, Kernels
 from sparseloco_jax.compress.payload import Chunks, Format, Payload
-from sparseloco_jax.compress.slots import scatter_add, take
+from sparseloco_jax.compress.rows import scatter_add, take
+from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.compress.varying import varying_like
 
@@ -31,11 +30,7 @@ def _unquantized(format: Format) -> Format:
 
 def _code(kept: Chunks, format: Format) -> Chunks:
     """Applies a code that needs nothing from other chunks."""
-    if format.code == "lloyd":
-        return Chunks(kept.indices, *quantizers.lloyd(kept.values, format.bits))
-    largest = float(jnp.finfo(format.value_dtype).max)
-    values = jnp.clip(kept.values, -largest, largest).astype(format.value_dtype)
-    return kept._replace(values=values)
+    return Chunks(kept.indices, *format.coder.fit(kept.values))
 
 
 def _select(
@@ -47,7 +42,7 @@ def _select(
     first_chunk: jax.Array,
 ) -> Chunks:
     if format.basis == "dct":
-        x_NxS = dct(x_NxS, band)
+        x_NxS = tiling.dct(x_NxS, band)
     if format.indices == "dense":
         indices, values = None, x_NxS
     else:
@@ -65,11 +60,16 @@ def _select(
 @functools.partial(jax.jit, static_argnames="format")
 def quantize(payload: Payload, format: Format) -> Payload:
     """Codes the values of an unquantized payload."""
-    if format.code != "published":
+    if not format.coder.table:
         regions = tuple(_code(kept, format) for kept in payload.regions)
         return Payload(format, regions, None, payload.seed)
-    codes, table = quantizers.published([kept.values for kept in payload.regions], format.bits)
-    regions = tuple(kept._replace(values=c) for kept, c in zip(payload.regions, codes, strict=True))
+    values = [kept.values.ravel() for kept in payload.regions]
+    codes, table = format.coder.fit(jnp.concatenate([jnp.zeros(0, jnp.float32), *values]))
+    pieces = lax.split(codes, [len(v) for v in values]) if values else []
+    regions = tuple(
+        kept._replace(values=piece.reshape(kept.values.shape))
+        for kept, piece in zip(payload.regions, pieces, strict=True)
+    )
     return Payload(format, regions, table, payload.seed)
 
 
@@ -88,22 +88,13 @@ def encode(
     return quantize(Payload(_unquantized(format), regions, None, seed), format)
 
 
-def encode_with_feedback(
-    delta: jax.Array,
-    error: jax.Array,
-    decay: jax.Array,
-    format: Format,
-    send: jax.Array,
-    seed: jax.Array | None = None,
-) -> tuple[Payload, jax.Array]:
-    """Accumulates, selects, quantizes and subtracts: the payload, and the new error."""
-    return encode_with(choice.choose(format), format, delta, error, decay, send, seed)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def encode_with(kernels: Choice, format: Format, *args: Any) -> tuple[Payload, jax.Array]:
-    """`encode_with_feedback` through the given kernels, or through XLA."""
-    return choice.run(functools.partial(_with_feedback, format), kernels, *args)
+    """Accumulates, selects, quantizes and subtracts: the payload, and the new error.
+
+    The arguments are the pseudo-gradient, the error, its decay, whether to send, and the seed.
+    """
+    return dispatch.run(functools.partial(_with_feedback, format), kernels, *args)
 
 
 def _with_feedback(
@@ -116,7 +107,7 @@ def _with_feedback(
     seed: jax.Array | None,
 ) -> tuple[Payload, jax.Array]:
     # Each sum is computed once, behind a barrier: two multiply-adds need not round alike.
-    if format.code == "published":  # Its bins depend on the whole leaf.
+    if format.coder.table:  # It depends on the whole leaf.
         error = lax.optimization_barrier(accumulate(delta, error, decay, send))
         payload = encode(error, format, send, seed)
         return payload, error - decode(payload)
@@ -140,7 +131,7 @@ def _with_feedback(
         indices, values = entries(kept, format, band, None, seed, first)
         if format.basis == "dct":
             sent = scatter_add(jnp.zeros_like(total), indices, values)
-            total -= dct(sent, band, inverse=True)
+            total -= tiling.dct(sent, band, inverse=True)
         else:
             total = scatter_add(total, indices, -values)
         return tiling.write(error, total, band, row), kept

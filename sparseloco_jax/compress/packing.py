@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import bits
+from sparseloco_jax.compress.codes.interface import LEVEL_BITS
 from sparseloco_jax.compress.payload import Chunks, Format
-from sparseloco_jax.compress.quantizers import LEVEL_BITS
 from sparseloco_jax.compress.tiling import Region
 
 
@@ -75,7 +75,7 @@ def pack(chunks: Chunks, format: Format, region: Region) -> jax.Array:
     if code_bits:
         slots |= values.astype(jnp.int32) << low_bits
     fields = [_to_planes(slots, low_bits + code_bits)]
-    if format.code == "bfloat16":
+    if format.bits == 16:
         values = jnp.pad(values, ((0, 0), (0, region.keep % 2))).reshape(-1, float_words, 2)
     if float_words:
         fields.append(lax.bitcast_convert_type(values, jnp.uint32))

@@ -1,13 +1,16 @@
 """The payload: what a replica sends for one leaf."""
 
+import contextlib
 import dataclasses
-import sys
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from sparseloco_jax.compress import tiling
+from sparseloco_jax.compress.codes import CODES, Code
 
 MISPLACED = (
     "A payload reached a step that expects dense arrays. Put sl.all_gather_average(axis_name) "
@@ -25,7 +28,8 @@ class Format:
     indices: Literal["explicit", "seeded", "dense"] = "explicit"
     """Sent with the values, drawn from the payload's seed, or all of them (k = chunk_size)."""
     basis: Literal["plain", "dct"] = "plain"
-    code: Literal["float32", "bfloat16", "lloyd", "published"] = "float32"
+    code: str = "float32"
+    """A name in `codes.CODES`."""
     bits: int = 32
 
     @property
@@ -33,15 +37,16 @@ class Format:
         return tiling.regions(self.shape, self.k, self.chunk_size)
 
     @property
+    def coder(self) -> Code:
+        return CODES[self.code](self.bits)
+
+    @property
     def levels(self) -> int:
-        """Levels stored with each chunk. From 4 bits on, only the two ends are."""
-        if self.code != "lloyd":
-            return 0
-        return 2 ** (self.bits - 1) if self.bits <= 3 else 2
+        return self.coder.levels
 
     @property
     def value_dtype(self) -> jnp.dtype:
-        return jnp.dtype(self.code if self.code in ("float32", "bfloat16") else "uint8")
+        return self.coder.dtype
 
 
 class Chunks(NamedTuple):
@@ -53,11 +58,11 @@ class Chunks(NamedTuple):
     values: jax.Array
     """[chunks, keep] of the format's `value_dtype`: numbers, or codes."""
     levels: jax.Array | None
-    """uint16[chunks, format.levels] on the grid of `quantizers`; None unless "lloyd"."""
+    """uint16[chunks, format.levels]; None if the code has none."""
 
 
 class Compressed:
-    """A pytree node that refuses to be treated as a gradient."""
+    """A leaf's stand-in, which refuses to be treated as a gradient."""
 
     format: Format
 
@@ -66,15 +71,14 @@ class Compressed:
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _misplaced
 
-    def _refuse_optax(self) -> None:
-        # optax maps over leaves, so it would scale indices and codes without a word, and a
-        # schedule even keeps their dtypes. Only the caller of the flattening gives it away.
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("jax._src.tree"):
-            frame = frame.f_back
-        caller = frame.f_globals.get("__name__", "")
-        if caller.startswith("optax.") and not caller.endswith("._masking"):
-            self._misplaced()
+
+@dataclasses.dataclass(frozen=True)
+class _Flattened:
+    """A payload's format, and the trace and the arrays' identities and shapes when taken apart."""
+
+    format: Format
+    trace: Any = dataclasses.field(compare=False, repr=False)
+    arrays: list[tuple[int, Any]] = dataclasses.field(compare=False, repr=False)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,27 +90,35 @@ class Payload(Compressed):
     regions: tuple[Chunks, ...]
     """One for each of `format.regions`."""
     table: jax.Array | None = None
-    """float32[2**bits], the value of each code; None unless "published"."""
+    """float32[format.coder.table]; None if the code has none."""
     seed: jax.Array | None = None
     """uint32[2], the same on every replica; None unless seeded."""
+    mapped: bool = False
+    """Whether a traced map over its arrays replaced them. optax would scale indices and codes
+    without a word, and a schedule even keeps their dtypes."""
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Format]:
-        self._refuse_optax()
-        return (self.regions, self.table, self.seed), self.format
+    def tree_flatten(self) -> tuple[tuple[Any, ...], _Flattened]:
+        children = self.regions, self.table, self.seed
+        arrays = [(id(x), getattr(x, "shape", None)) for x in jax.tree.leaves(self.regions)]
+        return children, _Flattened(self.format, get_opaque_trace_state(), arrays)
 
     @classmethod
-    def tree_unflatten(cls, format: Format, children: tuple[Any, ...]) -> "Payload":
-        return cls(format, *children)
+    def tree_unflatten(cls, old: _Flattened, children: tuple[Any, ...]) -> "Payload":
+        # `jit`, `vmap` and the like put a payload together in another trace than they found it in.
+        mapped = old.trace == get_opaque_trace_state() and any(
+            isinstance(x, jax.core.Tracer) and x.shape == shape and id(x) != identity
+            for x, (identity, shape) in zip(jax.tree.leaves(children[0]), old.arrays, strict=False)
+        )
+        return cls(old.format, children[0], children[1], children[2], mapped)
 
     def check(self) -> None:
-        """Raises if arithmetic on the leaves has turned indices or codes into something else."""
+        """Raises if arithmetic on the arrays may have spoilt indices or codes."""
         for indices, values, _ in self.regions:
             scaled = indices is not None and indices.dtype != jnp.int32
-            if scaled or values.dtype != self.format.value_dtype:
+            if self.mapped or scaled or values.dtype != self.format.value_dtype:
                 raise TypeError(MISPLACED)
 
 
-@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deferred(Compressed):
     """A payload that is yet to be computed, so that error feedback can fuse all of its steps."""
@@ -115,13 +127,21 @@ class Deferred(Compressed):
     source: jax.Array
     seed: jax.Array | None = None
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Format]:
-        self._refuse_optax()
-        return (self.source, self.seed), self.format
+    @property
+    def dtype(self) -> NoReturn:
+        """A schedule asks for this first."""
+        self._misplaced()
 
-    @classmethod
-    def tree_unflatten(cls, format: Format, children: tuple[Any, ...]) -> "Deferred":
-        return cls(format, *children)
+
+@contextlib.contextmanager
+def naming_the_fix() -> Iterator[None]:
+    """Explains JAX's complaint when a step pairs payloads with dense state, as momentum does."""
+    try:
+        yield
+    except ValueError as error:
+        if str(Payload) in str(error):
+            raise TypeError(MISPLACED) from error
+        raise
 
 
 def is_compressed(node: Any) -> bool:
@@ -142,5 +162,5 @@ def template(format: Format) -> Payload:
         )
         for region in format.regions
     )
-    table = array(format.code == "published", (2**format.bits,), jnp.float32)
+    table = array(format.coder.table, (format.coder.table,), jnp.float32)
     return Payload(format, regions, table, array(format.indices == "seeded", (2,), jnp.uint32))

@@ -1,4 +1,4 @@
-"""Which entries of each chunk are kept."""
+"""What a chunk offers, and which of its entries are kept. XLA and the kernels share this."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import bits
-from sparseloco_jax.compress.reductions import sums
+from sparseloco_jax.compress.rows import sums
 from sparseloco_jax.compress.tiling import Region
 
 _SMALLEST_NORMAL = 0x0080_0000
 _INFINITY = 0x7F80_0000
+
+
+def accumulate(delta: jax.Array, error: jax.Array, decay: jax.Array, send: jax.Array) -> jax.Array:
+    """β·e + Δ; the old buffer for a replica that sends nothing, and wherever that overflows."""
+    total = decay * error + delta.astype(jnp.float32)
+    return jnp.where(send & (jnp.abs(total) < jnp.inf), total, error)
 
 
 def magnitudes(x: jax.Array) -> jax.Array:

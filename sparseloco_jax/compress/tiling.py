@@ -1,4 +1,4 @@
-"""How a leaf is cut into chunks.
+"""How a leaf is cut into chunks, and the basis that a chunk is viewed in.
 
 A leaf is viewed as a matrix, leading axes merged; a vector or scalar is one row. The matrix falls
 into at most four regions, each a grid of equal tiles: the full tiles, the right edge, the bottom
@@ -9,6 +9,8 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 
 class Region(NamedTuple):
@@ -90,3 +92,20 @@ def cuts_on_tiles(shape: tuple[int, ...], axis: int, shards: int, chunk_size: in
     if axis == len(shape) - 1:
         return shape[axis] // shards % tile_cols == 0
     return shape[axis] // shards * math.prod(shape[axis + 1 : -1]) % tile_rows == 0
+
+
+def _cosines(n: int) -> np.ndarray:
+    frequency, position = np.arange(n)[:, None], np.arange(n)[None, :]
+    matrix = np.cos(np.pi * frequency * (position + 0.5) / n) * np.sqrt(2 / n)
+    matrix[0] /= np.sqrt(2)
+    return matrix.astype(np.float32)
+
+
+def dct(chunks_NxS: jax.Array, region: Region, *, inverse: bool = False) -> jax.Array:
+    """The orthonormal two-dimensional DCT-II of each tile."""
+    down, across = _cosines(region.tile_rows), _cosines(region.tile_cols)
+    if inverse:
+        down, across = down.T, across.T
+    tiles = chunks_NxS.reshape(-1, region.tile_rows, region.tile_cols)
+    tiles = jnp.einsum("ur,nrc,vc->nuv", down, tiles, across, precision="highest")
+    return tiles.reshape(chunks_NxS.shape)

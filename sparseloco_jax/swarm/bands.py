@@ -14,7 +14,6 @@ import numpy as np
 
 from sparseloco_jax.compress import tiling
 from sparseloco_jax.compress.payload import Payload, is_compressed, template
-from sparseloco_jax.compress.quantizers import LEVEL_SHIFT
 from sparseloco_jax.errors import UserError
 
 BAND_ENTRIES = 2**21
@@ -93,18 +92,8 @@ def cut(leaves: Sequence[Any], band: Band) -> Any:
 
 
 def _values(kept: Any, payload: Payload) -> np.ndarray:
-    """`compress.decode.entries`, for the host."""
-    if payload.table is not None:
-        return np.asarray(payload.table)[kept.values]
-    if kept.levels is None:
-        return kept.values.astype(np.float32)
-    patterns = kept.levels.astype(np.uint32) << LEVEL_SHIFT
-    count = 2 ** (payload.format.bits - 1)
-    if payload.format.bits > 3:
-        low, high = patterns[:, :1], patterns[:, 1:]
-        patterns = low + np.arange(count, dtype=np.uint32) * ((high - low) // (count - 1))
-    signed = np.stack([patterns, patterns | np.uint32(2**31)], axis=-1).ravel()
-    return signed[kept.values + 2 * count * np.arange(len(patterns))[:, None]].view(np.float32)
+    fitted = kept.levels if payload.table is None else payload.table
+    return payload.format.coder.decode_on_host(kept.values, fitted)
 
 
 def entries(band: Any) -> tuple[np.ndarray | slice, np.ndarray]:

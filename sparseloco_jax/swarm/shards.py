@@ -46,7 +46,7 @@ def proposer(
     def aligned(spec: P, leaf: Any) -> P:
         if not is_compressed(leaf):
             return spec
-        if leaf.format.code == "published":  # Its bins depend on the whole leaf.
+        if leaf.format.coder.table:  # It depends on the whole leaf.
             return P()
         mesh = jax.sharding.get_abstract_mesh()
         return aligned_spec(spec, leaf.format.shape, mesh, leaf.format.chunk_size)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparseloco_jax.compress import encode
+from sparseloco_jax.compress import codes, encode
 from sparseloco_jax.compress.payload import Deferred, Format, Payload, is_compressed
 from sparseloco_jax.transforms import arguments
 
@@ -105,9 +105,7 @@ def random_k(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def quantize(
-    bits: int = 2, scheme: Literal["lloyd", "published"] = "lloyd"
-) -> optax.GradientTransformationExtraArgs:
+def quantize(bits: int = 2, scheme: str = "lloyd") -> optax.GradientTransformationExtraArgs:
     """Codes the values of payloads, or of dense leaves, in `bits` bits each.
 
     >>> coder = sl.quantize(bits=2)
@@ -120,10 +118,10 @@ def quantize(
       scheme: "lloyd" sends a sign and one of 2**(bits - 1) magnitudes fitted to each chunk.
         "published" is the paper's: even bins over six standard deviations of the leaf.
     """
-    arguments.check_choice("scheme", scheme, ("lloyd", "published"))
+    arguments.check_choice("scheme", scheme, codes.schemes())
     if bits != 16:
         arguments.check_integer("bits (unless 16, for bfloat16)", bits, 1, 8)
-    coding: Any = "bfloat16" if bits == 16 else scheme
+    coding = "bfloat16" if bits == 16 else scheme
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         def code(leaf: Any) -> Deferred | Payload:

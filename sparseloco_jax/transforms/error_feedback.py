@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparseloco_jax.compress import encode
+from sparseloco_jax.compress import choice, encode
 from sparseloco_jax.compress.payload import Deferred
+from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.varying import varying_like
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.finite import all_finite
@@ -56,7 +57,7 @@ def error_feedback(
         beta = jnp.asarray(decay, jnp.float32)
         deltas, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         errors = structure.flatten_up_to(state.error)
-        totals = [encode.accumulate(d, e, beta, send) for d, e in zip(deltas, errors, strict=True)]
+        totals = [accumulate(d, e, beta, send) for d, e in zip(deltas, errors, strict=True)]
         outputs, compressor_state = compress.update(
             structure.unflatten(totals),
             state.compressor,
@@ -66,7 +67,8 @@ def error_feedback(
 
         def finish(out: Any, total: jax.Array, delta: jax.Array, error: jax.Array) -> Any:
             if isinstance(out, Deferred) and out.source is total:
-                return encode.encode_with_feedback(delta, error, beta, out.format, send, out.seed)
+                path = choice.choose(out.format), out.format
+                return encode.encode_with(*path, delta, error, beta, send, out.seed)
             if isinstance(out, Deferred):
                 out = encode.encode(out.source, out.format, send, out.seed)
             return out, jnp.where(send, total - decode(out).astype(jnp.float32), total)

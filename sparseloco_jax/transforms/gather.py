@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from sparseloco_jax.compress import aggregate
+from sparseloco_jax.compress import aggregate, choice
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import Payload, is_compressed
 from sparseloco_jax.compress.varying import varying_axes
@@ -55,6 +55,8 @@ def _gather(payloads: list[Payload], axes: tuple[Hashable, ...]) -> list[jax.Arr
 
     Where `shard_map` tracks it, whole leaves travel apart from sharded ones, to stay replicated.
     """
+    for payload in payloads:
+        payload.check()
     words = [aggregate.to_words(payload) for payload in payloads]
     kinds = list(map(varying_axes, words))
     for kind in dict.fromkeys(kinds):
@@ -111,7 +113,9 @@ def all_gather_average(
 
         def average(leaf: Any) -> jax.Array:
             if is_compressed(leaf):
-                return aggregate.average(next(gathered), leaf.format, over, replicas, leaf.seed)
+                words_RxW = next(gathered)
+                path = choice.choose(leaf.format, len(words_RxW)), leaf.format
+                return aggregate.average_with(*path, over, words_RxW, replicas, leaf.seed)
             dense = total(jnp.where(send, leaf, 0))
             return dense / replicas.astype(dense.dtype)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from sparseloco_jax.compress.payload import MISPLACED, is_compressed
+from sparseloco_jax.compress.payload import MISPLACED, is_compressed, naming_the_fix
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.error_feedback import ErrorFeedbackState
 from sparseloco_jax.transforms.finite import all_finite, choose, stayed_finite
@@ -46,6 +46,7 @@ def pseudo_gradient(anchor: Any, params: Any) -> Any:
     return jax.tree.map(lambda a, p: held(a, p.dtype) - p.astype(a.dtype), anchor, params)
 
 
+@naming_the_fix()
 def propose(
     sender: optax.GradientTransformation,
     delta: Any,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sparseloco_jax.compress.codes.interface import LEVEL_BITS
 from sparseloco_jax.compress.payload import Format
-from sparseloco_jax.compress.quantizers import LARGEST_LEVEL, SMALLEST_LEVEL
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.wire.reader import WireError
 
@@ -55,12 +55,10 @@ def from_gaps(gaps: np.ndarray, used: np.ndarray | None, region: Region) -> np.n
 
 
 def check_levels(levels_NxL: np.ndarray, format: Format) -> None:
-    if levels_NxL.max() > LARGEST_LEVEL:
-        raise WireError("A level is not finite.")
-    if ((levels_NxL != 0) & (levels_NxL < SMALLEST_LEVEL)).any():
-        raise WireError("A level is negative or denormal.")
-    if format.bits > 3 and (levels_NxL[:, 0] > levels_NxL[:, 1]).any():
-        raise WireError("A chunk's lowest level is above its highest.")
+    if fault := format.coder.fault(levels_NxL):
+        raise WireError(fault)
+    if levels_NxL.min() < 0 or levels_NxL.max() >= 2**LEVEL_BITS:
+        raise WireError(f"A level does not fit in {LEVEL_BITS} bits.")
 
 
 def to_differences(x: np.ndarray) -> np.ndarray:

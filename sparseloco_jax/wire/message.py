@@ -197,7 +197,7 @@ def _read_plain(reader: Reader, leaf: Any) -> Any:
         return floats(leaf.dtype, leaf.shape)
     format = leaf.format
     seed = reader.array("<u4", 2).copy() if format.indices == "seeded" else None
-    table = floats("<f4", (2**format.bits,)) if format.code == "published" else None
+    table = floats("<f4", (format.coder.table,)) if format.coder.table else None
     if format.value_dtype == np.uint8:
         return seed, table, []
     return seed, table, [floats(format.value_dtype, (r.chunks, r.keep)) for r in format.regions]

@@ -9,9 +9,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from sparseloco_jax.compress import aggregate, target
-from sparseloco_jax.compress.kernels import calls, choice, notice, trial
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress import aggregate, choice, target, trial
+from sparseloco_jax.compress.kernels import calls, dispatch
+from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.errors import UserError
 from tests import restatement
@@ -23,7 +23,7 @@ DEFAULT = Format((128, 128), 128, 4096, code="lloyd", bits=2)
 @pytest.fixture(autouse=True)
 def unspoken(monkeypatch):
     monkeypatch.delenv(choice.VARIABLE, raising=False)
-    notice.say_once.cache_clear()
+    dispatch.say_once.cache_clear()
 
 
 def compiling_for(platform, devices=1, axis_type=AxisType.Auto):

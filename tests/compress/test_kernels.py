@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from sparseloco_jax.compress import aggregate, decode, encode
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress import aggregate, choice, decode, encode
+from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 from tests import restatement
 from tests.compress.buffers import assert_same, awkward
@@ -45,9 +45,10 @@ def test_kernels_give_the_bits_of_the_xla_path(platform, format, over, dtype):
 @pytest.mark.parametrize(("format", "over", "dtype"), CASES)
 def test_gpu_kernels_lower_for_cuda(format, over, dtype):
     def sync(delta, error, send):
-        payload, error = encode.encode_with_feedback(delta, error, DECAY, format, send)
+        path = choice.choose(format), format
+        payload, error = encode.encode_with(*path, delta, error, DECAY, send, None)
         words = jax.lax.all_gather(aggregate.to_words(payload), "replica")
-        return aggregate.average(words, format, over, 2.0), error
+        return aggregate.average_with(*path, over, words, 2.0, None), error
 
     leaves = (jax.ShapeDtypeStruct((2, *format.shape), each) for each in (dtype, "float32"))
     device = AbstractDevice("NVIDIA H100", None, "gpu")

@@ -11,8 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from sparseloco_jax.compress import aggregate, encode
-from sparseloco_jax.compress.kernels import choice
+from sparseloco_jax.compress import aggregate, choice, encode
 from sparseloco_jax.compress.payload import Format
 
 pytestmark = pytest.mark.tpu_compiler
@@ -45,9 +44,10 @@ def chips(topology="v5e:4x4"):
 
 def compiled_sync(format, devices, spec=P(), dtype="float32", replicas=2):  # noqa: B008
     def sync(delta, error, send):
-        payload, error = encode.encode_with_feedback(delta, error, np.float32(0.95), format, send)
+        path = choice.choose(format), format
+        payload, error = encode.encode_with(*path, delta, error, np.float32(0.95), send, None)
         words = jax.lax.all_gather(aggregate.to_words(payload), "replica")
-        return aggregate.average(words, format, "senders", 1.0), error
+        return aggregate.average_with(*path, "senders", words, 1.0, None), error
 
     mesh = Mesh(devices, "x")
     leaves = (

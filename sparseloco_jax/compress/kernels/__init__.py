@@ -1,1 +1,1 @@
-"""Pallas kernels for the full tiles of a leaf. Only `choice` may be imported eagerly."""
+"""Pallas kernels for the full tiles of a leaf. Only `dispatch` may be imported eagerly."""

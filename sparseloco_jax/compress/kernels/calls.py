@@ -8,11 +8,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from sparseloco_jax.compress import tiling
-from sparseloco_jax.compress.feedback import accumulate
 from sparseloco_jax.compress.kernels import tile
 from sparseloco_jax.compress.kernels.blocks import blocks_for
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Chunks, Format
+from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.varying import varying_like
 
 # A slot leaves the kernel as one number: its index, its code, and in the first slots a level.

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import bits, packing, quantizers, selection
+from sparseloco_jax.compress import bits, packing, selection
+from sparseloco_jax.compress.codes import lloyd
 from sparseloco_jax.compress.payload import Format
 
 SIDE = 64
@@ -95,14 +96,14 @@ def compress(
     """The indices, codes and levels of an accumulated tile, and what they leave of it."""
     kept = _select(jnp.where(send, selection.magnitudes(total_RxC), 0), format.k)
     row, column = _locate(kept, slots)
-    codes, levels = quantizers.fit(
+    codes, levels = lloyd.fit(
         _gather(total_RxC, row, column),
         format.bits,
         format.k,
         sums=lambda *xs: [_sum(x, -1, keepdims=True) for x in xs],
         maxima=lambda *xs: [jnp.max(x, -1, keepdims=True) for x in xs],
     )
-    sent = _scatter(quantizers.fitted_values(codes, levels, format.bits), row, column)
+    sent = _scatter(lloyd.fitted_values(codes, levels, format.bits), row, column)
     return jnp.minimum(SIDE * row + column, SIZE), codes, levels, total_RxC - sent
 
 
@@ -123,7 +124,7 @@ def decode(word: Callable[[int], jax.Array], format: Format, shape: tuple[int, .
         number |= ((holder >> (position & 31)) & 1) << plane
 
     def level(which: int) -> jax.Array:
-        places = range(which, format.levels * quantizers.LEVEL_BITS, format.levels)
+        places = range(which, format.levels * lloyd.LEVEL_BITS, format.levels)
         planes = [(word(slot_words + high_words + p // 32) >> (p % 32)) & 1 for p in places]
         return sum((bit << plane for plane, bit in enumerate(planes[1:], 1)), planes[0])
 
@@ -131,5 +132,5 @@ def decode(word: Callable[[int], jax.Array], format: Format, shape: tuple[int, .
     index = ((position - slot) << low_bits) | (number & (2**low_bits - 1))
     index = jnp.where(exists, index, SIZE)
     levels = [level(which) for which in range(format.levels)]
-    values = quantizers.fitted_values(number >> low_bits, levels, format.bits)
+    values = lloyd.fitted_values(number >> low_bits, levels, format.bits)
     return _scatter(values, index >> 6, index & (SIDE - 1))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparseloco_jax.compress import aggregate, encode
-from sparseloco_jax.compress.kernels.choice import Kernels
+from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 
 # A whole TPU block, and part of the next one in each direction.

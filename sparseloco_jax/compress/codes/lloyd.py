@@ -1,6 +1,6 @@
-"""Kept values to codes and back.
+"""A sign, and one of a few magnitudes fitted to each chunk by Lloyd's algorithm.
 
-"lloyd" codes hold the sign in their lowest bit and a level's number above it. A level is stored
+The codes hold the sign in their lowest bit and a level's number above it. A level is stored
 as the top of its float32 pattern: 8 bits of exponent and 4 of mantissa. Levels are fitted in
 integers, whose sums have no order, so every backend and kernel arrives at the same codes.
 """
@@ -9,17 +9,51 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from sparseloco_jax.compress import reductions
-from sparseloco_jax.compress.reductions import Reduction
+from sparseloco_jax.compress import rows
+from sparseloco_jax.compress.codes.interface import LEVEL_BITS, Code
+from sparseloco_jax.compress.rows import Reduction
 from sparseloco_jax.compress.selection import magnitudes
 
-LEVEL_BITS = 12
 LEVEL_SHIFT = 31 - LEVEL_BITS
 SMALLEST_LEVEL = 0x010
 LARGEST_LEVEL = 0xFEF
 LLOYD_STEPS = 6
+
+
+class Lloyd(Code):
+    @property
+    def levels(self) -> int:
+        """From 4 bits on, only the two ends are stored."""
+        return 2 ** (self.bits - 1) if self.bits <= 3 else 2
+
+    def fit(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        codes, levels = fit(values, self.bits, values.shape[-1], rows.sums, rows.maxima)
+        return codes.astype(jnp.uint8), jnp.concatenate(levels, axis=-1).astype(jnp.uint16)
+
+    def decode(self, codes: jax.Array, fitted: jax.Array) -> jax.Array:
+        levels = jnp.split(fitted.astype(jnp.int32), self.levels, axis=-1)
+        return fitted_values(codes.astype(jnp.int32), levels, self.bits)
+
+    def decode_on_host(self, codes: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+        patterns = fitted.astype(np.uint32) << LEVEL_SHIFT
+        count = 2 ** (self.bits - 1)
+        if self.bits > 3:
+            low, high = patterns[:, :1], patterns[:, 1:]
+            patterns = low + np.arange(count, dtype=np.uint32) * ((high - low) // (count - 1))
+        signed = np.stack([patterns, patterns | np.uint32(2**31)], axis=-1).ravel()
+        return signed[codes + 2 * count * np.arange(len(patterns))[:, None]].view(np.float32)
+
+    def fault(self, levels_NxL: np.ndarray) -> str | None:
+        if levels_NxL.max() > LARGEST_LEVEL:
+            return "A level is not finite."
+        if ((levels_NxL != 0) & (levels_NxL < SMALLEST_LEVEL)).any():
+            return "A level is negative or denormal."
+        if self.bits > 3 and (levels_NxL[:, 0] > levels_NxL[:, 1]).any():
+            return "A chunk's lowest level is above its highest."
+        return None
 
 
 def _means(
@@ -43,17 +77,10 @@ def _spacing(low: jax.Array, high: jax.Array, count: int) -> jax.Array:
     return lax.div((high - low) << LEVEL_SHIFT, jnp.int32(count - 1))
 
 
-def lloyd(values_NxK: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """Codes of `width` bits, and each chunk's levels. Zeros take no part in the fit."""
-    keep = values_NxK.shape[-1]
-    codes, levels = fit(values_NxK, width, keep, reductions.sums, reductions.maxima)
-    return codes.astype(jnp.uint8), jnp.concatenate(levels, axis=-1).astype(jnp.uint16)
-
-
 def fit(
     values: jax.Array, width: int, keep: int, sums: Reduction, maxima: Reduction
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """`lloyd` in int32, with a column for each level. The kernels bring their own reductions."""
+    """`Lloyd.fit` in int32, with a column for each level. Kernels bring their own reductions."""
     count = 2 ** (width - 1)
     magnitude = magnitudes(values)
     used = magnitude > 0
@@ -119,14 +146,8 @@ def _iterate(
     return assign(centres), centres
 
 
-def lloyd_values(codes_NxK: jax.Array, levels_NxL: jax.Array, width: int) -> jax.Array:
-    """The float32 values that codes stand for."""
-    levels = jnp.split(levels_NxL.astype(jnp.int32), levels_NxL.shape[-1], axis=-1)
-    return fitted_values(codes_NxK.astype(jnp.int32), levels, width)
-
-
 def fitted_values(codes: jax.Array, levels: Sequence[jax.Array], width: int) -> jax.Array:
-    """`lloyd_values` for the results of `fit`."""
+    """`Lloyd.decode` for the results of `fit`."""
     number = codes >> 1
     pattern = levels[0] << LEVEL_SHIFT
     if width <= 3:
@@ -135,34 +156,3 @@ def fitted_values(codes: jax.Array, levels: Sequence[jax.Array], width: int) -> 
     else:
         pattern += number * _spacing(levels[0], levels[1], 2 ** (width - 1))
     return lax.bitcast_convert_type(pattern | (codes << 31), jnp.float32)
-
-
-def published(values: Sequence[jax.Array], width: int) -> tuple[list[jax.Array], jax.Array]:
-    """The authors' quantizer over a leaf's regions: the codes, and the value of each code.
-
-    Its bins are even, span six standard deviations around the mean, and decode to their means.
-    """
-    count = 2**width
-    flat = jnp.concatenate([jnp.zeros(0, jnp.float32), *(v.ravel() for v in values)])
-    used = magnitudes(flat) > 0
-    # An exact power of two that keeps the squares below from overflowing or vanishing.
-    exponent = jnp.clip(jnp.max(magnitudes(flat), initial=0) >> 23, 1, 253)
-    unit = lax.bitcast_convert_type(exponent << 23, jnp.float32)
-    per_unit = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
-    scaled = jnp.where(used, flat * per_unit, 0)
-
-    total = jnp.sum(used.astype(jnp.float32))
-    mean = jnp.sum(scaled) / jnp.maximum(total, 1)
-    variance = jnp.sum(jnp.where(used, scaled - mean, 0) ** 2) / jnp.maximum(total - 1, 1)
-    bin_width = jnp.where(variance > 0, 6 * jnp.sqrt(variance) / count, 1)
-    codes = jnp.clip(jnp.round((scaled - mean) / bin_width + count // 2), 0, count - 1)
-    codes = jnp.where(used, codes, 0).astype(jnp.uint8)
-
-    def bin_mean(code: jax.Array) -> jax.Array:
-        members = used & (codes == code)
-        size = jnp.sum(members.astype(jnp.float32))
-        return jnp.sum(jnp.where(members, scaled, 0)) / jnp.maximum(size, 1) * unit
-
-    table = lax.map(bin_mean, jnp.arange(count).astype(jnp.uint8))
-    pieces = jax.lax.split(codes, [v.size for v in values]) if values else []
-    return [piece.reshape(v.shape) for piece, v in zip(pieces, values, strict=True)], table
