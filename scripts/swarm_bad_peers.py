@@ -18,8 +18,9 @@ import tyro
 
 from sparseloco_jax import cli, swarm
 from sparseloco_jax.compress.payload import Chunks, is_compressed
-from sparseloco_jax.swarm import runs, status
-from sparseloco_jax.swarm.anchor import Anchor
+from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.views import status
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.storage.folder import read_metrics

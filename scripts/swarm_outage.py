@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tyro
 
-from sparseloco_jax.swarm import bands
+from sparseloco_jax.swarm.state import strips
 from tests.swarm import processes
 from tests.swarm.seaweed import Seaweed
 
@@ -34,7 +34,7 @@ def run(folder: Path, server: Seaweed, seconds: float) -> list[str]:
 
 
 def main(seconds: float = 60) -> None:
-    bands.PART_VALUES = processes.PART_VALUES
+    strips.PART_VALUES = processes.PART_VALUES
     with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch)) as server:
         os.environ.update(server.environment)
         unbroken = run(Path(scratch, "unbroken"), server, 0)

@@ -22,7 +22,7 @@ import tyro
 from sparseloco_jax import swarm
 from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm import runs
+from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.presets import load_config
@@ -103,7 +103,7 @@ def main(
 ) -> None:
     """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds only."""
     if subprocess.check_output(["ip", "-o", "addr"]):
-        sys.exit("Run this under `unshare --net`, so that it changes no real network.")
+        sys.exit("Terms this under `unshare --net`, so that it changes no real network.")
     shell(f"ip link set lo up; ip addr add {SERVER}/32 dev lo")
     model = {"width": width, "ffn": 3 * width}
     base = updated(load_config("quickstart"), {"model": model, "sync_every": sync_every})

@@ -43,7 +43,7 @@ def load_saved(source: str, tokenizer: str | None = None) -> Saved:
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
     else:
-        from sparseloco_jax.swarm import runs  # Only a swarm needs the `swarm` extra.
+        from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
 
         run, params, number = runs.load_anchor(source)
         own = load_tokenizer(tokenizer or _swarm_tokenizer(run))
@@ -65,7 +65,7 @@ def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:
 
 
 def _is_swarm(source: str) -> bool:
-    from sparseloco_jax.swarm.runs import is_swarm
+    from sparseloco_jax.swarm.peer.runs import is_swarm
 
     return is_swarm(source)
 

@@ -12,13 +12,15 @@ import tyro
 from sparseloco_jax import swarm
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import keys, runs
-from sparseloco_jax.swarm import status as statuses
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.demo import demo as run_demo
-from sparseloco_jax.swarm.exchange import PATIENCE
-from sparseloco_jax.swarm.store import Bucket, Store
-from sparseloco_jax.swarm.transport import PeerOptions
+from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.peer.demo import demo as run_demo
+from sparseloco_jax.swarm.peer.exchange import PATIENCE
+from sparseloco_jax.swarm.peer.transport import PeerOptions
+from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.views import status as statuses
 from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import Config
 
@@ -79,7 +81,7 @@ def _init(argv: list[str]) -> None:
     values = dataclasses.asdict(own)
     key = values.pop("key")
     charter = runs.init(store, _train_flags(base, flags, "init"), swarm.Settings(**values), key)
-    print(f"Started a swarm of {charter.run.rounds} rounds. On this machine and each other, run:")
+    print(f"Started a swarm of {charter.terms.rounds} rounds. On this machine and each other, run:")
     print(f"  sparseloco swarm join {shlex.quote(store)} --founder {charter.founder}")
 
 
@@ -124,7 +126,7 @@ def admit(
     seals: bool | None = None,
     key: Path | None = None,
 ) -> None:
-    """Lets a peer take part. Run it on the founder's machine.
+    """Lets a peer take part. Terms it on the founder's machine.
 
     Args:
         store: The swarm.
@@ -138,7 +140,7 @@ def admit(
 
 
 def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
-    """Shuts a peer out. Run it on the founder's machine.
+    """Shuts a peer out. Terms it on the founder's machine.
 
     Args:
         store: The swarm.

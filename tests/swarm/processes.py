@@ -20,9 +20,11 @@ import optax
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import bands, records
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.state import strips
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.wire import fields
 
 PATIENCE = 400
@@ -124,7 +126,7 @@ class Tiny:
             wrap(operation, getattr(Bucket, operation))
         for name in "time", "monotonic":
             setattr(time, name, lambda real=getattr(time, name): real() + self.clock_offset)  # noqa: B008
-        bands.PART_VALUES = PART_VALUES
+        strips.PART_VALUES = PART_VALUES
 
     def _sharded(self):
         port, host = self.hosts
@@ -232,7 +234,7 @@ def ended(process):
 
 def cheat(exchange):
     """Spoils this peer's payload in another way in each round."""
-    worker, round = exchange._link._worker, exchange.round
+    worker, round = exchange._connection._worker, exchange.round
     anchor, peer = worker._anchor, worker._peer
     dumps, upload = type(anchor).dumps, type(peer)._upload
 

@@ -16,13 +16,15 @@ import threading
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import founding, records
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.peer import Peer, Pending
-from sparseloco_jax.swarm.settings import Settings
-from sparseloco_jax.swarm.shared import Measure
-from sparseloco_jax.swarm.store import Store, StoreDown
+from sparseloco_jax.swarm.peer.rounds import Peer
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.protocol.shared_state import Measure
+from sparseloco_jax.swarm.protocol.verdicts import Pending
+from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store, StoreDown
 
 
 def key_of(name):
@@ -138,7 +140,7 @@ class World:
             if "/manifest." in key and data.startswith(b'{"format"'):
                 manifest = records.parse(records.parse(data, records.Signed).body, records.Manifest)
                 signed[manifest.hash] = manifest
-        chain = [signed[ledger.position.manifest]]
+        chain = [signed[ledger.agreement.manifest]]
         while chain[0].round:
             chain.insert(0, signed[chain[0].previous])
         return chain
@@ -275,8 +277,8 @@ class Node(Serial):
         while True:
             if pending and not peer.exchange(pending):
                 self.buffer = self.buffer + [u for p in pending.parts for u in _updates(p)]
-            position = peer.ledger.position
-            self.world.states[position.round].add(position.hash)
+            agreement = peer.ledger.agreement
+            self.world.states[agreement.round].add(agreement.hash)
             if peer.ledger.finished:
                 self.finished = True
                 return
@@ -286,7 +288,7 @@ class Node(Serial):
             # As with TOP-k, part of the buffer stays behind.
             first, *rest = [*self.buffer, update]
             parts = [json.dumps(part).encode() for part in ([first], rest[:1])]
-            pending, self.buffer = Pending(position.round, steps, parts), rest[1:]
+            pending, self.buffer = Pending(agreement.round, steps, parts), rest[1:]
             pending = self.tamper(pending) if self.tamper else pending
             self.journal = pending, self.buffer
             self.made.append(update)

@@ -15,23 +15,25 @@ import sparseloco_jax as sl
 from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import Format, is_compressed, template
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import anchor as anchors
-from sparseloco_jax.swarm import bands, hosts, records, shards, weighing
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.settings import Settings
-from sparseloco_jax.swarm.shared import ONE, Measure, Share
+from sparseloco_jax.swarm.peer import shards
+from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
+from sparseloco_jax.swarm.state import anchor as anchors
+from sparseloco_jax.swarm.state import placement, strips
+from sparseloco_jax.swarm.state.anchor import Anchor
 from tests.wire.test_message import FORMATS, assert_same, random_payload
 
 USABLE = [f for f in FORMATS if f.indices != "seeded" and f.basis == "plain" and f.k != 5]
 USABLE.append(Format((40, 9), 30, 64, code="lloyd", bits=6))
-RUN = records.Run("", Settings(), "senders", None, None, "", "", {})
+RUN = records.Terms("", Settings(), "senders", None, None, "", "", {})
 SGD = optax.sgd(1.0)
 
 
 @pytest.fixture(autouse=True)
 def _many_small_parts(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_ENTRIES", 100)
-    monkeypatch.setattr(bands, "PART_VALUES", 100)
+    monkeypatch.setattr(strips, "STRIP_ENTRIES", 100)
+    monkeypatch.setattr(strips, "PART_VALUES", 100)
     monkeypatch.setattr(anchors, "SNAPSHOT_PART", 10_001)
 
 
@@ -217,13 +219,17 @@ def test_shards_give_the_payloads_of_whole_leaves_and_gather_no_dense_buffer():
 
 def test_the_checksum_is_the_same_on_the_host_and_under_sharding_and_sees_every_change():
     _, _, tree, placed = sharded_tree()
-    assert hosts.checksum(tree) == hosts.checksum(placed) == hosts.checksum(jax.device_put(tree))
-    seen = {hosts.checksum(tree)}
+    assert (
+        placement.checksum(tree)
+        == placement.checksum(placed)
+        == placement.checksum(jax.device_put(tree))
+    )
+    seen = {placement.checksum(tree)}
     rows = tree["rows"]
     for changed in (
         rows[::-1].copy(),
         -rows,
         np.where(rows == rows[9, 3], np.nextafter(rows, 9), rows),
     ):
-        seen.add(hosts.checksum(tree | {"rows": changed}))
+        seen.add(placement.checksum(tree | {"rows": changed}))
     assert len(seen) == 4

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from sparseloco_jax import cli
-from sparseloco_jax.swarm import runs
-from sparseloco_jax.swarm.store import Bucket
+from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.storage import checkpoints, folder
 from tests.swarm import seaweed

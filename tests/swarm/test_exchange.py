@@ -15,9 +15,10 @@ import pytest
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import status
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.views import status
 from tests.swarm.processes import PATIENCE, wait_until
 from tests.swarm.simulation import key_of
 
@@ -217,7 +218,7 @@ def test_mistakes_are_named(peers):
 def test_a_store_and_a_journal_of_version_1_still_open(tmp_path):
     with tarfile.open(Path(__file__).with_name("version-1.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    (tmp_path / "0.pem").write_bytes(key_of("sample")._pem())
+    (tmp_path / "0.pem").write_bytes(key_of("sample").pem())
     with Peers(str(tmp_path / "store"), tmp_path) as peers:
         exchange = peers.open(0)
         _, kept = exchange.join(np.float32(0))

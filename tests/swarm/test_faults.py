@@ -8,8 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from sparseloco_jax import swarm as public
-from sparseloco_jax.swarm import bands, records
-from sparseloco_jax.swarm.keys import Key
+from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.state import strips
 from tests.swarm import processes, seaweed
 from tests.swarm.processes import Swarm, ended, wait_until
 
@@ -19,7 +20,7 @@ ROUNDS = 8
 
 @pytest.fixture
 def swarm(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(bands, "PART_VALUES", processes.PART_VALUES)
+    monkeypatch.setattr(strips, "PART_VALUES", processes.PART_VALUES)
     with Swarm(url, tmp_path) as running:
         yield running
 
@@ -29,7 +30,7 @@ def unbroken(tmp_path_factory):
     """The checksums of two peers that meet no fault."""
     folder = tmp_path_factory.mktemp("unbroken")
     with pytest.MonkeyPatch.context() as patch, Swarm(str(folder / "store"), folder) as swarm:
-        patch.setattr(bands, "PART_VALUES", processes.PART_VALUES)
+        patch.setattr(strips, "PART_VALUES", processes.PART_VALUES)
         swarm.create("ab", ROUNDS)
         return swarm.checksums(swarm.start("a"), swarm.start("b"))
 
@@ -77,7 +78,9 @@ def test_an_outage_racing_sealers_and_invalid_manifests_change_nothing(swarm, un
         for me, other in ("ab", "ba")
     ]
     wait_until(lambda: "rounds/2/manifest.0" in swarm.store.keys("rounds/2"))
-    replayed = records.sign(replace(swarm.manifest(2), round=3), Key.load(swarm.folder / "b.pem"))
+    replayed = records.sign(
+        replace(swarm.manifest(2), round=3), key_files.load(swarm.folder / "b.pem")
+    )
     for attempt, data in enumerate([b"junk", replayed]):
         swarm.store.create(records.manifest_key(3, attempt), data)
     (swarm.folder / "forged").touch()
@@ -203,7 +206,7 @@ def test_no_secret_reaches_the_store_or_a_peers_directory(swarm, monkeypatch):
     swarm.create("a", 2, quorum=1)
     swarm.checksums(swarm.start("a"))
     pem = (swarm.folder / "a.pem").read_bytes()
-    raw = Key.load(swarm.folder / "a.pem")._private.private_bytes_raw()
+    raw = key_files.load(swarm.folder / "a.pem")._private.private_bytes_raw()
     keys = swarm.store.keys("")
     blobs = [swarm.store.get(key, 2**30) for key in keys]
     blobs += [path.read_bytes() for path in (swarm.folder / "a").rglob("*") if path.is_file()]

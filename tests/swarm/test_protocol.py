@@ -6,8 +6,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from sparseloco_jax.swarm import records, snapshots
-from sparseloco_jax.swarm.sealing import Ballot
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.sealing import OpenRound
+from sparseloco_jax.swarm.store import snapshots
 from tests.swarm.simulation import Crash, Direct, Tally, World, key_of
 
 
@@ -184,13 +185,13 @@ def never_uploaded(manifest):
     ],
 )
 def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch, spoil, reason):
-    draft = Ballot.draft
+    draft = OpenRound.draft
 
-    def spoiled(ballot):
-        manifest = draft(ballot)
+    def spoiled(*arguments):
+        manifest = draft(*arguments)
         return spoil(manifest) if (manifest.round, manifest.attempt) == (1, 0) else manifest
 
-    monkeypatch.setattr(Ballot, "draft", spoiled)
+    monkeypatch.setattr(OpenRound, "draft", spoiled)
     world, nodes = swarm(rounds=3, snapshot_every=100)
     nodes[2].starts = 1000 if reason == "missing" else 0
     world.run().check()
@@ -202,7 +203,7 @@ def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch
 def test_junk_and_manifests_by_peers_that_may_not_seal_are_passed_over():
     world, _ = swarm(2)
     world.add("guest", seals=False)
-    empty = records.Manifest(world.charter.run.id, 0, 2, "0" * 64, "0" * 64, 4, (), (), ())
+    empty = records.Manifest(world.charter.terms.id, 0, 2, "0" * 64, "0" * 64, 4, (), (), ())
     junk = [b"", b"[" * 10**5, records.sign(empty, key_of("guest"))]
     world.objects |= {records.manifest_key(0, n): data for n, data in enumerate(junk)}
     world.objects |= {"members/5": b"junk", "members/99": b"", "snapshots/7/index": b"{}"}

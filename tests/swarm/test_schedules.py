@@ -37,6 +37,6 @@ def test_a_seed_replays_exactly():
 
 
 def test_the_check_notices_a_peer_that_keeps_an_unused_payload_out_of_its_buffer(monkeypatch):
-    monkeypatch.setattr("sparseloco_jax.swarm.peer.Peer._was_used", lambda *_: True)
+    monkeypatch.setattr("sparseloco_jax.swarm.peer.rounds.Peer._was_used", lambda *_: True)
     with pytest.raises(AssertionError):
         [chaos(seed).check() for seed in range(20)]

@@ -3,7 +3,10 @@ import threading
 import pytest
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.store import Bucket, Clock, Stopped, Store, StoreDown, probe, scrub
+from sparseloco_jax.swarm.store.bucket import Bucket, scrub
+from sparseloco_jax.swarm.store.clock import Clock, Stopped
+from sparseloco_jax.swarm.store.founding import probe
+from sparseloco_jax.swarm.store.retries import Store, StoreDown
 from tests.swarm import seaweed
 from tests.swarm.simulation import Direct
 

@@ -15,9 +15,9 @@ import pytest
 
 import sparseloco_jax as sl
 from sparseloco_jax import cli
-from sparseloco_jax.swarm import records
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.shared import ONE, Share
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
+from sparseloco_jax.swarm.state.anchor import Anchor
 from tests.swarm.simulation import key_of
 
 
@@ -65,7 +65,7 @@ def test_payload_parts_snapshot_parts_and_the_average_keep_their_hashes():
 def stored(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("trainer-version-1.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    (tmp_path / "key.pem").write_bytes(key_of("sample")._pem())
+    (tmp_path / "key.pem").write_bytes(key_of("sample").pem())
     monkeypatch.chdir(tmp_path)
 
 

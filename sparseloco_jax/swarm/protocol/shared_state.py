@@ -15,7 +15,7 @@ class Measure(NamedTuple):
     squares: int
     """The sum of squares, in a fixed unit."""
     peaks: tuple[float, ...]
-    """The largest magnitude in each band."""
+    """The largest magnitude in each strip."""
 
 
 class Share(NamedTuple):
@@ -26,7 +26,7 @@ class Share(NamedTuple):
     clip: int
 
 
-class Shared(Protocol):
+class SharedState(Protocol):
     """The anchor and the outer optimizer's state."""
 
     model: str

@@ -13,7 +13,7 @@ import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import Pending
+from sparseloco_jax.swarm.protocol.verdicts import Pending
 
 FORMAT = 1
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from sparseloco_jax.swarm.keys import Key, verifies
-from sparseloco_jax.swarm.settings import Settings
+from sparseloco_jax.swarm.protocol.keys import Key, verifies
+from sparseloco_jax.swarm.protocol.settings import Settings
 
 FORMAT = 1
 LARGEST = 2**23
@@ -32,7 +32,9 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return sha256(self.encode())
 
 
-class Run(Record, frozen=True):
+class Terms(Record, frozen=True):
+    """What the founder fixes in run.json."""
+
     id: Hex
     settings: Settings
     over: Literal["senders", "replicas"]
@@ -74,7 +76,7 @@ class Turn(Record, frozen=True):
     """Of its turns so far."""
 
 
-class Position(Record, frozen=True):
+class Agreement(Record, frozen=True):
     """Everything that peers must agree on at the start of a round."""
 
     round: Count
@@ -93,7 +95,7 @@ class Offer(Record, frozen=True):
     run: Hex
     round: Count
     parent: Hex
-    """The hash of the position that the payload was made for."""
+    """The hash of the agreement that the payload was made for."""
     members: Count
     peer: Hex
     content: Hex
@@ -151,9 +153,9 @@ class Manifest(Record, frozen=True):
 
 class Snapshot(Record, frozen=True):
     format: int
-    position: Position
+    position: Agreement
     attempt: Count
-    """Of the manifest in which a quorum signed this position."""
+    """Of the manifest in which a quorum signed this agreement."""
     parts: tuple[Hex, ...]
 
 
@@ -193,7 +195,8 @@ class _Versioned(msgspec.Struct):
 
 
 def _message(kind: type, body: bytes) -> bytes:
-    return f"sparseloco {FORMAT} {kind.__name__}\n".encode() + body
+    name = "Run" if kind is Terms else kind.__name__  # As stored signatures have it.
+    return f"sparseloco {FORMAT} {name}\n".encode() + body
 
 
 def sign(record: Record, key: Key) -> bytes:

@@ -1,6 +1,6 @@
-"""A model cut into bands of rows, and the bands gathered into parts.
+"""A model cut into strips of rows, and the strips gathered into parts.
 
-A band of a payload is a payload itself, so each part is a message of the wire that can be
+A strip of a payload is a payload itself, so each part is a message of the wire that can be
 validated and summed alone. Working memory then depends on neither the model nor the peers.
 """
 
@@ -16,12 +16,12 @@ from sparseloco_jax.compress import tiling
 from sparseloco_jax.compress.payload import Payload, is_compressed, template
 from sparseloco_jax.errors import UserError
 
-BAND_ENTRIES = 2**21
+STRIP_ENTRIES = 2**21
 PART_ENTRIES = 2**24
 PART_VALUES = 2**21
 
 
-class Band(NamedTuple):
+class Strip(NamedTuple):
     leaf: int
     rows: slice
     """Of the leaf as a matrix."""
@@ -32,7 +32,7 @@ class Band(NamedTuple):
         return self.like.format.shape if is_compressed(self.like) else self.like.shape
 
 
-def _bands(number: int, leaf: Any) -> list[Band]:
+def _strips(number: int, leaf: Any) -> list[Strip]:
     format = leaf.format if is_compressed(leaf) else None
     if format and (format.indices == "seeded" or format.basis != "plain"):
         raise UserError(
@@ -41,32 +41,32 @@ def _bands(number: int, leaf: Any) -> list[Band]:
         )
     rows, cols = tiling.matrix_shape(tuple(format.shape if format else leaf.shape))
     unit = tiling.tile_shape(format.chunk_size)[0] if format else 1
-    height = max(1, BAND_ENTRIES // max(cols * unit, 1)) * unit
+    height = max(1, STRIP_ENTRIES // max(cols * unit, 1)) * unit
 
-    def band(start: int) -> Band:
+    def strip(start: int) -> Strip:
         shape = min(height, rows - start), cols
         like: Any = (
             template(dataclasses.replace(format, shape=shape))
             if format
             else jax.ShapeDtypeStruct(shape, leaf.dtype)
         )
-        return Band(number, slice(start, start + shape[0]), like)
+        return Strip(number, slice(start, start + shape[0]), like)
 
-    return [band(start) for start in range(0, rows if cols else 0, height)]
+    return [strip(start) for start in range(0, rows if cols else 0, height)]
 
 
-def parts(leaves: Sequence[Any]) -> list[list[Band]]:
+def parts(leaves: Sequence[Any]) -> list[list[Strip]]:
     """The layout for payloads, or dense arrays, of these shapes."""
-    layout: list[list[Band]] = [[]]
+    layout: list[list[Strip]] = [[]]
     entries = values = 0
-    for band in (band for n, leaf in enumerate(leaves) for band in _bands(n, leaf)):
-        size = sent = band.shape[0] * band.shape[1]
-        if is_compressed(band.like):
-            sent = sum(region.chunks * region.keep for region in band.like.format.regions)
+    for strip in (strip for n, leaf in enumerate(leaves) for strip in _strips(n, leaf)):
+        size = sent = strip.shape[0] * strip.shape[1]
+        if is_compressed(strip.like):
+            sent = sum(region.chunks * region.keep for region in strip.like.format.regions)
         if layout[-1] and (entries + size > PART_ENTRIES or values + sent > PART_VALUES):
             layout.append([])
             entries = values = 0
-        layout[-1].append(band)
+        layout[-1].append(strip)
         entries, values = entries + size, values + sent
     return layout
 
@@ -75,20 +75,20 @@ def as_matrix(leaf: np.ndarray) -> np.ndarray:
     return leaf.reshape(tiling.matrix_shape(leaf.shape))
 
 
-def cut(leaves: Sequence[Any], band: Band) -> Any:
-    """A band of payloads, or of dense leaves, that are held in NumPy arrays."""
-    leaf = leaves[band.leaf]
+def cut(leaves: Sequence[Any], strip: Strip) -> Any:
+    """A strip of payloads, or of dense leaves, that are held in NumPy arrays."""
+    leaf = leaves[strip.leaf]
     if not is_compressed(leaf):
-        return as_matrix(leaf)[band.rows]
+        return as_matrix(leaf)[strip.rows]
     kept = []
     for region, chunks in zip(leaf.format.regions, leaf.regions, strict=True):
         first, last = (
             min(max(row - region.row, 0) // region.tile_rows, region.grid_rows) * region.grid_cols
-            for row in (band.rows.start, band.rows.stop)
+            for row in (strip.rows.start, strip.rows.stop)
         )
         if first < last:
             kept.append(jax.tree.map(operator.itemgetter(slice(first, last)), chunks))
-    return Payload(band.like.format, tuple(kept), leaf.table)
+    return Payload(strip.like.format, tuple(kept), leaf.table)
 
 
 def _values(kept: Any, payload: Payload) -> np.ndarray:
@@ -96,19 +96,19 @@ def _values(kept: Any, payload: Payload) -> np.ndarray:
     return payload.format.coder.decode_on_host(kept.values, fitted)
 
 
-def entries(band: Any) -> tuple[np.ndarray | slice, np.ndarray]:
-    """Where in the flattened band its values go, each place once, and the float32 values."""
-    if not is_compressed(band):
-        return slice(None), band.astype(np.float32).ravel()
-    width = band.format.shape[1]
+def entries(strip: Any) -> tuple[np.ndarray | slice, np.ndarray]:
+    """Where in the flattened strip its values go, each place once, and the float32 values."""
+    if not is_compressed(strip):
+        return slice(None), strip.astype(np.float32).ravel()
+    width = strip.format.shape[1]
     places, values = [], []
-    for region, kept in zip(band.format.regions, band.regions, strict=True):
+    for region, kept in zip(strip.format.regions, strip.regions, strict=True):
         down, across = np.divmod(np.arange(region.chunks), region.grid_cols)
         corner = (region.row + down * region.tile_rows) * width
         corner += region.col + across * region.tile_cols
         row, col = np.divmod(np.arange(region.size + 1), region.tile_cols)
         indices = np.arange(region.size)[None] if kept.indices is None else kept.indices
-        place, value = corner[:, None] + (row * width + col)[indices], _values(kept, band)
+        place, value = corner[:, None] + (row * width + col)[indices], _values(kept, strip)
         if not (used := indices < region.size).all():
             place, value = place[used], value[used]
         places.append(place.ravel())

@@ -1,31 +1,44 @@
 """Choosing a round's contributors, and drafting its manifest."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 
-from sparseloco_jax.swarm import records, weighing
-from sparseloco_jax.swarm.inbox import Delivery, Rejection
-from sparseloco_jax.swarm.ledger import Ledger
-from sparseloco_jax.swarm.records import Contribution, Manifest
-from sparseloco_jax.swarm.shared import ONE, Share
+from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol.records import (
+    Agreement,
+    Contribution,
+    Exclusion,
+    Manifest,
+    Members,
+    Terms,
+)
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
+from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
 
 _MOST_EXCLUSIONS = 8192
+Gains = Callable[[Sequence[Share]], Sequence[float]]
 
 
-class Ballot:
+class OpenRound:
     """The open round, as its last listing shows it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._members = ledger, ledger.charter.members
-        self._settings = ledger.charter.run.settings
-        self._payloads, self._verdicts = ledger.listing.payloads, ledger.inbox.verdicts
-        position = ledger.position
-        recent = (peer for peer, t in position.turns.items() if t.round == position.round - 1)
-        active = {*ledger.listing.present, *self._payloads, *recent}
+    def __init__(
+        self,
+        terms: Terms,
+        members: Members,
+        agreement: Agreement,
+        listing: Listing,
+        verdicts: Mapping[str, Delivery | Rejection],
+    ) -> None:
+        """The caller adds to `verdicts` those that `sure_of_a_turn` and `unchecked` name."""
+        self._terms, self._members, self._agreement = terms, members, agreement
+        self._settings, self._payloads, self._verdicts = terms.settings, listing.payloads, verdicts
+        recent = (peer for peer, t in agreement.turns.items() if t.round == agreement.round - 1)
+        active = {*listing.present, *self._payloads, *recent}
 
         def waited_since(peer: str) -> tuple[int, int, str]:
-            turn = position.turns.get(peer)
+            turn = agreement.turns.get(peer)
             last, count = (turn.round, turn.count) if turn else (-1, 0)
-            return last, count, records.sha256(f"{position.round}{peer}".encode())
+            return last, count, records.sha256(f"{agreement.round}{peer}".encode())
 
         self.active = sorted(filter(self._members.admits, active), key=waited_since)
         """In the order of their claim to a turn."""
@@ -52,7 +65,7 @@ class Ballot:
     @property
     def complete(self) -> list[str]:
         """Those known to have delivered a whole round's work."""
-        tokens = self._ledger.charter.run.round_tokens or 0
+        tokens = self._terms.round_tokens or 0
         found = ((peer, self._verdicts.get(self._standing(peer)[0])) for peer in self.arrived)
         return [p for p, v in found if isinstance(v, Delivery) and v.header.offer.tokens >= tokens]
 
@@ -60,34 +73,37 @@ class Ballot:
     def missing(self) -> list[str]:
         return [p for p in self.active if not self._standing(p) and not self._failed(p)]
 
-    def _fetch(self, peers: Iterable[str]) -> bool:
-        keys = [key for p in peers for key in self._standing(p) if key not in self._verdicts]
-        self._ledger.inbox.fetch(keys)
-        return bool(keys)
+    def _unchecked(self, peers: Sequence[str]) -> list[str]:
+        first = peers[: self._settings.cap]
+        return [key for p in first for key in self._standing(p) if key not in self._verdicts]
 
-    def prefetch(self) -> None:
-        """Validates those that are sure of a turn, so no more than the cap are ever downloaded."""
-        self._fetch([p for p in self.active if not self._failed(p)][: self._settings.cap])
+    def sure_of_a_turn(self) -> list[str]:
+        """The objects to validate now, so that no more than the cap are ever downloaded."""
+        return self._unchecked([p for p in self.active if not self._failed(p)])
 
-    def draft(self) -> Manifest | None:
+    def unchecked(self) -> list[str]:
+        """The objects that need a verdict before `draft`."""
+        return self._unchecked(self.arrived)
+
+    def draft(
+        self, attempt: int, passed_over: Sequence[Exclusion], gains_of: Gains
+    ) -> Manifest | None:
         """None if too few of the payloads that have arrived are valid."""
-        while self._fetch(self.arrived[: self._settings.cap]):
-            pass
         chosen = sorted(self.arrived[: self._settings.cap])
         if len(chosen) < self._settings.quorum:
             return None
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
-        ledger, position = self._ledger, self._ledger.position
-        (weights, clips, exponents), notes = self._weigh(deliveries)
+        agreement = self._agreement
+        (weights, clips, exponents), notes = self._weigh(deliveries, gains_of)
         notes += self._left_out(dict(zip(chosen, deliveries, strict=True)))
-        exclusions = [*ledger.passed_over, *(records.exclusion(*note) for note in notes)]
+        exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
-            run=ledger.charter.run.id,
-            round=position.round,
-            attempt=ledger.attempt,
-            parent=position.hash,
-            previous=position.manifest,
+            run=self._terms.id,
+            round=agreement.round,
+            attempt=attempt,
+            parent=agreement.hash,
+            previous=agreement.manifest,
             members=self._members.version,
             contributions=tuple(
                 Contribution(d.header.offer, d.header.signature, weight, clip)
@@ -97,10 +113,12 @@ class Ballot:
             exclusions=tuple(exclusions[:_MOST_EXCLUSIONS]),
         )
 
-    def _weigh(self, deliveries: list[Delivery]) -> tuple[weighing.Weighing, list[tuple[str, str]]]:
-        run, offers = self._ledger.charter.run, [d.header.offer for d in deliveries]
+    def _weigh(
+        self, deliveries: list[Delivery], gains_of: Gains
+    ) -> tuple[weighing.Weighing, list[tuple[str, str]]]:
+        terms, offers = self._terms, [d.header.offer for d in deliveries]
         tokens, measures = [offer.tokens for offer in offers], [d.measure for d in deliveries]
-        weights, clips, _ = weighing.weigh(run, tokens, measures)
+        weights, clips, _ = weighing.weigh(terms, tokens, measures)
         notes = [
             (offer.peer, "empty" if clip else "norm far above the median")
             for offer, weight, clip in zip(offers, weights, clips, strict=True)
@@ -108,15 +126,13 @@ class Ballot:
         ]
         used = [n for n, weight in enumerate(weights) if weight]
         dropped = []
-        if run.settings.score and weighing.most_dropped(len(used)) > 0:
-            gains = self._ledger.shared.gains(
-                [Share(deliveries[n].read, ONE, clips[n]) for n in used]
-            )
+        if terms.settings.score and weighing.most_dropped(len(used)) > 0:
+            gains = gains_of([Share(deliveries[n].read, ONE, clips[n]) for n in used])
             for i in weighing.doubted(gains):
                 dropped.append(used[i])
                 reason = f"low score: it gains {gains[i]:.2g}, and the best {max(gains):.2g}"
                 notes.append((offers[used[i]].peer, reason))
-        return weighing.weigh(run, tokens, measures, dropped), notes
+        return weighing.weigh(terms, tokens, measures, dropped), notes
 
     def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str, str]]:
         notes = [(peer, "late") for peer in self.missing]
@@ -133,3 +149,18 @@ class Ballot:
                 elif key != chosen[peer].header.offer.key:
                     notes.append((peer, "a second payload under one key"))
         return list(dict.fromkeys(notes))
+
+
+def waiting(
+    round: int, quorum: int, members: Members, arrived: list[str], missing: list[str]
+) -> str:
+    """Why a round is below its quorum."""
+    text = f"Round {round} waits for a quorum: {len(arrived)} of {quorum} payloads have arrived."
+    if missing:
+        text += f" Expected from: {', '.join(sorted(map(members.name, missing)))}."
+    admitted = [peer for peer in members.table if members.admits(peer)]
+    if absent := sorted(members.name(p) for p in admitted if p not in (*arrived, *missing)):
+        text += f" Away, or their payloads were invalid: {', '.join(absent)}."
+    if len(admitted) < quorum:
+        text += " Too few peers are admitted: run `sparseloco swarm join` on another machine."
+    return text

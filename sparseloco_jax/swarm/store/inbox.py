@@ -1,15 +1,14 @@
 """A round's payloads: uploaded, downloaded and validated in parts, and kept on disk."""
 
-import dataclasses
-import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from sparseloco_jax.swarm import records
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.records import Header, Invalid, Offer, Position
-from sparseloco_jax.swarm.shared import Measure, Read, Shared
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.records import Agreement, Header, Invalid, Offer
+from sparseloco_jax.swarm.protocol.shared_state import Measure, SharedState
+from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
+from sparseloco_jax.swarm.store.charter import Charter
 
 ANOTHER_STATE = "made for another state"
 _READS = 3
@@ -28,55 +27,19 @@ class Spool(Protocol):
     def clear(self) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class Delivery:
-    """A payload that passed every check."""
-
-    header: Header
-    measure: Measure
-    read: Read
-
-
-class Rejection(NamedTuple):
-    reason: str
-    owned: bool
-    """Whether its peer signed it for this round. If not, anyone may have put it there."""
-
-
-class Listing(NamedTuple):
-    """A round's folder."""
-
-    present: frozenset[str]
-    payloads: dict[str, list[str]]
-    attempts: frozenset[int]
-
-    @classmethod
-    def of(cls, keys: Iterable[str]) -> "Listing":
-        present, attempts = set(), set()
-        payloads: dict[str, list[str]] = {}
-        for key in keys:
-            if match := re.fullmatch(r"rounds/\d+/present/([0-9a-f]{64})", key):
-                present.add(match[1])
-            elif match := re.fullmatch(r"rounds/\d+/payloads/([0-9a-f]{64})-[0-9a-f]{64}", key):
-                payloads.setdefault(match[1], []).append(key)
-            elif match := re.fullmatch(r"rounds/\d+/manifest\.(0|[1-9][0-9]{0,8})", key):
-                attempts.add(int(match[1]))
-        return cls(frozenset(present), payloads, frozenset(attempts))
-
-
 class Inbox:
     """Verdicts on the payloads of one round. Objects never change, so nor do the verdicts."""
 
     def __init__(
         self,
         charter: Charter,
-        position: Position,
-        shared: Shared,
+        agreement: Agreement,
+        shared: SharedState,
         spool: Spool,
         left_behind: Callable[[], bool],
     ) -> None:
         self._charter, self._store, self._shared = charter, charter.store, shared
-        self._round, self._parent = position.round, position.hash
+        self._round, self._parent = agreement.round, agreement.hash
         self._spool, self._left_behind = spool, left_behind
         self.verdicts: dict[str, Delivery | Rejection] = {}
         spool.clear()
@@ -154,7 +117,7 @@ class Inbox:
             if records.format_of(line) not in (None, records.FORMAT):
                 raise Invalid("another version of the protocol")
             header = records.parse(line, Header)
-            if (header.offer.run, header.offer.round) != (self._charter.run.id, self._round):
+            if (header.offer.run, header.offer.round) != (self._charter.terms.id, self._round):
                 raise Invalid("replayed from another round or run")
             if header.offer.key != key or not header.offer.signed_with(header.signature):
                 raise Invalid("bad signature")

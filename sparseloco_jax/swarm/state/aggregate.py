@@ -1,6 +1,6 @@
 """The weighted average of payloads, in integers, so that every machine gets the same bits.
 
-With a band's exponent E from the manifest, and a payload's weight w and clip factor c:
+With a strip's exponent E from the manifest, and a payload's weight w and clip factor c:
 
     q       = v · c · 2**(24 − 16 − E), rounded to the nearest integer, ties to even
     mean    = Σ w·q / Σ w, rounded to the nearest integer, ties away from zero
@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from sparseloco_jax.compress.payload import is_compressed
-from sparseloco_jax.swarm import bands
-from sparseloco_jax.swarm.records import Invalid
-from sparseloco_jax.swarm.shared import ONE, Measure
+from sparseloco_jax.swarm.protocol.records import Invalid
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure
+from sparseloco_jax.swarm.state import strips
 
 PRECISION = 24
 LARGEST_VALUE = 2.0**32
@@ -29,8 +29,8 @@ _UNIT = 148 + _NORM_PRECISION
 
 def measure(part: Sequence[Any]) -> Measure:
     squares, peaks = 0, []
-    for band in part:
-        values = bands.entries(band)[1].astype(np.float64)
+    for strip in part:
+        values = strips.entries(strip)[1].astype(np.float64)
         peaks.append(float(np.abs(values).max(initial=0)))
         if peaks[-1] > LARGEST_VALUE:
             raise Invalid("invalid: a value is above 2**32")
@@ -41,22 +41,22 @@ def measure(part: Sequence[Any]) -> Measure:
 
 
 def average(
-    layout: Sequence[bands.Band],
+    layout: Sequence[strips.Strip],
     parts: Iterable[tuple[Sequence[Any], int, int]],
     exponents: Sequence[int],
     over: str,
 ) -> list[np.ndarray]:
-    """The dense bands of one part. `parts` gives each payload's bands, weight and clip in turn."""
-    totals = [np.zeros(math.prod(band.shape), np.int64) for band in layout]
+    """The dense strips of one part. `parts` gives each payload's strips, weight and clip."""
+    totals = [np.zeros(math.prod(strip.shape), np.int64) for strip in layout]
     senders = [
-        np.zeros(len(total), np.int32) if over == "senders" and _is_sparse(band) else None
-        for band, total in zip(layout, totals, strict=True)
+        np.zeros(len(total), np.int32) if over == "senders" and _is_sparse(strip) else None
+        for strip, total in zip(layout, totals, strict=True)
     ]
     everyone = 0
     for part, weight, clip in parts:
         everyone += weight
-        for band, total, weights, exponent in zip(part, totals, senders, exponents, strict=True):
-            places, values = bands.entries(band)
+        for strip, total, weights, exponent in zip(part, totals, senders, exponents, strict=True):
+            places, values = strips.entries(strip)
             scale = clip / ONE * 2.0 ** (PRECISION - exponent)
             total[places] += np.rint(values.astype(np.float64) * scale).astype(np.int64) * weight
             if weights is not None:
@@ -71,9 +71,9 @@ def average(
         return dense
 
     dense = map(divide, totals, senders, exponents)
-    return [flat.reshape(band.shape) for band, flat in zip(layout, dense, strict=True)]
+    return [flat.reshape(strip.shape) for strip, flat in zip(layout, dense, strict=True)]
 
 
-def _is_sparse(band: bands.Band) -> bool:
+def _is_sparse(strip: strips.Strip) -> bool:
     """Every peer counts as a sender of a dense payload."""
-    return is_compressed(band.like) and band.like.format.indices != "dense"
+    return is_compressed(strip.like) and strip.like.format.indices != "dense"

@@ -4,24 +4,26 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from sparseloco_jax.swarm import records
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.inbox import Listing
-from sparseloco_jax.swarm.records import Invalid, Position, Snapshot
-from sparseloco_jax.swarm.shared import Read, Shared
-from sparseloco_jax.swarm.store import Store
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot
+from sparseloco_jax.swarm.protocol.shared_state import Read, SharedState
+from sparseloco_jax.swarm.protocol.verdicts import Listing
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
 
 LEASE = 8
 """Snapshots for which a joiner's lease holds. Counted so, since there is no shared clock."""
 
 
-def write(store: Store, position: Position, attempt: int, parts: Sequence[str], read: Read) -> bool:
+def write(
+    store: Store, agreement: Agreement, attempt: int, parts: Sequence[str], read: Read
+) -> bool:
     """The index goes last, so a snapshot that can be seen is complete."""
 
     def put(name: str, data: bytes) -> bool:
-        return store.create(f"snapshots/{position.round}/{name}", data) == data
+        return store.create(f"snapshots/{agreement.round}/{name}", data) == data
 
-    index = Snapshot(records.FORMAT, position, attempt, tuple(parts))
+    index = Snapshot(records.FORMAT, agreement, attempt, tuple(parts))
     written = store.clock.parallel(lambda n: put(parts[n], read(n)), range(len(parts)))
     return all(written) and put("index", index.encode())
 
@@ -35,7 +37,7 @@ def _by_round(store: Store) -> dict[int, list[str]]:
 
 
 def trusted(charter: Charter, after: int = -1) -> Iterator[Snapshot]:
-    """Snapshots, newest first, of positions that a quorum has signed; the first is the founder's.
+    """Snapshots, newest first, of agreements that a quorum has signed; the first is the founder's.
 
     So whoever uploads one need not be trusted.
     """
@@ -54,17 +56,17 @@ def trusted(charter: Charter, after: int = -1) -> Iterator[Snapshot]:
 def _vouched_for(charter: Charter, round: int) -> Snapshot:
     data = charter.store.get(f"snapshots/{round}/index", records.LARGEST)
     snapshot = records.parse(data or b"", Snapshot)
-    position, signed = snapshot.position, charter.genesis.hash
+    agreement, signed = snapshot.position, charter.genesis.hash
     if round:
         data = charter.store.get(records.manifest_key(round, snapshot.attempt), records.LARGEST)
         signed = charter.attested(data or b"", round, snapshot.attempt).parent
-    found = snapshot.format, position.hash, position.round, records.root(snapshot.parts)
-    if found != (records.FORMAT, signed, round, position.state):
+    found = snapshot.format, agreement.hash, agreement.round, records.root(snapshot.parts)
+    if found != (records.FORMAT, signed, round, agreement.state):
         raise Invalid
     return snapshot
 
 
-def load(store: Store, snapshot: Snapshot, shared: Shared) -> bool:
+def load(store: Store, snapshot: Snapshot, shared: SharedState) -> bool:
     """False, with nothing changed, if a part is damaged or has been pruned."""
 
     def read(n: int) -> bytes:
@@ -93,7 +95,7 @@ def prune(charter: Charter, newest: int) -> None:
     """Keeps the snapshot before `newest`, those under a lease, and the payloads since then."""
     store = charter.store
     floor = next((s.position.round for s in trusted(charter) if s.position.round < newest), 0)
-    oldest_lease = newest - LEASE * charter.run.settings.snapshot_every
+    oldest_lease = newest - LEASE * charter.terms.settings.snapshot_every
     doomed = []
     for key in store.keys("leases"):
         match = re.fullmatch(r"leases/([0-9]{1,9})-([0-9a-f]{64})", key)

@@ -7,11 +7,12 @@ import time
 from pathlib import Path
 
 from sparseloco_jax.errors import RunFailed, UserError
-from sparseloco_jax.swarm import runs, status
-from sparseloco_jax.swarm.charter import RUN, Charter
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.settings import Settings
-from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.peer import key_files, runs
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import RUN, Charter
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.views import status
 from sparseloco_jax.training import loop
 from sparseloco_jax.training.config import Config
 
@@ -29,11 +30,11 @@ def _prepare(config: Config, peers: int) -> Charter:
         runs.init(str(store), config, settings, keys[0])
     charter = Charter(Store(Bucket(str(store))))
     found = config.differences(runs.config_of(charter))
-    if found or charter.run.settings.slots != peers:
-        cause = "; ".join(found) or f"it has {charter.run.settings.slots} peers"
+    if found or charter.terms.settings.slots != peers:
+        cause = "; ".join(found) or f"it has {charter.terms.settings.slots} peers"
         raise UserError(f"{out} holds another demo: {cause}. Choose another --out.")
     for key in keys:
-        charter.admit(Key.load(keys[0]), Key.load(key, make=True).public, key.stem)
+        charter.admit(key_files.load(keys[0]), key_files.load(key, make=True).public, key.stem)
     return charter
 
 

@@ -4,33 +4,35 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import records, snapshots, weighing
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.inbox import Delivery, Inbox, Listing, Pruned, Rejection, Spool
-from sparseloco_jax.swarm.records import Exclusion, Invalid, Manifest, Position, Turn
-from sparseloco_jax.swarm.shared import Share, Shared
+from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Invalid, Manifest, Turn
+from sparseloco_jax.swarm.protocol.shared_state import Share, SharedState
+from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.inbox import Inbox, Pruned, Spool
 
 
 class _Mismatch(Exception):
-    """A quorum has signed another position than ours."""
+    """A quorum has signed another agreement than ours."""
 
 
 class Ledger:
-    """One copy of the shared state, and the position that it stands at.
+    """One copy of the shared state, and the agreement that it stands at.
 
     Whether a manifest is valid depends only on objects that never change, so all peers pass over
     the same attempts and apply the same one.
     """
 
-    position: Position
+    agreement: Agreement
     inbox: Inbox
     listing: Listing
     attempt: int
     """The first attempt at this round that is not known to be invalid."""
     passed_over: list[Exclusion]
 
-    def __init__(self, charter: Charter, shared: Shared, spool: Spool, me: str | None) -> None:
-        if shared.model != charter.run.model:
+    def __init__(self, charter: Charter, shared: SharedState, spool: Spool, me: str | None) -> None:
+        if shared.model != charter.terms.model:
             raise UserError(
                 "This peer's parameters, compressor or outer optimizer are not the swarm's. Use "
                 "the founder's settings, and the same release of sparseloco-jax."
@@ -44,8 +46,8 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
-        rounds = self.charter.run.rounds
-        return rounds is not None and self.position.round >= rounds
+        rounds = self.charter.terms.rounds
+        return rounds is not None and self.agreement.round >= rounds
 
     def reload(self) -> None:
         """Builds the state afresh, from the newest snapshot that is whole."""
@@ -81,16 +83,16 @@ class Ledger:
         self._apply(*judged)
 
     def skip(self) -> None:
-        self._store.say(f"Round {self.position.round} was pruned; loading a newer snapshot.")
+        self._store.say(f"Round {self.agreement.round} was pruned; loading a newer snapshot.")
         self.reload()
 
     def look(self) -> None:
-        self.listing = Listing.of(self._store.keys(records.round_folder(self.position.round)))
+        self.listing = Listing.of(self._store.keys(records.round_folder(self.agreement.round)))
 
     def doubt(self) -> None:
         """Reloads, as the state may have been damaged here."""
-        self._store.say(f"Round {self.position.round}: other peers hold another state; reloading.")
-        self.reloaded_in = self.position.round
+        self._store.say(f"Round {self.agreement.round}: other peers hold another state; reloading.")
+        self.reloaded_in = self.agreement.round
         self.reload()
 
     @contextlib.contextmanager
@@ -101,13 +103,13 @@ class Ledger:
         if self._me:
             self._store.delete(snapshots.lease_key(round, self._me))
 
-    def _enter(self, position: Position) -> None:
-        self.position, self.attempt, self.passed_over = position, 0, []
-        self.inbox = Inbox(self.charter, position, self.shared, self._spool, self._left_behind)
+    def _enter(self, agreement: Agreement) -> None:
+        self.agreement, self.attempt, self.passed_over = agreement, 0, []
+        self.inbox = Inbox(self.charter, agreement, self.shared, self._spool, self._left_behind)
 
     def _left_behind(self) -> bool:
         """Only the rounds before a snapshot are ever pruned."""
-        return next(snapshots.trusted(self.charter, after=self.position.round), None) is not None
+        return next(snapshots.trusted(self.charter, after=self.agreement.round), None) is not None
 
     def _replay(self) -> None:
         while not self.finished:
@@ -119,7 +121,7 @@ class Ledger:
                 self.doubt()
 
     def _apply_first_valid(self) -> bool:
-        round, doubts = self.position.round, 0
+        round, doubts = self.agreement.round, 0
         while self.attempt in self.listing.attempts:
             data = self._store.get(records.manifest_key(round, self.attempt), records.LARGEST)
             try:
@@ -137,20 +139,20 @@ class Ledger:
         return False
 
     def _judge(self, data: bytes) -> tuple[Manifest, list[Delivery]]:
-        position = self.position
-        manifest = self.charter.attested(data, position.round, self.attempt)
+        agreement = self.agreement
+        manifest = self.charter.attested(data, agreement.round, self.attempt)
         contributions = manifest.contributions
-        if manifest.members < position.members:
+        if manifest.members < agreement.members:
             raise Invalid("names an outdated membership")
-        if manifest.parent != position.hash:
-            if self.reloaded_in != position.round:
+        if manifest.parent != agreement.hash:
+            if self.reloaded_in != agreement.round:
                 raise _Mismatch
             raise UserError(
-                f"In round {position.round} this peer computes another state than a quorum does, "
+                f"In round {agreement.round} this peer computes another state than a quorum does, "
                 "even after reloading. Check its memory and its release, or join again after the "
                 "swarm's next snapshot."
             )
-        if manifest.previous != position.manifest:
+        if manifest.previous != agreement.manifest:
             raise Invalid("follows another manifest")
 
         self.inbox.fetch(c.offer.key for c in contributions)
@@ -166,17 +168,17 @@ class Ledger:
 
         tokens, measures = [c.offer.tokens for c in contributions], [d.measure for d in deliveries]
         weights, clips = zip(*((c.weight, c.clip) for c in contributions), strict=True)
-        usable = weighing.weigh(self.charter.run, tokens, measures).weights
+        usable = weighing.weigh(self.charter.terms, tokens, measures).weights
         dropped = [n for n, weight in enumerate(weights) if usable[n] and not weight]
-        allowed = weighing.most_dropped(len(weights)) if self.charter.run.settings.score else 0
-        expected = weighing.weigh(self.charter.run, tokens, measures, dropped)
+        allowed = weighing.most_dropped(len(weights)) if self.charter.terms.settings.score else 0
+        expected = weighing.weigh(self.charter.terms, tokens, measures, dropped)
         if len(dropped) > allowed or (weights, clips, manifest.exponents) != expected:
             raise Invalid("wrong weights, clip factors or exponents")
         return manifest, deliveries
 
     def _apply(self, manifest: Manifest, deliveries: Sequence[Delivery]) -> None:
-        before = self.position
-        every = self.charter.run.settings.snapshot_every
+        before = self.agreement
+        every = self.charter.terms.settings.snapshot_every
         if manifest.hash == self.sealed and before.round and before.round % every == 0:
             self._publish_snapshot()
         pairs = zip(manifest.contributions, deliveries, strict=True)
@@ -187,15 +189,15 @@ class Ledger:
             count = turns[c.offer.peer].count if c.offer.peer in turns else 0
             turns[c.offer.peer] = Turn(before.round, c.offer.content, c.weight > 0, count + 1)
         state = records.root(self.shared.hashes())
-        most = self.charter.run.round_tokens or 2**32
+        most = self.charter.terms.round_tokens or 2**32
         tokens = before.tokens + sum(min(c.offer.tokens, most) for c in manifest.contributions)
         self._enter(
-            Position(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
+            Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
         )
 
     def _publish_snapshot(self) -> None:
         """Of the state before this round, which the round's manifest vouches for."""
-        arguments = self.position, self.attempt, self.shared.hashes(), self.shared.freeze()
+        arguments = self.agreement, self.attempt, self.shared.hashes(), self.shared.freeze()
 
         def publish() -> None:
             if snapshots.write(self._store, *arguments):
@@ -206,11 +208,11 @@ class Ledger:
 
     def turn(self, peer: str, round: int) -> tuple[str, bool] | None:
         """Which payload a past round had of a peer, and if it was used. Pruning hides neither."""
-        last = self.position.turns.get(peer)
+        last = self.agreement.turns.get(peer)
         if last is None or last.round <= round:
             return (last.content, last.used) if last and last.round == round else None
-        wanted = self.position.manifest
-        for earlier in range(self.position.round - 1, round - 1, -1):
+        wanted = self.agreement.manifest
+        for earlier in range(self.agreement.round - 1, round - 1, -1):
             manifest = self._manifest(earlier, wanted)
             wanted = manifest.previous
         found = (c for c in manifest.contributions if c.offer.peer == peer)

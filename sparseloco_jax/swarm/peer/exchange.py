@@ -9,12 +9,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparseloco_jax.swarm import founding, hosts, keys, shards
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.link import Link, Outcome
-from sparseloco_jax.swarm.settings import Settings
-from sparseloco_jax.swarm.store import Bucket, Store
+from sparseloco_jax.swarm.peer import key_files, shards
+from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.state import placement
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.transforms import arguments, rounds
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
@@ -39,7 +43,7 @@ def _chains(
 
 def keygen(key: Location | None = None) -> str:
     """The public key of a key file, which is made if it does not exist."""
-    return keys.Key.load(key, make=True).public
+    return key_files.load(key, make=True).public
 
 
 def create(
@@ -64,7 +68,7 @@ def create(
     anchor = Anchor(params, payloads, outer, over)
     anchor.start(params)
     target = Store(Bucket(str(store), make=True), patience=PATIENCE)
-    founder = keys.Key.load(key, make=True)
+    founder = key_files.load(key, make=True)
     founding.found(target, founder, anchor, settings or Settings(), over=over, rounds=rounds)
 
 
@@ -81,12 +85,12 @@ def admit(
     With `seals=False` it only sends payloads. A new peer may seal; a known one keeps its rights.
     """
     charter = Charter(Store(Bucket(str(store)), patience=PATIENCE))
-    charter.admit(keys.Key.load(key), keys.parse_public(public_key), name, seals=seals)
+    charter.admit(key_files.load(key), keys.parse_public(public_key), name, seals=seals)
 
 
 def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
     """Shuts out a peer, given by name or public key. `key` is the founder's."""
-    Charter(Store(Bucket(str(store)), patience=PATIENCE)).revoke(keys.Key.load(key), peer)
+    Charter(Store(Bucket(str(store)), patience=PATIENCE)).revoke(key_files.load(key), peer)
 
 
 def _is_key(x: Any) -> bool:
@@ -173,11 +177,11 @@ class Exchange:
     ) -> None:
         sender, outer, payloads = _chains(params, compressor, outer)
 
-        self._like, self._state = hosts.shapes(params), sender.init(params)
+        self._like, self._state = placement.shapes(params), sender.init(params)
         self._propose = _propose(sender, payloads, self._like)
         self._sent: Any = None
         self._outcome: Outcome | None = None
-        self._link = Link(
+        self._connection = Connection(
             str(store),
             key,
             Path(directory).expanduser(),
@@ -194,8 +198,10 @@ class Exchange:
 
         After a restart, that is the `keep` of the last `send`, which must have the same shapes.
         """
-        self._expect(self._outcome is None and not self._link.in_flight, "Call join only once.")
-        self._state, kept = self._link.join((self._state, _savable(keep)))
+        self._expect(
+            self._outcome is None and not self._connection.in_flight, "Call join only once."
+        )
+        self._state, kept = self._connection.join((self._state, _savable(keep)))
         self._kept = _layout(kept)
         self._wait()
         params = jax.tree.map(lambda a, p: jnp.array(a, p.dtype), self.anchor, self._like)
@@ -208,23 +214,23 @@ class Exchange:
         """
         arguments.check_integer("tokens", tokens, 0, 2**52)
         self._expect(not self.finished, "The swarm has finished its last round.")
-        self._expect(not self._link.in_flight, "Call receive before the next send.")
+        self._expect(not self._connection.in_flight, "Call receive before the next send.")
         keep = _savable(keep)
         self._expect(
             _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
         )
         payloads, self._state = self._propose(self.anchor, params, self._state)
         self._sent = jax.tree.map(jnp.copy, params)
-        self._link.send(payloads, (self._state, keep), int(tokens))
+        self._connection.send(payloads, (self._state, keep), int(tokens))
 
     def ready(self) -> bool:
         """Whether `receive` would return at once."""
-        return self._link.poll()
+        return self._connection.poll()
 
     def hurried(self) -> bool:
         """Whether the others are waiting. If so, stop the inner steps early, and `send`."""
-        self._link.poll()
-        return self._link.hurried
+        self._connection.poll()
+        return self._connection.hurried
 
     def receive(self, params: Any) -> Any:
         """Waits for the round's end. Returns the new anchor plus any progress since `send`."""
@@ -234,7 +240,7 @@ class Exchange:
         return rebase(params, sent, self.anchor)
 
     def _wait(self) -> None:
-        self._outcome = self._link.wait()
+        self._outcome = self._connection.wait()
         if self._latest.refund is not None:
             self._state = rounds.refund(self._state, self._latest.refund)
 
@@ -278,7 +284,7 @@ class Exchange:
 
     def close(self) -> None:
         """Leaves the swarm. A payload in flight is settled at the next `join`."""
-        self._link.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self

@@ -16,10 +16,11 @@ import optax
 
 from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import is_compressed
-from sparseloco_jax.swarm import aggregate, bands, records
-from sparseloco_jax.swarm.records import Invalid
-from sparseloco_jax.swarm.shared import ONE, Measure, Read, Share
-from sparseloco_jax.swarm.store import Clock
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.records import Invalid
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Read, Share
+from sparseloco_jax.swarm.state import aggregate, strips
+from sparseloco_jax.swarm.store.clock import Clock
 from sparseloco_jax.wire import message
 
 SNAPSHOT_PART = 2**24
@@ -35,7 +36,7 @@ def _cleaned(x: Any) -> np.ndarray:
 
 
 class Anchor:
-    """Implements `shared.Shared`. Arrays are replaced, never changed, so others may hold them."""
+    """Implements `SharedState`. Arrays are replaced, never changed, so others may hold them."""
 
     def __init__(
         self,
@@ -51,8 +52,8 @@ class Anchor:
         state = jax.eval_shape(outer.init, self._like)
         self._arrays, self._structure = jax.tree.flatten((self._like, state))
         self._payloads = jax.tree.leaves(payloads, is_leaf=is_compressed)
-        self._parts = bands.parts(self._payloads)
-        self._templates = [[band.like for band in part] for part in self._parts]
+        self._parts = strips.parts(self._payloads)
+        self._templates = [[strip.like for strip in part] for part in self._parts]
         self.payload_limits = list(map(message.largest_size, self._templates))
         sizes = [math.prod(x.shape) * x.dtype.itemsize for x in self._arrays]
         self._offsets = [0, *itertools.accumulate(sizes)]
@@ -141,7 +142,7 @@ class Anchor:
         if message.describe(leaves) != message.describe(self._payloads):
             raise ValueError("These payloads do not come from the swarm's model and compressor.")
         leaves = jax.tree.map(lambda x, like: x.reshape(like.shape), leaves, self._payloads)
-        return self._parallel(lambda p: wire.dumps([bands.cut(leaves, b) for b in p]), self._parts)
+        return self._parallel(lambda p: wire.dumps([strips.cut(leaves, b) for b in p]), self._parts)
 
     def measure(self, part: int, data: bytes) -> Measure:
         try:
@@ -149,13 +150,13 @@ class Anchor:
         except wire.WireError as error:
             raise Invalid(f"invalid: {str(error)[0].lower()}{str(error)[1:-1]}") from None
 
-    def _dense(self, bands_of: Callable[[int], Sequence[np.ndarray]]) -> Any:
+    def _dense(self, strips_of: Callable[[int], Sequence[np.ndarray]]) -> Any:
         like, structure = jax.tree.flatten(self._like)
         leaves = [np.empty(leaf.shape, np.float32) for leaf in like]
 
         def fill(part: int) -> None:
-            for band, dense in zip(self._parts[part], bands_of(part), strict=True):
-                bands.as_matrix(leaves[band.leaf])[band.rows] = dense
+            for strip, dense in zip(self._parts[part], strips_of(part), strict=True):
+                strips.as_matrix(leaves[strip.leaf])[strip.rows] = dense
 
         self._parallel(fill, range(len(self._parts)))
         return jax.tree.unflatten(structure, leaves)
@@ -163,27 +164,27 @@ class Anchor:
     def decode(self, read: Read) -> Any:
         """The dense tree that one payload's parts stand for, exactly."""
 
-        def dense(band: Any, layout: bands.Band) -> np.ndarray:
+        def dense(strip: Any, layout: strips.Strip) -> np.ndarray:
             flat = np.zeros(math.prod(layout.shape), np.float32)
-            places, values = bands.entries(band)
+            places, values = strips.entries(strip)
             flat[places] = values
             return flat.reshape(layout.shape)
 
-        def bands_of(n: int) -> list[np.ndarray]:
+        def strips_of(n: int) -> list[np.ndarray]:
             return list(map(dense, wire.loads(read(n), self._templates[n]), self._parts[n]))
 
-        return self._dense(bands_of)
+        return self._dense(strips_of)
 
     def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None:
         firsts = [0, *itertools.accumulate(map(len, self._parts))]
 
-        def bands_of(n: int) -> list[np.ndarray]:
+        def strips_of(n: int) -> list[np.ndarray]:
             parts = ((wire.loads(s.read(n), self._templates[n]), s.weight, s.clip) for s in shares)
             ours = exponents[firsts[n] : firsts[n + 1]]
             return aggregate.average(self._parts[n], parts, ours, self._over)
 
         params, state = jax.tree.unflatten(self._structure, self._arrays)
-        self._set(*self._step(params, state, self._dense(bands_of)))
+        self._set(*self._step(params, state, self._dense(strips_of)))
 
     def gains(self, shares: Sequence[Share]) -> Sequence[float]:
         loss, params = self.loss, self.params

@@ -4,38 +4,23 @@ import collections
 import contextlib
 import shlex
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import records
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.inbox import ANOTHER_STATE, Pruned, Rejection, Spool
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.ledger import Ledger
-from sparseloco_jax.swarm.records import Invalid, Offer
-from sparseloco_jax.swarm.sealing import Ballot
-from sparseloco_jax.swarm.shared import Shared
-
-
-class Pending(NamedTuple):
-    """A payload that has left the error buffer. Save it with the buffer before `exchange`."""
-
-    round: int
-    tokens: int
-    parts: Sequence[bytes]
-    training_ms: int = 0
-    exchange_ms: int = 0
-
-    @property
-    def content(self) -> str:
-        return records.root(map(records.sha256, self.parts))
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.records import Invalid, Offer
+from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
+from sparseloco_jax.swarm.protocol.shared_state import SharedState
+from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.inbox import ANOTHER_STATE, Pruned, Spool
+from sparseloco_jax.swarm.store.ledger import Ledger
 
 
 class Peer:
-    def __init__(self, charter: Charter, key: Key, shared: Shared, spool: Spool) -> None:
+    def __init__(self, charter: Charter, key: Key, shared: SharedState, spool: Spool) -> None:
         self.ledger = Ledger(charter, shared, spool, key.public)
-        self._charter, self._key, self._settings = charter, key, charter.run.settings
+        self._charter, self._key, self._settings = charter, key, charter.terms.settings
         self._store, self._clock = charter.store, charter.store.clock
         self._durations: collections.deque[float] = collections.deque(maxlen=5)
         self._began: float | None = None
@@ -71,7 +56,7 @@ class Peer:
             self._durations.append(now - self._began)
         self._began, self._since = now, {}
         if not self.ledger.finished:
-            folder = records.round_folder(self.ledger.position.round)
+            folder = records.round_folder(self.ledger.agreement.round)
             self._store.create(f"{folder}/present/{self._key.public}", b"")
 
     def hurried(self) -> bool:
@@ -80,16 +65,16 @@ class Peer:
         try:
             ledger.look()
             for attempt in ledger.listing.attempts:
-                key = records.manifest_key(ledger.position.round, attempt)
+                key = records.manifest_key(ledger.agreement.round, attempt)
                 with contextlib.suppress(Invalid):
                     data = self._store.get(key, records.LARGEST)
-                    self._charter.attested(data or b"", ledger.position.round, attempt)
+                    self._charter.attested(data or b"", ledger.agreement.round, attempt)
                     return True
-            others = set(self._ballot().complete) - {self._key.public}
+            others = set(self._open_round().complete) - {self._key.public}
         except Pruned:
             return True
         ready = len(others) >= max(1, self._settings.quorum - 1)
-        return self._held("others are ready", ready) >= self.grace / 2
+        return self._seconds_true("others are ready", ready) >= self.grace / 2
 
     def exchange(self, pending: Pending) -> bool:
         """Delivers a payload, sees its round decided, and says whether the payload was used.
@@ -99,16 +84,16 @@ class Peer:
         ledger, started, uploaded_for = self.ledger, self._clock.now(), None
         while True:
             ledger.catch_up()
-            if ledger.position.round > pending.round or ledger.finished:
+            if ledger.agreement.round > pending.round or ledger.finished:
                 return self._was_used(pending)
-            if ledger.position.round < pending.round:
+            if ledger.agreement.round < pending.round:
                 raise UserError(
                     f"This peer has reached round {pending.round}, but the store only round "
-                    f"{ledger.position.round}. Has it lost objects, or been restored from a backup?"
+                    f"{ledger.agreement.round}. Has it lost objects, or been restored?"
                 )
-            if uploaded_for != ledger.position.hash:
+            if uploaded_for != ledger.agreement.hash:
                 self._upload(pending)
-                started, uploaded_for = self._clock.now(), ledger.position.hash
+                started, uploaded_for = self._clock.now(), ledger.agreement.hash
                 continue
             try:
                 if not self._decide(started):
@@ -120,9 +105,9 @@ class Peer:
         self._charter.refresh()
         self._require_admitted()
         offer = Offer(
-            run=self._charter.run.id,
+            run=self._charter.terms.id,
             round=pending.round,
-            parent=self.ledger.position.hash,
+            parent=self.ledger.agreement.hash,
             members=self._charter.members.version,
             peer=self._key.public,
             content=pending.content,
@@ -133,26 +118,37 @@ class Peer:
         )
         self.ledger.inbox.upload(offer, pending.parts, self._key)
 
-    def _ballot(self) -> Ballot:
+    def _open_round(self) -> OpenRound:
         # After the listing, so that every membership that an honest payload names is known.
         seen, when = self._refreshed
         if seen != self.ledger.listing.payloads or self._clock.now() - when >= self.grace:
             self._charter.refresh()
             self._refreshed = self.ledger.listing.payloads, self._clock.now()
         self._require_admitted()
-        ballot = Ballot(self.ledger)
-        ballot.prefetch()
-        return ballot
+        charter, ledger = self._charter, self.ledger
+        open_round = OpenRound(
+            charter.terms, charter.members, ledger.agreement, ledger.listing, ledger.inbox.verdicts
+        )
+        ledger.inbox.fetch(open_round.sure_of_a_turn())
+        return open_round
+
+    def _draft(self, open_round: OpenRound) -> records.Manifest | None:
+        ledger = self.ledger
+        while keys := open_round.unchecked():
+            ledger.inbox.fetch(keys)
+        return open_round.draft(
+            ledger.attempt, ledger.passed_over, lambda shares: ledger.shared.gains(shares)
+        )
 
     def _decide(self, started: float) -> bool:
         """Seals the round if it is time. Says whether there is any point in looking again now."""
         ledger, listed = self.ledger, self._clock.now()
-        ballot, members = self._ballot(), self._charter.members
-        round, quorum, arrived = ledger.position.round, self._settings.quorum, ballot.arrived
+        open_round, members = self._open_round(), self._charter.members
+        round, quorum, arrived = ledger.agreement.round, self._settings.quorum, open_round.arrived
         # Downloads take time, and who came meanwhile is not in this listing.
-        waited = self._held("quorum", len(arrived) >= quorum) - (self._clock.now() - listed)
-        due = len(arrived) >= quorum and (not ballot.missing or waited >= self.grace)
-        if due and members.table[self._key.public].seals and (manifest := ballot.draft()):
+        waited = self._seconds_true("quorum", len(arrived) >= quorum) - (self._clock.now() - listed)
+        due = len(arrived) >= quorum and (not open_round.missing or waited >= self.grace)
+        if due and members.table[self._key.public].seals and (manifest := self._draft(open_round)):
             data = records.sign(manifest, self._key)
             key = records.manifest_key(round, ledger.attempt)
             if (stored := self._store.create(key, data, records.LARGEST)) == data:
@@ -166,8 +162,8 @@ class Peer:
             if long and disputed and ledger.reloaded_in != round:
                 ledger.doubt()
                 return True
-            if long or (len(ballot.active) < quorum and self._clock.now() - started >= 2):
-                self._say(waiting(round, quorum, members, arrived, ballot.missing))
+            if long or (len(open_round.active) < quorum and self._clock.now() - started >= 2):
+                self._say(waiting(round, quorum, members, arrived, open_round.missing))
         elif waited >= 2 * self.grace:
             self._say(f"Round {round} has a quorum, and waits for a peer that may seal it.")
         return False
@@ -189,7 +185,7 @@ class Peer:
         if not self._charter.members.admits(self._key.public):
             raise UserError("The founder has revoked this peer's key.")
 
-    def _held(self, name: str, condition: bool) -> float:
+    def _seconds_true(self, name: str, condition: bool) -> float:
         """For how long a condition has been seen to hold in this round, or -1."""
         if not condition:
             self._since.pop(name, None)
@@ -205,18 +201,3 @@ class Peer:
         if message != self._said:
             self._said = message
             self._store.say(message)
-
-
-def waiting(
-    round: int, quorum: int, members: records.Members, arrived: list[str], missing: list[str]
-) -> str:
-    """Why a round is below its quorum."""
-    text = f"Round {round} waits for a quorum: {len(arrived)} of {quorum} payloads have arrived."
-    if missing:
-        text += f" Expected from: {', '.join(sorted(map(members.name, missing)))}."
-    admitted = [peer for peer in members.table if members.admits(peer)]
-    if absent := sorted(members.name(p) for p in admitted if p not in (*arrived, *missing)):
-        text += f" Away, or their payloads were invalid: {', '.join(absent)}."
-    if len(admitted) < quorum:
-        text += " Too few peers are admitted: run `sparseloco swarm join` on another machine."
-    return text

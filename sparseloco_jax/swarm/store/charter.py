@@ -4,10 +4,17 @@ import json
 import re
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import records
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.records import Invalid, Manifest, Member, Members, Position, Run
-from sparseloco_jax.swarm.store import Store
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.records import (
+    Agreement,
+    Invalid,
+    Manifest,
+    Member,
+    Members,
+    Terms,
+)
+from sparseloco_jax.swarm.store.retries import Store
 
 RUN = "run.json"
 
@@ -26,21 +33,21 @@ class Charter:
                 f"{records.FORMAT}. Install the release that its founder uses."
             )
         try:
-            self.run, self.founder = records.open_signed(data, Run)
+            self.terms, self.founder = records.open_signed(data, Terms)
         except Invalid as error:
             raise UserError(f"The swarm's {RUN} is damaged or altered: {error}.") from None
-        if json.loads(data)["body"]["settings"].keys() - vars(self.run.settings).keys():
+        if json.loads(data)["body"]["settings"].keys() - vars(self.terms.settings).keys():
             raise UserError("The swarm has rules that this release does not know. Upgrade.")
         if founder not in (None, self.founder):
             raise UserError(f"This swarm was founded by {self.founder}, not by {founder}.")
         self.store, self.writes = store, writes
-        self.members = Members(self.run.id, 0, {})
+        self.members = Members(self.terms.id, 0, {})
         self._versions: dict[int, Members | None] = {}
         self.refresh()
 
     @property
-    def genesis(self) -> Position:
-        return Position(0, self.run.state, self.run.id, 0, {})
+    def genesis(self) -> Agreement:
+        return Agreement(0, self.terms.state, self.terms.id, 0, {})
 
     def refresh(self) -> Members:
         """The newest version of the log."""
@@ -60,7 +67,7 @@ class Charter:
                 members, signer = records.open_signed(data, Members)
             except Invalid:
                 return None
-            if (signer, members.run, members.version) != (self.founder, self.run.id, version):
+            if (signer, members.run, members.version) != (self.founder, self.terms.id, version):
                 return None
             self._versions[version] = members
         return self._versions[version]
@@ -95,7 +102,7 @@ class Charter:
 
     def _free_slot(self, others: list[Member]) -> int:
         """One that was never used if there is any, or else that of a revoked peer."""
-        slots = set(range(self.run.settings.slots))
+        slots = set(range(self.terms.settings.slots))
         free = slots - {m.slot for m in others} or slots - {m.slot for m in others if not m.revoked}
         if not free:
             raise UserError(f"All {len(slots)} slots of this swarm are taken. Revoke a peer first.")
@@ -122,7 +129,7 @@ class Charter:
         version = self.members.version
         while True:
             version += 1
-            members = Members(self.run.id, version, {**self.members.table, peer: member})
+            members = Members(self.terms.id, version, {**self.members.table, peer: member})
             data = records.sign(members, key)
             stored = self.store.create(f"members/{version}", data, records.LARGEST)
             if self._version(version):
@@ -135,7 +142,7 @@ class Charter:
         This needs no payload, so it can be checked for ever.
         """
         manifest, sealer = records.open_signed(data, Manifest)
-        if (manifest.run, manifest.round, manifest.attempt) != (self.run.id, round, attempt):
+        if (manifest.run, manifest.round, manifest.attempt) != (self.terms.id, round, attempt):
             raise Invalid("made for another run, round or attempt")
         members = self._version(manifest.members)
         if members is None:
@@ -145,11 +152,11 @@ class Charter:
         peers = [c.offer.peer for c in manifest.contributions]
         if peers != sorted(set(peers)) or not all(map(members.admits, peers)):
             raise Invalid("counts a peer twice, or one that is not admitted")
-        if not self.run.settings.quorum <= len(peers) <= self.run.settings.cap:
+        if not self.terms.settings.quorum <= len(peers) <= self.terms.settings.cap:
             raise Invalid("below the quorum or above the cap")
         for contribution in manifest.contributions:
             offer = contribution.offer
-            if (offer.run, offer.round, offer.parent) != (self.run.id, round, manifest.parent):
+            if (offer.run, offer.round, offer.parent) != (self.terms.id, round, manifest.parent):
                 raise Invalid("counts a payload of another round or state")
             # So a revoked sealer cannot hold on to the membership that admitted it.
             if offer.members > manifest.members:

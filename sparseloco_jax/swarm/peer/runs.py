@@ -11,16 +11,18 @@ import jax
 from sparseloco_jax import data, models
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import param_shapes
-from sparseloco_jax.swarm import founding, records
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.charter import RUN, Charter
-from sparseloco_jax.swarm.exchange import PATIENCE
-from sparseloco_jax.swarm.journal import DiskSpool
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.ledger import Ledger
-from sparseloco_jax.swarm.settings import Settings
-from sparseloco_jax.swarm.store import Bucket, Store
-from sparseloco_jax.swarm.transport import DIRECTORY, PeerOptions, Swarm
+from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer.exchange import PATIENCE
+from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state.journal import DiskSpool
+from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import RUN, Charter
+from sparseloco_jax.swarm.store.ledger import Ledger
+from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.training import loop
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
@@ -58,7 +60,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         raise UserError(f"{error} In a swarm, that number is --slots.") from None
     store = Store(Bucket(url, make=True), patience=PATIENCE)
     founding.require_empty(store)
-    founder = Key.load(key, make=True)
+    founder = key_files.load(key, make=True)
 
     step_tokens = config.data.batch_size * config.data.sequence_length
     if (epochs := config.steps * step_tokens * settings.slots / len(corpus.train)) > 1.5:
@@ -85,14 +87,14 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
 
 def config_of(charter: Charter) -> Config:
     """The founder's settings, for one peer."""
-    if "trainer" not in charter.run.config:
+    if "trainer" not in charter.terms.config:
         raise UserError(
             "This swarm was made by sparseloco_jax.swarm.create, for a training loop of its "
             "founder's own. Join it with that program."
         )
-    own = {"replicas": 1, "out": f"runs/swarm-{charter.run.id[:8]}"}
+    own = {"replicas": 1, "out": f"runs/swarm-{charter.terms.id[:8]}"}
     try:
-        return Config.from_dict(_shared(charter.run.config["trainer"]) | own)
+        return Config.from_dict(_shared(charter.terms.config["trainer"]) | own)
     except UserError as error:
         raise UserError(f"The swarm was made by another release. Install that. {error}") from None
 
@@ -110,7 +112,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
         )
 
     def check(corpus: data.Corpus) -> None:
-        if corpus.fingerprint != charter.run.config["corpus"]:
+        if corpus.fingerprint != charter.terms.config["corpus"]:
             source = ", ".join(config_of(charter).data.path) or "their Python's standard library"
             raise UserError(
                 f"This peer's data is not the founder's, which is {source}. Give --data.path a "
@@ -128,7 +130,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
     def connect(run: Run) -> Swarm:
         check(run.corpus)
         pinned = dataclasses.replace(options, founder=charter.founder)
-        return Swarm(run, url, charter.run.settings.slots, pinned)
+        return Swarm(run, url, charter.terms.settings.slots, pinned)
 
     return loop.train(config, connect)
 
@@ -147,4 +149,4 @@ def load_anchor(url: str) -> tuple[Config, Any, int]:
     with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:
         ledger = Ledger(charter, anchor, DiskSpool(Path(scratch, "downloads")), None)
         ledger.reload()
-    return config, anchor.params, ledger.position.round
+    return config, anchor.params, ledger.agreement.round

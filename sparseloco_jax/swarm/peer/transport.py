@@ -16,9 +16,9 @@ from jax.sharding import NamedSharding
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hosts import from_all
-from sparseloco_jax.swarm import shards
-from sparseloco_jax.swarm.exchange import rebase
-from sparseloco_jax.swarm.link import Link, Outcome
+from sparseloco_jax.swarm.peer import shards
+from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.swarm.peer.exchange import rebase
 from sparseloco_jax.training.batches import Batches, validation_batches
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
 from sparseloco_jax.training.state import Position, new_state, per_replica
@@ -119,7 +119,7 @@ class Swarm:
         self._programs = programs = _Programs(engine, payloads)
         self._held_out: jax.Array | None = None
         state, _ = programs.zeros()
-        self._link = Link(
+        self._connection = Connection(
             url,
             options.key,
             Path(run.config.out, DIRECTORY),
@@ -135,7 +135,7 @@ class Swarm:
             del state
             self._join(slots)
         except BaseException:
-            self._link.close()
+            self._connection.close()
             raise
 
     def _compile(self) -> None:
@@ -152,8 +152,8 @@ class Swarm:
     def _join(self, slots: int) -> None:
         self._compile()
         private = self._programs.zeros()[0][1:3]
-        self._inner, self._sender = self._link.join(private)
-        outcome = self._link.wait(self._stopping)
+        self._inner, self._sender = self._connection.join(private)
+        outcome = self._connection.wait(self._stopping)
         if outcome is None:
             raise KeyboardInterrupt
         run = self._run
@@ -201,8 +201,8 @@ class Swarm:
         return seconds + time.perf_counter() - start
 
     def _hurried(self) -> bool:
-        self._link.poll()
-        return self._stopping() or (self._link.hurried and self._taken > 0)
+        self._connection.poll()
+        return self._stopping() or (self._connection.hurried and self._taken > 0)
 
     def _send(self) -> dict[str, Any]:
         programs, data = self._programs, self._config.data
@@ -210,7 +210,7 @@ class Swarm:
             self.anchor, self._weights, self._sender, self._tally
         )
         tokens = self._taken * data.batch_size * data.sequence_length
-        self._link.send(payloads, (self._inner, self._sender), tokens)
+        self._connection.send(payloads, (self._inner, self._sender), tokens)
         loss, finite_steps, healthy = map(float, programs.total(self._tally))
         metrics = {
             "train_loss": loss / finite_steps if finite_steps else math.nan,
@@ -228,8 +228,8 @@ class Swarm:
         metrics = self._send()
         if self._options.overlap:
             self._sent = self._programs.copy(self._weights)
-            computing += self._train(round + 1, lambda: self._link.poll() or self._stopping())
-        outcome = self._link.wait(self._stopping)
+            computing += self._train(round + 1, lambda: self._connection.poll() or self._stopping())
+        outcome = self._connection.wait(self._stopping)
         if outcome is None:
             return None
         self._adopt(outcome)
@@ -254,7 +254,7 @@ class Swarm:
         return float(engine.evaluate(params, self._programs.pick(self._held_out, numbers), shares))
 
     def save(self) -> None:
-        """A restart needs nothing more: `Link.send` has saved it. But once the peer is done, an
+        """A restart needs nothing more: `send` has saved it. But once the peer is done, an
         ordinary checkpoint lets `eval`, `generate` and `export` read the anchor from --out."""
         if self.position.step < self._config.steps and not self._stopping():
             return
@@ -268,4 +268,4 @@ class Swarm:
         checkpoints.close()
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()

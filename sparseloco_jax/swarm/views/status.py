@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from sparseloco_jax.swarm import records, snapshots
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.inbox import Listing
-from sparseloco_jax.swarm.peer import waiting
-from sparseloco_jax.swarm.records import Invalid, Manifest
-from sparseloco_jax.swarm.shared import ONE
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.records import Invalid, Manifest
+from sparseloco_jax.swarm.protocol.sealing import waiting
+from sparseloco_jax.swarm.protocol.shared_state import ONE
+from sparseloco_jax.swarm.protocol.verdicts import Listing
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.charter import Charter
 
 
 def _manifests(charter: Charter, round: int) -> tuple[Listing, list[Manifest]]:
@@ -41,9 +42,9 @@ def _history(charter: Charter, rounds: int) -> tuple[int, Listing, list[Manifest
 
 def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
     """The swarm, its peers, and the exclusions of its last `rounds` rounds, as JSON data."""
-    run, members = charter.run, charter.members
+    terms, members = charter.terms, charter.members
     round, listing, history = _history(charter, rounds)
-    finished = run.rounds is not None and round >= run.rounds
+    finished = terms.rounds is not None and round >= terms.rounds
 
     def state(peer: str) -> str:
         if not members.admits(peer):
@@ -79,14 +80,14 @@ def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
     arrived, missing = (
         [p for p in members.table if state(p) == s] for s in ("delivered", "training")
     )
-    below = not finished and len(arrived) < run.settings.quorum
+    below = not finished and len(arrived) < terms.settings.quorum
     return {
-        "run": run.id,
+        "run": terms.id,
         "founder": charter.founder,
         "round": round,
-        "rounds": run.rounds,
+        "rounds": terms.rounds,
         "finished": finished,
-        "waiting": waiting(round, run.settings.quorum, members, arrived, missing)
+        "waiting": waiting(round, terms.settings.quorum, members, arrived, missing)
         if below
         else None,
         "rounds_shown": len(history),

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import hosts, records
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.journal import Journal
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.peer import Peer, Pending
-from sparseloco_jax.swarm.store import Stopped
+from sparseloco_jax.swarm.peer.rounds import Peer
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.verdicts import Pending
+from sparseloco_jax.swarm.state import placement
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state.journal import Journal
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.clock import Stopped
 
 
 class Job(NamedTuple):
@@ -63,7 +65,7 @@ class Worker(threading.Thread):
 
     def _save(self, job: Job) -> None:
         try:
-            parts, round = self._anchor.dumps(job.payloads), self._peer.ledger.position.round
+            parts, round = self._anchor.dumps(job.payloads), self._peer.ledger.agreement.round
             self._check(parts)
             pending = Pending(round, job.tokens, parts, job.training_ms, int(1000 * self._seconds))
             self._journal.write(pending, job.private)
@@ -123,17 +125,17 @@ class Worker(threading.Thread):
 
     def _decided(self, pending: Pending | None, used: bool, seconds: float) -> Event:
         ledger, params = self._peer.ledger, self._anchor.params
-        turns = ledger.position.turns.values()
+        turns = ledger.agreement.turns.values()
         refund = self._anchor.decode(pending.parts.__getitem__) if pending and not used else None
         facts = {
-            "round": ledger.position.round,
+            "round": ledger.agreement.round,
             "finished": ledger.finished,
-            "tokens": ledger.position.tokens,
+            "tokens": ledger.agreement.tokens,
             "slot": self._charter.members.table[self._public].slot,
-            "slots": self._charter.run.settings.slots,
+            "slots": self._charter.terms.settings.slots,
             "checksum": records.root(self._anchor.hashes()),
-            "device_checksum": hosts.checksum(params),
-            "contributors": sum(t.used and t.round == ledger.position.round - 1 for t in turns),
+            "device_checksum": placement.checksum(params),
+            "contributors": sum(t.used and t.round == ledger.agreement.round - 1 for t in turns),
             "used": used,
             "refunded": refund is not None,
             "bytes_sent": sum(map(len, pending.parts)) if pending else 0,

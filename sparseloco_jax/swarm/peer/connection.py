@@ -1,4 +1,4 @@
-"""A peer's link to its swarm, as its training loop sees it on every one of its hosts."""
+"""A peer's connection to its swarm, as its training loop sees it on every one of its hosts."""
 
 import contextlib
 import dataclasses
@@ -13,13 +13,15 @@ import numpy as np
 import optax
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm import hosts
-from sparseloco_jax.swarm.anchor import Anchor
-from sparseloco_jax.swarm.charter import Charter
-from sparseloco_jax.swarm.journal import Journal
-from sparseloco_jax.swarm.keys import Key
-from sparseloco_jax.swarm.store import Bucket, Store
-from sparseloco_jax.swarm.worker import Event, Job, Worker
+from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer.worker import Event, Job, Worker
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.state import placement
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state.journal import Journal
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
 
 T = TypeVar("T")
 _BEAT = 0.25
@@ -49,15 +51,15 @@ def on_first_host(function: Callable[[], T]) -> T | None:
     """Runs `function` there. A user's mistake that it finds is raised on every host."""
     result, mistake = None, None
     try:
-        result = function() if hosts.is_first() else None
+        result = function() if placement.is_first() else None
     except UserError as error:
         mistake = str(error)[:1000]
-    if mistake := hosts.tell({"mistake": mistake})["mistake"]:
+    if mistake := placement.tell({"mistake": mistake})["mistake"]:
         raise UserError(mistake)
     return result
 
 
-class Link:
+class Connection:
     """Only the first host reads the store, so a peer's hosts cannot come to different verdicts."""
 
     def __init__(
@@ -74,7 +76,7 @@ class Link:
         say: Callable[[str], None],
     ) -> None:
         """`params` gives shapes and shardings, and `payloads` only formats."""
-        self._like = jax.tree.map(lambda p: p.update(dtype=np.float32), hosts.shapes(params))
+        self._like = jax.tree.map(lambda p: p.update(dtype=np.float32), placement.shapes(params))
         self._loss, self._url = loss, url
         self._outcome: Outcome | None = None
         self._worker: Worker | None = None
@@ -84,36 +86,36 @@ class Link:
 
         def connect() -> tuple[Charter, Key, Anchor, Journal]:
             charter = Charter(Store(Bucket(url), say=say), founder)
-            if charter.run.settings.score and loss is None:
+            if charter.terms.settings.score and loss is None:
                 raise UserError("This swarm scores payloads. Pass `loss`, over held-out data.")
-            anchor = Anchor(params, payloads, outer, charter.run.over)
-            own = Key.load(key, make=True)
-            return charter, own, anchor, Journal(directory, charter.run.id, own.public)
+            anchor = Anchor(params, payloads, outer, charter.terms.over)
+            own = key_files.load(key, make=True)
+            return charter, own, anchor, Journal(directory, charter.terms.id, own.public)
 
-        self._connection = on_first_host(connect)
+        self._opened = on_first_host(connect)
 
     def join(self, private: Any) -> Any:
         """Starts to follow the swarm; `wait` gives the outcome.
 
         Returns the private state that went with the last payload, or else `private`.
         """
-        like, self._began = hosts.shapes(private), time.monotonic()
+        like, self._began = placement.shapes(private), time.monotonic()
 
         def start() -> Any:
-            assert self._connection
-            charter, key, anchor, journal = self._connection
+            assert self._opened
+            charter, key, anchor, journal = self._opened
             pending, saved = journal.read(jax.tree.leaves(like)) or (None, None)
             self._worker = Worker(charter, key, anchor, journal, pending, self._url)
             self._worker.start()
             return saved
 
         saved, self.in_flight = on_first_host(start), True
-        resumed = hosts.tell({"resumed": saved is not None})["resumed"]
-        return hosts.place(saved, like) if resumed else private
+        resumed = placement.tell({"resumed": saved is not None})["resumed"]
+        return placement.place(saved, like) if resumed else private
 
     def send(self, payloads: Any, private: Any, tokens: int) -> None:
         """Saves the two together, and delivers the payloads, in the background."""
-        payloads, private = hosts.fetch(payloads), hosts.fetch(private)
+        payloads, private = placement.fetch(payloads), placement.fetch(private)
         began, self._began = self._began, time.monotonic()
         self.in_flight, self.hurried = True, False
         if self._worker:
@@ -127,7 +129,7 @@ class Link:
         """
         while self._outcome is None:
             event = self._next_event(timeout)
-            facts = hosts.tell(event.facts)
+            facts = placement.tell(event.facts)
             kind = facts.pop("kind")
             if kind == "mistake":
                 raise UserError(facts["message"])
@@ -135,7 +137,7 @@ class Link:
                 self._outcome = self._arrive(event, facts)
             elif kind == "score":
                 assert self._loss
-                loss, timeout = float(self._loss(hosts.place(event.params, self._like))), _BEAT
+                loss, timeout = float(self._loss(placement.place(event.params, self._like))), _BEAT
                 if self._worker:
                     self._worker.losses.put(loss)
             else:
@@ -168,15 +170,15 @@ class Link:
 
     def _arrive(self, event: Event, facts: dict[str, Any]) -> Outcome:
         expected = facts.pop("device_checksum")
-        refund = hosts.place(event.refund, self._like) if facts.pop("refunded") else None
+        refund = placement.place(event.refund, self._like) if facts.pop("refunded") else None
         for _ in range(2):
-            anchor = hosts.place(event.params, self._like)
-            if hosts.checksum(anchor) == expected:
+            anchor = placement.place(event.params, self._like)
+            if placement.checksum(anchor) == expected:
                 return Outcome(anchor, refund, **facts)
         raise UserError("The anchor changes on its way to this peer's devices. Check the hardware.")
 
     def close(self) -> None:
         if self._worker:
             self._worker.stop()
-        if self._connection:
-            self._connection[-1].close()
+        if self._opened:
+            self._opened[-1].close()

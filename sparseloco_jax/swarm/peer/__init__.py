@@ -1,0 +1,1 @@
+"""A peer: its rounds, its thread, `Exchange`, and the trainer's transport."""

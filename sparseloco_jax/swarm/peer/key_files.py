@@ -1,0 +1,45 @@
+"""Private keys on disk."""
+
+import os
+from pathlib import Path
+
+import filelock
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol.keys import Key
+
+
+def default_path() -> Path:
+    config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(config) / "sparseloco" / "key.pem"
+
+
+def load(path: Path | str | None = None, *, make: bool = False) -> Key:
+    """Reads a key file. With `make`, writes a new one, for its owner only, if there is none."""
+    path = default_path() if path is None else Path(path).expanduser()
+    try:
+        if make and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+                if not path.exists():
+                    write_atomically(path, Key().pem(), mode=0o600)
+        private = serialization.load_pem_private_key(_as_ascii(path.read_bytes()), None)
+    except OSError as error:
+        raise UserError(f"Cannot use the key file {path}: {error.strerror}.") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        private = None
+    if not isinstance(private, Ed25519PrivateKey):
+        raise UserError(
+            f"{path} is not an unencrypted Ed25519 private key in PEM form. Make one with: "
+            "sparseloco swarm keygen --key NEW_FILE"
+        )
+    return Key(private)
+
+
+def _as_ascii(pem: bytes) -> bytes:
+    """A key that was copied through Windows may have gained a byte-order mark, or be UTF-16."""
+    return pem.decode("utf-16" if pem[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").encode()

@@ -1,0 +1,1 @@
+"""What peers sign and how they decide. Pure functions: no store, disk or clock."""

@@ -1,0 +1,1 @@
+"""The anchor, its integer average, and what a peer keeps on disk."""

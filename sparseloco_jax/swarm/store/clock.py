@@ -1,0 +1,51 @@
+"""Time and threads, which a simulation can replace."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+TRANSFERS = 8
+
+
+class Stopped(Exception):
+    """The peer was told to stop while it waited."""
+
+
+@dataclasses.dataclass
+class Clock:
+    """All that a peer knows of time. Only differences are used, so peers need not agree."""
+
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise Stopped
+
+    def parallel(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        items = list(items)
+        if len(items) < 2:
+            return list(map(function, items))
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            return list(pool.map(function, items))
+
+    def background(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Starts `function`, and returns a function that waits for it."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return done.result

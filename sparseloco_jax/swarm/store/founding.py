@@ -1,0 +1,73 @@
+"""Writing a new swarm into an empty store."""
+
+import secrets
+import uuid
+from typing import Any, Literal
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.records import Agreement, Member, Members, Terms
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.protocol.shared_state import SharedState
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.charter import RUN, Charter
+from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.swarm.store.retries import Store
+
+
+def require_empty(store: Store) -> None:
+    if store.get(RUN, 0) is not None:
+        raise UserError("This store holds a swarm already. Join it, or choose another path.")
+    if store.keys("members") or "snapshots/0/index" in store.keys("snapshots"):
+        raise UserError(
+            "This store holds the remains of a swarm, but no run.json. Delete its members/ and "
+            "snapshots/, or choose another path."
+        )
+
+
+def probe(store: Store) -> None:
+    """Refuses a store that does not pick exactly one winner among writers of one key."""
+    for _ in range(3):
+        key = f"probes/{uuid.uuid4().hex}"
+
+        def race(number: int, key: str = key) -> bytes:
+            return store.create(key, bytes([number]))
+
+        seen = {*store.clock.parallel(race, range(TRANSFERS)), race(TRANSFERS), store.get(key, 1)}
+        listed = key in store.keys("probes")
+        store.delete(key)
+        if len(seen) != 1 or not listed:
+            fault = "let several writers create one object" if listed else "lists new objects late"
+            raise UserError(
+                f"This store {fault}, so peers could not agree through it. Use one that honours "
+                "create-if-absent (If-None-Match) and is strongly consistent."
+            )
+
+
+def found(
+    store: Store,
+    key: Key,
+    shared: SharedState,
+    settings: Settings,
+    *,
+    over: Literal["senders", "replicas"] = "senders",
+    rounds: int | None = None,
+    round_tokens: int | None = None,
+    config: dict[str, Any] | None = None,
+    id: str | None = None,
+) -> Charter:
+    """Snapshot 0, the founder's own admission, and last run.json, which makes it a swarm."""
+    require_empty(store)
+    probe(store)
+    id, state = id or secrets.token_hex(32), records.root(shared.hashes())
+    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config or {})
+    members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
+    objects = {"members/1": records.sign(members, key), RUN: records.sign(terms, key)}
+    genesis = Agreement(0, state, id, 0, {})
+    if not (
+        snapshots.write(store, genesis, 0, shared.hashes(), shared.freeze())
+        and all(store.create(name, data) == data for name, data in objects.items())
+    ):
+        raise UserError("Another swarm is being created in this store. Choose another path.")
+    return Charter(store)

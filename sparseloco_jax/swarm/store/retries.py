@@ -1,0 +1,93 @@
+"""The shared store: write-once objects, with retries."""
+
+import random
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.store.clock import Clock
+
+T = TypeVar("T")
+
+
+class StoreDown(OSError):
+    """A request failed in a way that may pass. A write may or may not have happened."""
+
+
+class Backend(Protocol):
+    """Single attempts. Each may raise `StoreDown`."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes the object unless it exists, and says whether it did."""
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        """The object, None if it is absent, or no bytes if it is larger than `limit`."""
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class Store:
+    """A backend whose requests are repeated, with back-off, until their outcome is known."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        clock: Clock | None = None,
+        say: Callable[[str], None] = lambda _: None,
+        patience: float = float("inf"),
+    ) -> None:
+        self.backend, self.clock, self.say = backend, clock or Clock(), say
+        self._patience = patience
+        self._complained = -float("inf")
+
+    def _insist(self, request: Callable[[], T]) -> T:
+        started, pause = self.clock.now(), 0.1
+        while True:
+            try:
+                return request()
+            except StoreDown as error:
+                now = self.clock.now()
+                if now - started >= self._patience:
+                    raise UserError(
+                        f"The store does not answer: {error}. Check its URL, and the endpoint and "
+                        "credentials in the environment."
+                    ) from None
+                if now - started >= 1 and now - self._complained >= 30:
+                    self._complained = now
+                    self.say(f"The store does not answer, so this peer keeps trying: {error}")
+            self.clock.sleep(pause * self.jitter())
+            pause = min(2 * pause, 8)
+
+    def jitter(self) -> float:
+        """Keeps peers that failed together from coming back together."""
+        return random.uniform(0.5, 1)
+
+    def create(self, key: str, data: bytes, limit: int | None = None) -> bytes:
+        """Writes the object unless it exists. Returns what is stored, whoever wrote it."""
+
+        def request() -> bytes:
+            if self.backend.create(key, data):
+                return data
+            # Perhaps by an earlier attempt of ours, whose answer was lost.
+            stored = self.backend.get(key, len(data) if limit is None else limit)
+            if stored is None:
+                raise StoreDown(f"Another write to {key} is in progress.")
+            return stored
+
+        return self._insist(request)
+
+    def get(self, key: str, limit: int) -> bytes | None:
+        return self._insist(lambda: self.backend.get(key, limit))
+
+    def settle(self, key: str, limit: int) -> bytes:
+        """The object. If it is absent, an empty one takes its place, so all see it as absent."""
+        found = self.get(key, limit)
+        return self.create(key, b"", limit) if found is None else found
+
+    def keys(self, prefix: str) -> list[str]:
+        return sorted(self._insist(lambda: self.backend.keys(prefix)))
+
+    def delete(self, key: str) -> None:
+        self._insist(lambda: self.backend.delete(key))

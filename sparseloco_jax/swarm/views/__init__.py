@@ -1,0 +1,1 @@
+"""What a swarm is doing, read from its store alone."""
