@@ -15,6 +15,7 @@ import threading
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer.rounds import Peer
 from sparseloco_jax.swarm.protocol import records
@@ -24,7 +25,7 @@ from sparseloco_jax.swarm.protocol.shared_state import Measure
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store, StoreDown
+from sparseloco_jax.swarm.store.retries import Store
 
 
 def key_of(name):
@@ -188,6 +189,8 @@ class Serial:
     def now(self):
         return 0.0
 
+    sleep = jitter = None
+
     def parallel(self, function, items):
         return list(map(function, items))
 
@@ -222,6 +225,9 @@ class Node(Serial):
 
     def sleep(self, seconds):
         self.world.wait(seconds)
+
+    def jitter(self, low, high):
+        return self.world.random.uniform(low, high)
 
     def _request(self, operation, key, *arguments):
         world, chance = self.world, self.world.random.random
@@ -269,7 +275,6 @@ class Node(Serial):
 
     def _process(self):
         store = Store(self, self, self.said.append)
-        store.jitter = lambda: self.world.random.uniform(0.5, 1)
         self.shared = Tally()
         self.peer = peer = Peer(Charter(store), self.key, self.shared, {})
         peer.join()

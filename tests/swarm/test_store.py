@@ -1,12 +1,15 @@
+import errno
+import os
 import threading
 
 import pytest
 
+from sparseloco_jax.buckets import StoreDown, scrub
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.store.bucket import Bucket, scrub
+from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.clock import Clock, Stopped
 from sparseloco_jax.swarm.store.founding import probe
-from sparseloco_jax.swarm.store.retries import Store, StoreDown
+from sparseloco_jax.swarm.store.retries import Store
 from tests.swarm import seaweed
 from tests.swarm.simulation import Direct
 
@@ -115,3 +118,27 @@ def test_wrong_credentials_and_a_missing_bucket_are_named_rather_than_retried(ur
     with pytest.raises(UserError, match="refused a request") as caught:
         Store(Bucket(url)).get("run.json", 9)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_directory_syncs_an_object_before_it_appears_and_then_its_folder(tmp_path, monkeypatch):
+    bucket, path, synced = Bucket(str(tmp_path)), tmp_path / "rounds/1/a", []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    assert bucket.create("rounds/1/a", b"first")
+    before = [(p.stat().st_ino, False) for p in (tmp_path, tmp_path / "rounds", path)]
+    assert synced == [*before, (path.parent.stat().st_ino, True)]
+    assert not bucket.create("rounds/1/a", b"other")
+    bucket.replace("rounds/1/a", b"again")
+    assert [p.read_bytes() for p in path.parent.iterdir()] == [b"again"]
+
+
+def test_a_full_or_vanished_directory_is_named_and_not_retried(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = Store(Bucket(str(tmp_path / "store"), make=True))
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UserError, match="store/a: No space left"):
+        store.create("a", b"data")
+    (tmp_path / "store").rmdir()  # So nothing was left in it.
+    with pytest.raises(UserError, match="store/b/c: No such file"):
+        store.create("b/c", b"data")

@@ -1,6 +1,7 @@
 """Time and threads, which a simulation can replace."""
 
 import dataclasses
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -28,6 +29,9 @@ class Clock:
     def sleep(self, seconds: float) -> None:
         if self.stop.wait(seconds):
             raise Stopped
+
+    def jitter(self, low: float, high: float) -> float:
+        return random.uniform(low, high)
 
     def parallel(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
         items = list(items)

@@ -1,17 +1,13 @@
 """The shared store: write-once objects, with retries."""
 
-import random
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from sparseloco_jax.errors import UserError
+from sparseloco_jax import buckets
+from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.swarm.store.clock import Clock
 
 T = TypeVar("T")
-
-
-class StoreDown(OSError):
-    """A request failed in a way that may pass. A write may or may not have happened."""
 
 
 class Backend(Protocol):
@@ -19,6 +15,9 @@ class Backend(Protocol):
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes the object unless it exists, and says whether it did."""
+
+    def replace(self, key: str, data: bytes) -> None:
+        """Writes over the object. Only for putting back what it held before it was damaged."""
 
     def get(self, key: str, limit: int) -> bytes | None:
         """The object, None if it is absent, or no bytes if it is larger than `limit`."""
@@ -43,26 +42,15 @@ class Store:
         self._complained = -float("inf")
 
     def _insist(self, request: Callable[[], T]) -> T:
-        started, pause = self.clock.now(), 0.1
-        while True:
-            try:
-                return request()
-            except StoreDown as error:
-                now = self.clock.now()
-                if now - started >= self._patience:
-                    raise UserError(
-                        f"The store does not answer: {error}. Check its URL, and the endpoint and "
-                        "credentials in the environment."
-                    ) from None
-                if now - started >= 1 and now - self._complained >= 30:
-                    self._complained = now
-                    self.say(f"The store does not answer, so this peer keeps trying: {error}")
-            self.clock.sleep(pause * self.jitter())
-            pause = min(2 * pause, 8)
+        clock = self.clock
+        return buckets.insist(
+            request, self._patience, self._failed, clock.now, clock.sleep, clock.jitter
+        )
 
-    def jitter(self) -> float:
-        """Keeps peers that failed together from coming back together."""
-        return random.uniform(0.5, 1)
+    def _failed(self, error: StoreDown, seconds: float) -> None:
+        if seconds >= 1 and self.clock.now() - self._complained >= 30:
+            self._complained = self.clock.now()
+            self.say(f"The store does not answer, so this peer keeps trying: {error}")
 
     def create(self, key: str, data: bytes, limit: int | None = None) -> bytes:
         """Writes the object unless it exists. Returns what is stored, whoever wrote it."""
