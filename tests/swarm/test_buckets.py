@@ -132,7 +132,8 @@ def test_profiles_give_credentials_region_and_endpoint(fake, tmp_path, monkeypat
     (tmp_path / "aws-config").write_text(
         f"[default]\nendpoint_url = {fake.url}\n"
         f"[profile lab]\nregion = eu-north-1\nendpoint_url = {fake.url}\n"
-        f"[profile tool]\ncredential_process = cat {tmp_path}/keys.json\nendpoint_url = {fake.url}\n"
+        f"[profile tool]\ncredential_process = cat {tmp_path}/keys.json\n"
+        f"endpoint_url = {fake.url}\n"
     )
 
     def signer(**environment):

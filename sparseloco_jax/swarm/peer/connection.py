@@ -6,12 +6,13 @@ import queue
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.worker import Event, Job, Worker
@@ -23,7 +24,6 @@ from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
 
-T = TypeVar("T")
 _BEAT = 0.25
 """Seconds between the first host's signs of life, which keep collectives from timing out."""
 
@@ -45,18 +45,6 @@ class Outcome:
     used: bool
     bytes_sent: int
     seconds: float
-
-
-def on_first_host(function: Callable[[], T]) -> T | None:
-    """Runs `function` there. A user's mistake that it finds is raised on every host."""
-    result, mistake = None, None
-    try:
-        result = function() if placement.is_first() else None
-    except UserError as error:
-        mistake = str(error)[:1000]
-    if mistake := placement.tell({"mistake": mistake})["mistake"]:
-        raise UserError(mistake)
-    return result
 
 
 class Connection:
@@ -92,7 +80,8 @@ class Connection:
             own = key_files.load(key, make=True)
             return charter, own, anchor, Journal(directory, charter.terms.id, own.public)
 
-        self._opened = on_first_host(connect)
+        with hosts.together():
+            self._opened = connect() if hosts.is_first() else None
 
     def join(self, private: Any) -> Any:
         """Starts to follow the swarm; `wait` gives the outcome.
@@ -109,8 +98,10 @@ class Connection:
             self._worker.start()
             return saved
 
-        saved, self.in_flight = on_first_host(start), True
-        resumed = placement.tell({"resumed": saved is not None})["resumed"]
+        with hosts.together():
+            saved = start() if hosts.is_first() else None
+        self.in_flight = True
+        resumed = hosts.from_first(saved is not None)
         return placement.place(saved, like) if resumed else private
 
     def send(self, payloads: Any, private: Any, tokens: int) -> None:
@@ -129,7 +120,7 @@ class Connection:
         """
         while self._outcome is None:
             event = self._next_event(timeout)
-            facts = placement.tell(event.facts)
+            facts = hosts.from_first(event.facts)
             kind = facts.pop("kind")
             if kind == "mistake":
                 raise UserError(facts["message"])
@@ -164,7 +155,7 @@ class Connection:
                 return event
             self._worker.events.put(event)  # The thread has ended, so later calls fail alike.
             if isinstance(event, UserError | OSError):
-                return Event({"kind": "mistake", "message": str(event)[:1000]}, None)
+                return Event({"kind": "mistake", "message": str(event)}, None)
             raise event
         return Event({"kind": "beat", "hurried": self._worker.hurried}, None)
 

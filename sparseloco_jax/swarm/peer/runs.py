@@ -11,6 +11,7 @@ import jax
 from sparseloco_jax import data, models
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.settings import Varies, flatten, nested
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.exchange import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
@@ -29,13 +30,11 @@ from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run
 
-_OWN = ("out", "init", "replicas", "mesh", "cluster", "checkpoint", "log")
-"""The settings that are each peer's own. They are neither written to the store nor read from it."""
 _log = logging.getLogger(__name__)
 
 
-def _shared(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in _OWN}
+def _shared(config: Config) -> dict[str, Any]:
+    return nested(flatten(config, without=Varies.BY_PEER))
 
 
 def _anchor(config: Config) -> Anchor:
@@ -81,7 +80,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         over=config.outer.over,
         rounds=-(-config.steps // config.sync_every),
         round_tokens=config.sync_every * step_tokens,
-        config={"trainer": _shared(config.to_dict()), "corpus": corpus.fingerprint},
+        config={"trainer": _shared(config), "corpus": corpus.fingerprint},
     )
 
 
@@ -92,9 +91,13 @@ def config_of(charter: Charter) -> Config:
             "This swarm was made by sparseloco_jax.swarm.create, for a training loop of its "
             "founder's own. Join it with that program."
         )
+    values = charter.terms.config["trainer"]
+    if not isinstance(values, dict):
+        raise UserError(f"The swarm's {RUN} holds no table of settings.")
     own = {"replicas": 1, "out": f"runs/swarm-{charter.terms.id[:8]}"}
     try:
-        return Config.from_dict(_shared(charter.terms.config["trainer"]) | own)
+        # Through `_shared` again, or a founder could choose where a peer writes.
+        return Config.from_dict(_shared(Config.from_stored(values)) | own)
     except UserError as error:
         raise UserError(f"The swarm was made by another release. Install that. {error}") from None
 

@@ -14,8 +14,8 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
-from sparseloco_jax.errors import UserError
 from sparseloco_jax.hosts import from_all
+from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.peer import shards
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
 from sparseloco_jax.swarm.peer.exchange import rebase
@@ -44,12 +44,11 @@ class PeerOptions:
     """Join only if this public key has signed the run."""
     overlap: bool = False
     """Go on training during the exchange, and apply its result when it arrives."""
-    max_steps: int | None = None
+    max_steps: int | None = setting(None, 1)
     """Take at most this many steps in a round."""
 
     def __post_init__(self) -> None:
-        if self.max_steps is not None and self.max_steps < 1:
-            raise UserError(f"--max-steps must be at least 1, not {self.max_steps}.")
+        check(self)
 
 
 def _alone(tree: Any) -> Any:

@@ -4,7 +4,6 @@ On several hosts these are collectives: every host calls them, in the same order
 """
 
 import functools
-import json
 import math
 from typing import Any
 
@@ -15,26 +14,15 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-_MESSAGE = 2**13
+from sparseloco_jax.hosts import is_first
+
 _PIECE = 2**26
-
-
-def is_first() -> bool:
-    return jax.process_index() == 0
 
 
 def _broadcast(data: np.ndarray) -> np.ndarray:
     """Bytes, as words: sums of integers are exact on every backend."""
     words = np.pad(data, (0, -len(data) % 4)).view(np.uint32)
     return np.asarray(multihost_utils.broadcast_one_to_all(words)).view(np.uint8)[: len(data)]
-
-
-def tell(message: dict[str, Any]) -> dict[str, Any]:
-    """The first host's message, on every host."""
-    if jax.process_count() == 1:
-        return message
-    text = json.dumps(message).encode().ljust(_MESSAGE)
-    return json.loads(_broadcast(np.frombuffer(text, np.uint8)).tobytes())
 
 
 def shapes(tree: Any) -> Any:
