@@ -17,11 +17,12 @@ import optax
 import sparseloco_jax as sl
 from sparseloco_jax import data
 from sparseloco_jax.training.batches import Batches
-from sparseloco_jax.training.engine import Engine, Tally
+from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
-from sparseloco_jax.training.state import per_replica
+from sparseloco_jax.training.state import started
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
+from sparseloco_jax.transforms.method import errors
 
 
 def accumulated_buffers(out: Path) -> Any:
@@ -33,9 +34,9 @@ def accumulated_buffers(out: Path) -> Any:
         sys.exit(f"{out} has no checkpoint yet.")
     state, position = restored
     batches = Batches(corpus, config, engine.mesh).read(position.sequences, config.sync_every)
-    start, tally = per_replica((state.anchor, Tally.zero()), config.replicas)
+    start, tally = started(engine.method, state, config.replicas).weights, engine.no_steps()
     end, _, _ = engine.jit(engine.steps)(start, state.inner, tally, batches, config.sync_every)
-    error = optax.tree.get(state.sender, "error")
+    (error,) = errors(state.sender)
     return jax.tree.map(
         lambda e, a, b: np.asarray(config.compress.decay * e + a - b), error, start, end
     )
@@ -58,7 +59,7 @@ def relative_errors(buffers: Any) -> dict[str, jax.Array]:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    errors = relative_errors(accumulated_buffers(Path(sys.argv[1])))
-    for scheme, error in errors.items():
+    found = relative_errors(accumulated_buffers(Path(sys.argv[1])))
+    for scheme, error in found.items():
         print(f"{scheme:<10}{error:.5f}")
-    print(f"{'ratio':<10}{errors['lloyd'] / errors['published']:.3f}")
+    print(f"{'ratio':<10}{found['lloyd'] / found['published']:.3f}")

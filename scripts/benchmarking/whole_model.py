@@ -16,12 +16,13 @@ from benchmarking import costs
 from benchmarking.timing import Row, medians
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.compress import aggregate, choice
+from sparseloco_jax.models import Batch
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import Engine, Tally
+from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import AXES
-from sparseloco_jax.training.state import laid_out, per_replica
-from sparseloco_jax.transforms import rounds
+from sparseloco_jax.training.state import Progress, laid_out, per_replica
+from sparseloco_jax.transforms.method import Method
 
 # A TPU v5e's published peaks. No figure is published for its vector unit: this one is assumed.
 PER_SECOND = {"matrix": 197e12, "vector": 2e12, "bytes": 819e9}
@@ -39,9 +40,9 @@ def _engine(flags: str, devices: list[Any], fsdp: int = 1) -> Engine:
 
 
 def _sync_arguments(engine: Engine) -> tuple[Any, ...]:
-    anchor, _, sender, receiver = laid_out(engine.shapes, engine.shardings)
-    weights = sender.error  # They have the same shapes and shardings.
-    return anchor, sender, receiver, weights, np.ones(engine.config.replicas, bool)
+    state = laid_out(engine.shapes, engine.shardings)._replace(inner=None)
+    weights = state.sender.error  # They have the same shapes and shardings.
+    return state, Progress(weights, np.ones((engine.config.replicas, 1), bool))
 
 
 def _estimated_seconds(preset: str) -> tuple[float, float]:
@@ -56,8 +57,8 @@ def _estimated_seconds(preset: str) -> tuple[float, float]:
     assert sync["kernels"], "The estimate is meant for the kernels. Is SPARSELOCO_KERNELS set?"
 
     config, batches = engine.config, batch_layout(engine.config, engine.mesh, 1)
-    tally = per_replica(Tally.zero(), config.replicas)
-    arguments = arguments[3], engine.shapes.inner, tally, np.zeros(batches.shape, np.int32), 1
+    tokens = Batch(np.zeros(batches.tokens.shape, np.int32))
+    arguments = arguments[1].weights, engine.shapes.inner, engine.no_steps(), tokens, 1
     steps = costs.of(engine.steps, *arguments, mesh=mesh, while_trips=config.sync_every)
     return sum(sync[u] / PER_SECOND[u] for u in PER_SECOND), steps["matrix"] / PER_SECOND["matrix"]
 
@@ -76,20 +77,21 @@ def _measured_seconds(preset: str) -> tuple[float, float]:
             path = choice.choose(payload.format), payload.format
             return -aggregate.average_with(*path, "senders", words, config.replicas, None)
 
-        delta = rounds.pseudo_gradient(anchor, jax.tree.map(lambda w: w[0], weights))
-        payloads, state = rounds.propose(sender, delta, state, anchor, jnp.array(True))
-        return rounds.commit(anchor, jax.tree.map(lambda _, p: update(p), anchor, payloads)), state
+        own = jax.tree.map(lambda w: w[0], weights)
+        payloads, state = engine.method.propose(anchor, own, state, jnp.array(True))
+        updates = jax.tree.map(lambda _, p: update(p), anchor, payloads)
+        return optax.apply_updates(anchor, updates), state
 
-    anchor, inner = engine.initial_state()[:2]
-    local = [per_replica(anchor, 1), inner, per_replica(Tally.zero(), 1)]
+    anchor, inner = engine.random_state(0)[:2]
+    local = [per_replica(anchor, 1), inner, engine.no_steps()]
     shared = [anchor, sender.init(anchor)]
-    shape = batch_layout(engine.config, engine.mesh, 1).shape
+    shape = batch_layout(engine.config, engine.mesh, 1).tokens.shape
     tokens = jax.random.randint(jax.random.key(0), shape, 0, config.model.vocab_size)
     steps = engine.jit(engine.steps, donate_argnums=(0, 1, 2))
     synced = engine.jit(sync, donate_argnums=(0, 1))
 
     def run_step() -> Any:
-        local[:] = steps(*local, tokens, 1)
+        local[:] = steps(*local, Batch(tokens), 1)
         return local
 
     def run_sync() -> Any:
@@ -137,9 +139,9 @@ def _lower_chain(engine: Engine) -> Any:
     chain = optax.chain(exchange, engine.method.receiver)
 
     def sync(weights: Any, anchor: Any, state: Any) -> Any:
-        delta = rounds.pseudo_gradient(anchor, weights)
-        updates, state = rounds.propose(chain, delta, state, anchor, jnp.array(True))
-        anchor = rounds.commit(anchor, updates)
+        method = Method(optax.identity(), chain)
+        updates, state = method.propose(anchor, weights, state, jnp.array(True))
+        anchor, _ = method.commit(anchor, updates, ())
         return jax.tree.map(jnp.copy, anchor), anchor, state
 
     # Unchecked, so that each device's arrays count as its own.
@@ -150,9 +152,8 @@ def _lower_chain(engine: Engine) -> Any:
 
 
 def _lower_trainer(engine: Engine) -> Any:
-    anchor, _, sender, receiver = engine.shardings
-    placed = anchor, sender, receiver, None
-    sync = engine.jit(engine.sync, donate_argnums=(0, 1, 2), out_shardings=placed)
+    placed = engine.shardings._replace(inner=None), None
+    sync = engine.jit(engine.sync, donate_argnums=0, out_shardings=placed)
     return sync.lower(*_sync_arguments(engine))
 
 

@@ -8,9 +8,9 @@ import optax
 
 import sparseloco_jax as sl
 from sparseloco_jax.training.collective import Collective
-from sparseloco_jax.training.engine import Tally
-from sparseloco_jax.training.state import TrainState, per_replica
+from sparseloco_jax.training.state import TrainState, per_replica, started
 from sparseloco_jax.training.transport import Run
+from sparseloco_jax.transforms.method import errors
 
 MOMENTUM = 0.9
 
@@ -52,7 +52,8 @@ class WithCosines(Collective):
         self._cosines = engine.jit(cosines)
 
     def _accumulated(self, local: Any, state: TrainState, batches: Any, steps: Any) -> Any:
-        start, tally = per_replica((state.anchor, Tally.zero()), self._config.replicas)
+        start, _ = started(self._engine.method, state, self._config.replicas)
+        tally = self._engine.no_steps()
         end, _, _ = self._engine.steps(start, state.inner, tally, batches, steps)
         return jax.tree.map(lambda m, a, b: MOMENTUM * m + a - b, local, start, end)
 
@@ -60,7 +61,7 @@ class WithCosines(Collective):
         steps = min(self._config.sync_every, self._config.steps - self.position.step)
         self._local = self._accumulate(self._local, self.state, self._next, steps)
         metrics = super().round()
-        found = self._cosines(self._local, optax.tree.get(self.state.sender, "error"))
+        found = self._cosines(self._local, next(iter(errors(self.state.sender)), None))
         return metrics | jax.tree.map(float, found)
 
     def save(self) -> None:

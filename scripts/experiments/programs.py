@@ -13,7 +13,7 @@ from sparseloco_jax.training.methods import Rates, build_method
 
 
 class _AnyRates(Engine):
-    """Its `round` takes the learning rates as a first argument."""
+    """Its `round` takes the rates as a first argument."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
@@ -34,7 +34,8 @@ class SweepEngine(Engine):
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
-        alike = {"out": "any", "inner": {"learning_rate": 1}, "outer": {"learning_rate": 1}}
+        alike = {"out": "any", "inner": {"learning_rate": 1}, "compress": {"decay": 1}}
+        alike["outer"] = {"learning_rate": 1, "step_ahead": 1}
         if config.compress.selection != "random_k":  # Whose seed is a constant of the program.
             alike["seed"] = 0
         programs = _compiled(settings.updated(config, alike), mesh)

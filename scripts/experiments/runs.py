@@ -15,7 +15,7 @@ import filelock
 from scripts.experiments.cosines import WithCosines
 from scripts.experiments.design import Result
 from scripts.experiments.programs import SweepEngine
-from sparseloco_jax import data, settings
+from sparseloco_jax import data, hosts, settings
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models.config import param_shapes

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from sparseloco_jax import models
 from sparseloco_jax.cli.settings import split_source
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import plan
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.loop import resolved
@@ -66,7 +66,7 @@ def main(argv: list[str]) -> None:
     flags = tyro.cli(_Flags, default=_Flags(plan.Hardware(), base), args=rest, prog=prog)
     config, hardware = resolved(flags.config), flags.hardware
     layout = plan.choose_layout(config, hardware)
-    devices, weights = layout.groups * layout.fsdp, count(param_shapes(config.model))
+    devices, weights = layout.groups * layout.fsdp, count(models.build(config.model).shapes)
     step = plan.step_seconds(config, hardware, layout)
     estimates, best = (
         plan.estimate(config, hardware, layout),

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from sparseloco_jax import hosts
+from sparseloco_jax.models import Batch
+from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.state import Position
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
@@ -21,12 +23,12 @@ class Collective:
         self._config, self._engine = run.config, run.engine
         self._batches = Batches(run.corpus, run.config, run.engine.mesh)
         self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint)
-        self._exchange_bytes = run.engine.exchange_bytes()
+        self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = run.engine.method.selected(run.engine.shapes.anchor)
         self._sync_seconds = self._time_a_sync()
         restored = self._checkpoints.restore()
         with hosts.together():
-            self.state, self.position = restored or (run.engine.initial_state(), Position())
+            self.state, self.position = restored or (origin.initial_state(run.engine), Position())
         self._saved = self.position
         self._next = self._read(self.position.sequences)
 
@@ -34,7 +36,7 @@ class Collective:
     def anchor(self) -> Any:
         return self.state.anchor
 
-    def _read(self, start: int) -> jax.Array:
+    def _read(self, start: int) -> Batch:
         return self._batches.read(start, min(self._config.sync_every, self._config.steps))
 
     def _time_a_sync(self) -> float:
@@ -43,10 +45,10 @@ class Collective:
         A real round is one program, so its sync cannot be timed apart.
         """
         engine, batches = self._engine, self._read(0)
-        state, _ = engine.round(engine.random_state(self._config.seed), batches, np.int32(1))
+        state, _ = engine.round(engine.random_state(self._config.seed), batches, np.int32(1), False)
         jax.block_until_ready(state)
         start = time.perf_counter()
-        jax.block_until_ready(engine.round(state, batches, np.int32(0)))
+        jax.block_until_ready(engine.round(state, batches, np.int32(0), False))
         return time.perf_counter() - start
 
     def round(self) -> dict[str, Any]:
@@ -54,7 +56,8 @@ class Collective:
         steps = min(config.sync_every, config.steps - before.step)
         sequences = steps * config.data.batch_size
         start = time.perf_counter()
-        self.state, totals = self._engine.round(self.state, self._next, np.int32(steps))
+        last = before.step + steps == config.steps
+        self.state, totals = self._engine.round(self.state, self._next, np.int32(steps), last)
         self._next = self._read(before.sequences + sequences)  # While the devices work.
         totals = jax.tree.map(float, jax.device_get(totals))
         seconds = time.perf_counter() - start
@@ -66,11 +69,11 @@ class Collective:
             before.sequences + sequences,
             before.tokens + tokens,
         )
-        exchanges = steps if self._engine.method.every_step else 1
-        finite_steps, senders = totals["finite_steps"], round(totals["healthy"])
-        metrics = {
-            "train_loss": totals["loss"] / finite_steps if senders else math.nan,
-            "bytes_sent": exchanges * self._exchange_bytes,
+        exchanges = steps if self._engine.method.every_step else self._engine.syncs(steps, last)
+        senders = round(totals["tally"].healthy)
+        metrics = totals["tally"].means() | ({} if senders else {"train_loss": math.nan})
+        metrics |= {
+            "bytes_sent": sum(self._bytes[n % len(self._bytes)] for n in range(exchanges)),
             "seconds": seconds,
             "unhealthy_replicas": config.replicas - senders,
         }

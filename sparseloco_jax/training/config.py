@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from sparseloco_jax import settings
+from sparseloco_jax.compress import codes
 from sparseloco_jax.data import DataConfig
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import ModelConfig
@@ -15,12 +16,16 @@ from sparseloco_jax.settings import Varies, setting
 class InnerConfig:
     """The optimizer of each step."""
 
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon: Muon for the blocks' matrices, scaled to AdamW's step size, and AdamW for the rest."""
+    optimizer: str = "adamw"
+    """adamw; or muon, for the blocks' matrices at AdamW's step size, with AdamW for the rest."""
     learning_rate: float = setting(6e-3, 0, above=True)
-    """The peak of the schedule: a linear warm-up, then a cosine decay."""
+    """The peak of the schedule."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After a linear warm-up: a cosine decay; or a stable rate, and a linear decay at the end."""
     warmup_steps: int = setting(50, 0)
     """Steps until the peak."""
+    decay_steps: int | None = setting(None, 0)
+    """The length of wsd's decay. Default: a fifth of the steps."""
     final_fraction: float = setting(0.1, 0, 1)
     """The last step's rate, as a share of the peak."""
     b1: float = setting(0.9, 0, 0.999999)
@@ -50,13 +55,16 @@ class CompressConfig:
     """Entries in a chunk."""
     bits: int | None = setting(None, 1, 32)
     """Bits per value: 1 to 8, 16 (bfloat16) or 32 (float32). Default: 2; 32 for diloco and demo."""
-    scheme: Literal["lloyd", "published"] = "lloyd"
-    """For 1 to 8 bits: levels fitted to each chunk, or the paper's even bins."""
+    scheme: str = "lloyd"
+    """For 1 to 8 bits: lloyd, levels fitted to each chunk; or published, the paper's even bins."""
     decay: float | None = setting(None, 0, 1)
     """Of the error buffer. 0 turns error feedback off. Default: 0.95; 0.999 for demo."""
 
     def __post_init__(self) -> None:
         settings.check(self, "compress.")
+        if self.scheme not in codes.schemes():
+            known = ", ".join(codes.schemes())
+            raise UserError(f"compress.scheme must be one of {known}, not {self.scheme!r}.")
         if self.bits not in (None, *range(1, 9), 16, 32):
             raise UserError(f"compress.bits must be 1 to 8, 16 or 32, not {self.bits}.")
 
@@ -69,6 +77,8 @@ class OuterConfig:
     """Default: 1; 0.6 for diloco."""
     momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
+    step_ahead: float | None = setting(None, 0, 1, formerly=0.0)
+    """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0."""
     local_momentum: bool = False
     """Each replica keeps an accumulator of its own, ahead of the exchange."""
     over: Literal["senders", "replicas"] = "senders"
@@ -139,6 +149,8 @@ class LogConfig:
     """A higher loss counts as divergence. Default: three times that of a uniform guess."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where metrics go besides OUT/metrics.jsonl."""
+    peak_tflops: float | None = setting(None, 0, above=True)
+    """Of one device, for the utilization. Default: the maker's figure, or else a measured one."""
     profile: bool = False
     """Write a profiler trace of one round to OUT/profile."""
 
@@ -151,7 +163,7 @@ _OWN = Varies.ON_RESUME | Varies.BY_PEER
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Trains a Llama. The same command again resumes from --out."""
+    """Trains a language model. The same command again resumes from --out."""
 
     out: str = setting("runs/quickstart", varies=_OWN)
     """The run's directory."""
@@ -163,6 +175,8 @@ class Config:
     """Optimizer steps of each replica."""
     sync_every: int = setting(15, 1)
     """Steps in a round (H)."""
+    fragments: int = setting(1, 1, 256)
+    """Sync this many slices of the model in turn, each once in a round."""
     seed: int = setting(0, 0, 2**31 - 1)
     """Of the initial weights and the order of the data."""
     init: str | None = setting(None, varies=Varies.BY_PEER)
@@ -183,6 +197,15 @@ class Config:
             raise UserError(
                 f"out must be a local directory, not {self.out!r}. For a bucket, set "
                 "checkpoint.directory."
+            )
+        if self.fragments > self.sync_every:
+            raise UserError(
+                f"fragments ({self.fragments}) must be at most sync_every ({self.sync_every})."
+            )
+        if self.fragments > 1 and self.mesh.offload:
+            raise UserError(
+                "mesh.offload saves nothing when fragments are synced throughout a round. Leave "
+                "out one of the two."
             )
         if self.data.batch_size % self.inner.accumulate:
             raise UserError(

@@ -1,6 +1,7 @@
 """The compiled programs of a run, and the shardings of their state."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,20 @@ from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
 from sparseloco_jax import models
-from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.models import Batch, Model
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
-from sparseloco_jax.training.state import TrainState, new_state, per_replica, state_shapes
-from sparseloco_jax.transforms import rounds
+from sparseloco_jax.training.state import (
+    Progress,
+    TrainState,
+    new_state,
+    per_replica,
+    started,
+    state_shapes,
+)
+from sparseloco_jax.transforms.compressors import RandomKState
+from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments, last_step
+from sparseloco_jax.transforms.method import Method, errors, map_states
 from sparseloco_jax.transforms.per_shard import aligned_spec, state_specs
 
 SHARED, PRIVATE = P(), P("replica")
@@ -37,39 +47,45 @@ _CPU_OPTIONS = {
 class Tally(NamedTuple):
     """A replica's steps in this round so far."""
 
-    loss: jax.Array
-    """The sum over the finite steps."""
+    sums: dict[str, jax.Array]
+    """Over the finite steps: the loss, the gradient's norm, and the model's own scalars."""
     finite_steps: jax.Array
     healthy: jax.Array
 
-    @classmethod
-    def zero(cls) -> "Tally":
-        return cls(jnp.zeros(()), jnp.zeros(()), jnp.array(True))
+    def add(self, scalars: dict[str, jax.Array], finite: jax.Array) -> "Tally":
+        counted = finite & jnp.isfinite(scalars["loss"])
+        sums = jax.tree.map(lambda s, x: s + jnp.where(counted, x, 0), self.sums, scalars)
+        return Tally(sums, self.finite_steps + counted.astype(jnp.float32), self.healthy & counted)
 
-    def add(self, loss: jax.Array, finite: jax.Array) -> "Tally":
-        counted = finite & jnp.isfinite(loss)
-        steps = self.finite_steps + counted.astype(jnp.float32)
-        return Tally(self.loss + jnp.where(counted, loss, 0), steps, self.healthy & counted)
+    def means(self) -> dict[str, float]:
+        """As metrics, from numbers on the host."""
+        steps = float(self.finite_steps) or math.nan
+        means = {name: float(total) / steps for name, total in self.sums.items()}
+        return {"train_loss": means.pop("loss"), **means}
+
+
+def _nth(batches: Batch, number: Any) -> Batch:
+    return jax.tree.map(lambda x: x[number], batches)
 
 
 class Engine:
-    """Pure functions of a config and a mesh. `round` is built from `steps` and `sync`."""
+    """Pure functions of a model and a method on a mesh. `round` is `steps` and `sync` in turn."""
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.config, self.mesh, self.method = config, mesh, build_method(config)
+    def __init__(
+        self, config: Config, mesh: Mesh, model: Model | None = None, method: Method | None = None
+    ) -> None:
+        """The model and the method are by default those that `config` names."""
+        self.config, self.mesh = config, mesh
+        self.model = model or models.build(config.model)
+        self.method = method or build_method(config)
+        self.fragments = Fragments(self.model.shapes, self.method.fragments)
         self.local_replicas = config.replicas // mesh.shape["replica"]
         self._on_cpu = mesh.devices.flat[0].platform == "cpu"
         self.sharded = mesh.shape["fsdp"] > 1
         self.axes = ("replica", "local") if self.local_replicas > 1 else ("replica",)
-        self.param_specs = models.param_specs(config.model, mesh.shape["fsdp"])
-        self.shapes = state_shapes(config)
+        self.param_specs = self.model.specs(mesh.shape["fsdp"])
+        self.shapes = state_shapes(self.method, self.model.shapes, config.replicas)
         self.shardings = self._shardings()
-
-        gather = sl.all_gather_average(self.axes, self.method.over)
-        self._exchange = optax.chain(self.method.sender, gather)
-        if self.sharded:
-            chunk_size = config.compress.chunk_size
-            self._exchange = sl.per_shard(self._exchange, self.param_specs, chunk_size)
 
         everywhere = NamedSharding(mesh, SHARED)
         self.round = self.jit(
@@ -90,14 +106,12 @@ class Engine:
         return jax.jit(under_mesh, compiler_options=compiler_options, **options)
 
     def _shardings(self) -> TrainState:
-        params = param_shapes(self.config.model)
-
         def place(tree: Any, *lead: str, host: bool = False) -> Any:
             one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(lead) :], x.dtype), tree)
             kind = "pinned_host" if host else None
             return jax.tree.map(
                 lambda spec: NamedSharding(self.mesh, P(*lead, *spec), memory_kind=kind),
-                state_specs(one, params, self.param_specs),
+                state_specs(one, self.model.shapes, self.param_specs),
             )
 
         shapes, offload = self.shapes, self.config.mesh.offload
@@ -106,33 +120,31 @@ class Engine:
             place(shapes.inner, "replica"),
             place(shapes.sender, "replica", host=offload),
             place(shapes.receiver),
+            place(shapes.progress, "replica"),
         )
 
     def _random_state(self, seed: jax.Array) -> TrainState:
-        anchor = models.init_params(self.config.model, jax.random.key(seed))
+        anchor = self.model.init(jax.random.key(seed))
         return new_state(self.method, anchor, self.config.replicas)
 
-    def initial_state(self) -> TrainState:
-        """The state before the first step, born in its shards."""
-        config = self.config
-        if config.init is None:
-            return self.random_state(config.seed)
-        on_device = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.param_specs)
-        anchor = models.load_pretrained(config.init, config.model, on_device)
+    def state_from(self, load: Callable[[Any], Any]) -> TrainState:
+        """The state before the first step, around the anchor that `load(shardings)` gives."""
+        anchor = load(jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.param_specs))
         return self.jit(
-            lambda anchor: new_state(self.method, anchor, config.replicas),
+            lambda anchor: new_state(self.method, anchor, self.config.replicas),
             out_shardings=self.shardings,
         )(anchor)
 
-    def exchange_bytes(self) -> int:
-        """What one replica sends in one exchange, over all of its devices."""
+    def exchange_bytes(self, number: int = 0) -> int:
+        """What one replica sends for one fragment, over all of its devices."""
         mesh, chunk_size = self.mesh.abstract_mesh, self.config.compress.chunk_size
 
         def shard(leaf: Any, spec: P) -> jax.ShapeDtypeStruct:
             sharding = NamedSharding(mesh, aligned_spec(spec, leaf.shape, mesh, chunk_size))
             return jax.ShapeDtypeStruct(sharding.shard_shape(leaf.shape), leaf.dtype)
 
-        shards = jax.tree.map(shard, self.shapes.anchor, self.param_specs)
+        pieces = jax.eval_shape(self.fragments[number].take, self.model.shapes)
+        shards = jax.tree.map(shard, pieces, self.param_specs)
         return mesh.shape["fsdp"] * sl.payload_bytes(self.method.payloads(shards))
 
     def on_replicas(
@@ -166,122 +178,197 @@ class Engine:
     def _fetched(self, tree: Any) -> Any:
         return jax.device_put(tree, jax.memory.Space.Device) if self.config.mesh.offload else tree
 
-    def _gradient(self, params: Any, tokens_AxBxT: jax.Array) -> tuple[jax.Array, Any]:
-        def of_part(tokens_BxT: jax.Array) -> tuple[jax.Array, Any]:
-            loss, grads = jax.value_and_grad(models.loss, 1)(self.config.model, params, tokens_BxT)
-            return loss, self._in_shards(grads)
+    def _summed(self, x: jax.Array) -> jax.Array:
+        return functools.reduce(lax.psum, reversed(self.axes), x)
 
-        if len(tokens_AxBxT) == 1:
-            return of_part(tokens_AxBxT[0])
-        zero = jnp.zeros(()), self._in_shards(optax.tree.zeros_like(params))
-        total, _ = lax.scan(lambda s, t: (optax.tree.add(s, of_part(t)), None), zero, tokens_AxBxT)
-        return optax.tree.scale(1 / len(tokens_AxBxT), total)
+    def _loss(self, params: Any, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        objective, scalars = self.model.loss(params, batch)
+        return objective, jax.tree.map(jnp.float32, {"loss": objective, **scalars})
+
+    @functools.cached_property
+    def _scalars(self) -> list[str]:
+        shape = self.config.microbatch, self.config.data.sequence_length + 1
+        batch = Batch(jax.ShapeDtypeStruct(shape, jnp.int32))
+        return list(jax.eval_shape(self._loss, self.model.shapes, batch)[1])
+
+    def no_steps(self) -> Tally:
+        """Each replica's tally at the start of a round."""
+        sums = dict.fromkeys([*self._scalars, "grad_norm"], jnp.zeros(()))
+        return per_replica(Tally(sums, jnp.zeros(()), jnp.array(True)), self.config.replicas)
+
+    def _gradient(self, params: Any, parts: Batch) -> tuple[dict[str, jax.Array], Any]:
+        def of_part(part: Batch) -> tuple[dict[str, jax.Array], Any]:
+            grads, scalars = jax.grad(self._loss, has_aux=True)(params, part)
+            return scalars, self._in_shards(grads)
+
+        def add(total: Any, part: Batch) -> tuple[Any, None]:
+            weight = 1.0 if part.counted is None else part.predictions
+            return optax.tree.add_scale(total, weight, of_part(part)), None
+
+        if len(parts.tokens) == 1:
+            scalars, grads = of_part(_nth(parts, 0))
+        else:
+            zeros = self._in_shards(optax.tree.zeros_like(params))
+            total, _ = lax.scan(add, (dict.fromkeys(self._scalars, jnp.zeros(())), zeros), parts)
+            weights = len(parts.tokens) if parts.counted is None else parts.predictions.clip(1)
+            scalars, grads = optax.tree.scale(1 / weights, total)
+        return {**scalars, "grad_norm": optax.tree.norm(grads)}, grads
 
     def steps(
-        self, weights: Any, inner: Any, tally: Tally, batches: jax.Array, count: jax.Array
+        self, weights: Any, inner: Any, tally: Tally, batches: Batch, end: Any, first: Any = 0
     ) -> tuple[Any, Any, Tally]:
-        """Each replica's inner steps on its first `count` batches. All else is PRIVATE."""
+        """Each replica's inner steps on its batches from `first` to `end`. All else is PRIVATE."""
 
-        def replica(weights: Any, inner: Any, tally: Tally, batches: Any, count: Any) -> Any:
+        def replica(weights: Any, inner: Any, tally: Tally, batches: Batch, span: Any) -> Any:
             def step(i: jax.Array, carry: Any) -> Any:
                 weights, inner, tally = carry
-                loss, grads = self._gradient(weights, batches[i])
-                updates, inner, finite = rounds.inner_step(self.method.inner, grads, inner, weights)
+                scalars, grads = self._gradient(weights, _nth(batches, i))
+                updates, inner, finite = self.method.step(grads, inner, weights)
                 weights = self._in_shards(optax.apply_updates(weights, updates))
-                return weights, inner, tally.add(loss, finite)
+                return weights, inner, tally.add(scalars, finite)
 
-            return lax.fori_loop(0, count, step, (self._in_shards(weights), inner, tally))
+            return lax.fori_loop(*span, step, (self._in_shards(weights), inner, tally))
 
         mapped = self.on_replicas(replica, (*[PRIVATE] * 4, SHARED), (PRIVATE,) * 3)
-        return mapped(weights, inner, tally, batches, count)
+        return mapped(weights, inner, tally, batches, (jnp.int32(first), jnp.int32(end)))
 
-    def _exchanged(self, delta: Any, healthy: Any, anchor: Any, sender: Any, receiver: Any) -> Any:
-        if self.local_replicas > 1 and (draws := optax.tree.get(sender, "draws")) is not None:
-            # All replicas' counts are equal. Only this tells vmap that their averages are too.
-            sender = optax.tree.set(sender, draws=lax.pmax(draws, "local"))
-        state = sender, optax.EmptyState()
-        average, (sender, _) = rounds.propose(self._exchange, delta, state, anchor, healthy)
-        updates, receiver = self.method.receiver.update(average, receiver, anchor)
-        anchor = self._in_shards(rounds.commit(anchor, updates))
+    def _gathering(self) -> Method:
+        """The method, with a sender that goes on to gather and average the payloads."""
+        sender = optax.with_extra_args_support(self.method.sender)
+        gather = sl.all_gather_average(self.axes, self.method.over)
+
+        def update(delta: Any, state: Any, anchor: Any = None, **extra: Any) -> tuple[Any, Any]:
+            if self.local_replicas > 1:
+                # All replicas' draws are equal. Only this tells vmap that their averages are too.
+                state = map_states(RandomKState, lambda s: lax.pmax(s, "local"), state)
+            payloads, state = sender.update(delta, state, anchor, **extra)
+            return gather.update(payloads, (), anchor, **extra)[0], state
+
+        exchange = optax.GradientTransformationExtraArgs(sender.init, update)
+        if self.sharded:
+            exchange = sl.per_shard(exchange, self.param_specs, self.config.compress.chunk_size)
+        return self.method._replace(sender=exchange)
+
+    def sync(
+        self, state: TrainState, progress: Progress, fragment: Fragment = WHOLE
+    ) -> tuple[TrainState, jax.Array]:
+        """Propose, gather, commit: the new state, and the number of entries that moved."""
+        method = self._gathering()
 
         def moved(mean: jax.Array, new: jax.Array) -> jax.Array:
-            # The anchor is always finite. But only a count that waits for it lets a CPU drop each
-            # leaf's average before the next, while a TPU then holds on to them all.
+            # Only a count that waits for the anchor lets a CPU drop each leaf's average before
+            # the next, while a TPU then holds on to them all.
             counted = (mean != 0) & jnp.isfinite(new) if self._on_cpu else mean != 0
             return jnp.sum(counted, dtype=jnp.float32)
 
-        return anchor, sender, receiver, optax.tree.sum(jax.tree.map(moved, average, anchor))
+        def replica(anchor: Any, sender: Any, receiver: Any, own: Progress, number: Any) -> Any:
+            part = fragment._replace(number=number)
+            average, sender = method.propose(anchor, own.weights, sender, own.healthy[number], part)
+            anchor, receiver = method.commit(anchor, average, receiver, part)
+            anchor = self._in_shards(anchor)
+            weights = self._in_shards(method.restart(anchor, sender, own.weights, part))
+            own = Progress(weights, own.healthy.at[number].set(True))
+            total = optax.tree.sum(jax.tree.map(moved, average, part.take(anchor)))
+            return anchor, sender, receiver, own if method.fragments > 1 else None, total
 
-    def sync(
-        self, anchor: Any, sender: Any, receiver: Any, weights: Any, healthy: jax.Array
-    ) -> tuple[Any, Any, Any, jax.Array]:
-        """Propose, gather, commit: the new anchor, sender and receiver, and the entries moved."""
+        specs = SHARED, PRIVATE, SHARED, PRIVATE, SHARED
+        anchor, sender, receiver, progress, total = self.on_replicas(replica, specs, specs)(
+            state.anchor, state.sender, state.receiver, progress, jnp.int32(fragment.number)
+        )
+        return TrainState(anchor, state.inner, sender, receiver, progress), total
 
-        def replica(anchor: Any, sender: Any, receiver: Any, weights: Any, healthy: Any) -> Any:
-            delta = rounds.pseudo_gradient(anchor, weights)
-            return self._exchanged(delta, healthy, anchor, sender, receiver)
+    def _synced_steps(self, state: TrainState, batches: Batch, count: Any) -> Any:
+        method = self._gathering()
 
-        state = SHARED, PRIVATE, SHARED
-        mapped = self.on_replicas(replica, (*state, PRIVATE, PRIVATE), (*state, SHARED))
-        return mapped(anchor, sender, receiver, weights, healthy)
-
-    def _synced_steps(self, state: TrainState, batches: Any, count: Any) -> Any:
         def replica(*args: Any) -> Any:
-            *state, batches, count = args
+            *carry, batches, count = args
 
             def step(i: jax.Array, carry: Any) -> Any:
                 anchor, inner, sender, receiver, tally = carry
-                loss, grads = self._gradient(anchor, batches[i])
-                delta, inner, finite = rounds.inner_step(self.method.inner, grads, inner, anchor)
-                anchor, sender, receiver, _ = self._exchanged(
-                    delta, finite, anchor, sender, receiver
-                )
-                return anchor, inner, sender, receiver, tally.add(loss, finite)
+                scalars, grads = self._gradient(anchor, _nth(batches, i))
+                delta, inner, finite = method.step(grads, inner, anchor)
+                average, sender = method.send(delta, sender, anchor, finite)
+                anchor, receiver = method.commit(anchor, average, receiver)
+                return self._in_shards(anchor), inner, sender, receiver, tally.add(scalars, finite)
 
-            return lax.fori_loop(0, count, step, (*state, Tally.zero()))
+            return lax.fori_loop(0, count, step, tuple(carry))
 
         specs = SHARED, PRIVATE, PRIVATE, SHARED, PRIVATE
-        *fields, tally = self.on_replicas(replica, (*specs, SHARED), specs)(*state, batches, count)
+        mapped = self.on_replicas(replica, (*specs, PRIVATE, SHARED), specs)
+        *fields, tally = mapped(*state[:4], self.no_steps(), batches, count)
         return TrainState(*fields), tally
 
-    def _round(
-        self, state: TrainState, batches: jax.Array, count: jax.Array
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
-        anchor, inner, sender, receiver = state
-        if self.method.every_step:
-            state = TrainState(self._fetched(anchor), inner, self._fetched(sender), receiver)
-            state, tally = self._synced_steps(state, batches, count)
-            return state, self._totals(tally, state.sender)
-
-        weights, tally = per_replica((self._fetched(anchor), Tally.zero()), self.config.replicas)
-        weights, inner, tally = self.steps(weights, inner, tally, batches, count)
-        if self.config.mesh.offload:  # Or the compiler would fetch these ahead of the steps.
-            anchor, sender, weights = lax.optimization_barrier((anchor, sender, weights))
-        anchor, sender, receiver, moved = self.sync(
-            self._fetched(anchor), self._fetched(sender), receiver, weights, tally.healthy
+    def _on_device(self, state: TrainState) -> TrainState:
+        return state._replace(
+            anchor=self._fetched(state.anchor), sender=self._fetched(state.sender)
         )
-        totals = {**self._totals(tally, sender), "moved": moved}
-        return TrainState(anchor, inner, sender, receiver), totals
 
-    def _totals(self, tally: Tally, sender: Any) -> dict[str, jax.Array]:
-        """Scalars, summed over the replicas."""
+    def _whole_round(self, state: TrainState, batches: Batch, count: Any) -> Any:
+        weights, _ = started(self.method, self._on_device(state), self.config.replicas)
+        weights, inner, tally = self.steps(weights, state.inner, self.no_steps(), batches, count)
+        state = state._replace(inner=inner)
+        if self.config.mesh.offload:  # Or the compiler would fetch these ahead of the steps.
+            state, weights = lax.optimization_barrier((state, weights))
+        return *self.sync(self._on_device(state), Progress(weights, tally.healthy[:, None])), tally
 
+    def _staggered_round(self, state: TrainState, batches: Batch, count: Any, last: Any) -> Any:
+        fragments, length = self.method.fragments, self.config.sync_every
+
+        def turn(i: jax.Array, carry: Any) -> Any:
+            state, moved, before = carry
+            first, end = (jnp.minimum(last_step(n, fragments, length), count) for n in (i - 1, i))
+            fresh = before._replace(healthy=jnp.ones_like(before.healthy))
+            weights, inner, tally = self.steps(
+                state.progress.weights, state.inner, fresh, batches, end, first
+            )
+            progress = Progress(weights, state.progress.healthy & tally.healthy[:, None])
+            state, more = self.fragments.switch(
+                i % fragments,
+                lambda fragment, *args: self.sync(*args, fragment),
+                state._replace(inner=inner, progress=None),
+                progress,
+            )
+            tally = tally._replace(healthy=before.healthy & tally.healthy)
+            return state, moved + jnp.where(i < fragments, more, 0), tally
+
+        turns = self.syncs(count, last)
+        return lax.fori_loop(0, turns, turn, (state, jnp.zeros(()), self.no_steps()))
+
+    def syncs(self, count: Any, last: Any) -> Any:
+        """In a round of `count` steps. A run's last round syncs early fragments once more."""
+        fragments = self.method.fragments
+        return fragments + last * ((count - 1) * fragments // self.config.sync_every)
+
+    def _round(
+        self, state: TrainState, batches: Batch, count: jax.Array, last: Any = False
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """The next state, and scalars that are summed over the replicas."""
+        if self.method.every_step:
+            state, tally = self._synced_steps(self._on_device(state), batches, count)
+            return state, self._totals(tally, state.sender)
+        if self.method.fragments > 1:
+            state, moved, tally = self._staggered_round(state, batches, count, last)
+        else:
+            state, moved, tally = self._whole_round(state, batches, count)
+        return state, {**self._totals(tally, state.sender), "moved": moved}
+
+    def _totals(self, tally: Tally, sender: Any) -> dict[str, Any]:
         def replica(tally: Tally, sender: Any) -> Any:
-            scalars = tally._asdict()
-            if (error := optax.tree.get(sender, "error")) is not None:
-                scalars["error_norm"] = optax.tree.norm(error)
-            summed = jnp.stack([x.astype(jnp.float32) for x in scalars.values()])
-            summed = functools.reduce(lax.psum, reversed(self.axes), summed)
-            return (dict(zip(scalars, summed, strict=True)),)
+            totals: dict[str, Any] = {"tally": tally}
+            if buffers := errors(sender):
+                totals["error_norm"] = optax.tree.norm(buffers)
+            scalars, structure = jax.tree.flatten(totals)
+            summed = self._summed(jnp.stack([x.astype(jnp.float32) for x in scalars]))
+            return (jax.tree.unflatten(structure, summed),)
 
         return self.on_replicas(replica, (PRIVATE, PRIVATE), (SHARED,))(tally, sender)[0]
 
-    def _evaluate(self, anchor: Any, tokens_RxNxBxT: jax.Array, shares_RxN: jax.Array) -> jax.Array:
+    def _evaluate(self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array) -> jax.Array:
         """The sum of each batch's loss times its share."""
 
-        def replica(anchor: Any, tokens_NxBxT: jax.Array, shares_N: jax.Array) -> Any:
-            losses = lax.map(lambda t: models.loss(self.config.model, anchor, t), tokens_NxBxT)
-            return (functools.reduce(lax.psum, reversed(self.axes), jnp.sum(losses * shares_N)),)
+        def replica(anchor: Any, batches: Batch, shares_N: jax.Array) -> Any:
+            losses = lax.map(lambda batch: self._loss(anchor, batch)[1]["loss"], batches)
+            return (self._summed(jnp.sum(losses * shares_N)),)
 
         mapped = self.on_replicas(replica, (SHARED, PRIVATE, PRIVATE), (SHARED,))
-        return mapped(self._fetched(anchor), tokens_RxNxBxT, shares_RxN)[0]
+        return mapped(self._fetched(anchor), batches_RxN, shares_RxN)[0]

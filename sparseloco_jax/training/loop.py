@@ -15,7 +15,7 @@ from sparseloco_jax import data, hosts, models, settings
 from sparseloco_jax.errors import Diverged
 from sparseloco_jax.settings import Varies
 from sparseloco_jax.training import cluster
-from sparseloco_jax.training.batches import Batches, validation_batches
+from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
@@ -57,9 +57,9 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
     set_up_cpu_devices(config)
     cluster.join(config.cluster)
     with hosts.together():
-        config = resolved(config)
+        config = resolved(folder.inheriting(config))
         corpus = data.open_corpus(config.data)
-        corpus.check_model(config.model.vocab_size, pretrained=config.init)
+        corpus.check_model(models.build(config.model).vocab_size, pretrained=config.init)
     cluster.check_alike(config, corpus.fingerprint)
 
     with contextlib.ExitStack() as stack:
@@ -75,10 +75,10 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         run = Run(config, corpus, engine, lambda: bool(signal()))
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
-        held_out = validation_batches(corpus, config, engine.mesh)
+        held_out = HeldOut(corpus, engine)
 
-        def validate() -> float:
-            return float(engine.evaluate(transport.anchor, *held_out))
+        def validate() -> dict[str, float]:
+            return held_out.metrics(transport.anchor)
 
         with contextlib.ExitStack() as open_files:
             with hosts.together():
@@ -86,7 +86,9 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
             stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
         transport.save()
         if not stopped:
-            summarize(run, transport.anchor, validate() if val_loss is None else val_loss)
+            summarize(
+                run, transport.anchor, validate()["val_loss"] if val_loss is None else val_loss
+            )
     if stopped:
         _log.info("Stopped at step %d. The same command resumes.", transport.position.step)
     return stopped
@@ -116,7 +118,7 @@ def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) 
 def _rounds(
     run: Run,
     transport: Transport,
-    validate: Callable[[], float],
+    validate: Callable[[], dict[str, float]],
     trackers: list[Tracker],
     signal: Callable[[], int],
 ) -> tuple[int, float | None]:
@@ -140,7 +142,7 @@ def _rounds(
         record |= {"seconds": time.perf_counter() - start, **metrics}
         every = config.log.eval_every
         if position.step >= config.steps or (every and position.round % every == 0):
-            record["val_loss"] = validate()
+            record |= validate()
         _check_health(config, record)
         for tracker in trackers:
             tracker.log(record)
@@ -150,7 +152,7 @@ def _rounds(
 
 
 def _check_health(config: Config, record: dict[str, Any]) -> None:
-    limit = config.log.max_loss or 3 * math.log(max(config.model.vocab_size, 3))
+    limit = config.log.max_loss or 3 * math.log(max(models.build(config.model).vocab_size, 3))
     for key, name in (("train_loss", "training"), ("val_loss", "validation")):
         if not (loss := record.get(key, 0)) <= limit:
             cause = f"the {name} loss is {loss:.4g}, above log.max_loss ({limit:.3g})"

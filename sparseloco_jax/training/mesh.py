@@ -9,10 +9,10 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from sparseloco_jax import models
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.state import state_shapes
 
 AXES = ("replica", "fsdp")
@@ -43,11 +43,12 @@ def _device_memory(devices: Sequence[Any]) -> int | None:
 
 def least_bytes_per_device(config: Config, groups: int, fsdp: int) -> int:
     """State, weights and gradients. Activations come on top."""
-    state = state_shapes(config)
+    params = models.build(config.model).shapes
+    state = state_shapes(build_method(config), params, config.replicas)
     shared, private = count(state.receiver), count(state.inner)
     if not config.mesh.offload:
         shared, private = shared + count(state.anchor), private + count(state.sender)
-    working = 2 * count(param_shapes(config.model)) * config.replicas
+    working = 2 * count(params) * config.replicas
     return 4 * (shared + (private + working) // groups) // fsdp
 
 

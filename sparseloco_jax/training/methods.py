@@ -5,50 +5,30 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 import sparseloco_jax as sl
-from sparseloco_jax.compress.aggregate import Over
-from sparseloco_jax.compress.payload import is_compressed
+from sparseloco_jax import models
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import optimizers
 from sparseloco_jax.training.config import Config
-
-
-class Method(NamedTuple):
-    """A round is: `inner` at each step, `sender`, an exchange and average, `receiver`."""
-
-    inner: optax.GradientTransformation
-    """Private to a replica; sees whole leaves."""
-    sender: optax.GradientTransformation
-    """Private to a replica; sees shards. Turns a pseudo-gradient into what is sent."""
-    over: Over
-    receiver: optax.GradientTransformation
-    """The same on all replicas. Turns the average into the anchor's update."""
-    every_step: bool = False
-    """Exchange the output of `inner` at every step, rather than apply it."""
-
-    def payloads(self, params: Any) -> Any:
-        """The shapes of what one replica sends in one exchange."""
-        return jax.eval_shape(lambda p: self.sender.update(p, self.sender.init(p), p)[0], params)
-
-    def selected(self, params: Any) -> int:
-        """How many coordinates a replica chooses for itself; 0 if it does not choose."""
-        leaves = jax.tree.leaves(self.payloads(params), is_leaf=is_compressed)
-        formats = [leaf.format for leaf in leaves if is_compressed(leaf)]
-        chosen = [f for f in formats if (f.indices, f.basis) == ("explicit", "plain")]
-        return sum(region.chunks * region.keep for f in chosen for region in f.regions)
+from sparseloco_jax.training.schedule import decay_start, schedule
+from sparseloco_jax.transforms.method import Method
 
 
 class Rates(NamedTuple):
-    """The learning rates. Unlike a config, they may be traced, so that a sweep compiles once."""
+    """The settings that a sweep varies. They may be traced, so that it compiles once."""
 
     inner: Any
     outer: Any
+    decay: Any
+    step_ahead: Any
 
     @classmethod
     def of(cls, config: Config) -> "Rates":
-        return cls(config.inner.learning_rate, with_defaults(config).outer.learning_rate)
+        config = with_defaults(config)
+        inner, outer, compress = config.inner, config.outer, config.compress
+        return cls(inner.learning_rate, outer.learning_rate, compress.decay, outer.step_ahead)
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -68,56 +48,12 @@ def with_defaults(config: Config) -> Config:
         }
         return dataclasses.replace(section, **unset)
 
-    return dataclasses.replace(config, compress=fill(config.compress), outer=fill(config.outer))
-
-
-def schedule(config: Config, peak: Any = None) -> optax.Schedule:
-    """The inner learning rate. A run that is shorter than its warm-up never reaches the peak."""
-    inner = config.inner
-    decay_steps = max(config.steps - inner.warmup_steps, 1)
-    peak = inner.learning_rate if peak is None else peak
-    decay = optax.cosine_decay_schedule(peak, decay_steps, inner.final_fraction)
-
-    def rate(step: Any) -> Any:
-        warm = jnp.minimum((step + 1) / max(inner.warmup_steps, 1), 1)
-        return warm * decay(jnp.maximum(step + 1 - inner.warmup_steps, 0))
-
-    return rate
-
-
-def _decayed(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith("_norm"), params)
-
-
-def _muon_axes(params: Any) -> Any:
-    def axes(leaf: jax.Array) -> Any:
-        return optax.contrib.MuonDimensionNumbers(1, 2) if leaf.ndim == 3 else None
-
-    return jax.tree.map(axes, params)
-
-
-def _clip(config: Config) -> optax.GradientTransformation:
-    norm = config.inner.clip_norm
-    return optax.clip_by_global_norm(norm) if norm else optax.identity()
-
-
-def _optimizer(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
-    inner = config.inner
-    direction = optax.scale_by_adam(inner.b1, inner.b2)
-    if inner.optimizer == "muon":
-        direction = optax.contrib.muon(
-            -1.0,  # Only the direction: decay and rate follow, as for AdamW.
-            adam_b1=inner.b1,
-            adam_b2=inner.b2,
-            muon_weight_dimension_numbers=_muon_axes,
-            consistent_rms=0.2,
-        )
-    return optax.chain(_clip(config), direction, _descent(config, rate))
-
-
-def _descent(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
-    decay = optax.add_decayed_weights(config.inner.weight_decay, _decayed)
-    return optax.chain(decay, optax.scale_by_learning_rate(rate))
+    inner, outer = config.inner, fill(config.outer)
+    if inner.schedule == "wsd" and inner.decay_steps is None:
+        inner = dataclasses.replace(inner, decay_steps=max(config.steps - decay_start(config), 0))
+    if outer.step_ahead is None:
+        outer = dataclasses.replace(outer, step_ahead=0.0)
+    return dataclasses.replace(config, inner=inner, compress=fill(config.compress), outer=outer)
 
 
 def _coder(compress: Any) -> optax.GradientTransformation:
@@ -126,7 +62,7 @@ def _coder(compress: Any) -> optax.GradientTransformation:
     return sl.quantize(compress.bits, compress.scheme)
 
 
-def _sparse(config: Config) -> optax.GradientTransformation:
+def _sparse(config: Config, decay: Any) -> optax.GradientTransformation:
     compress: Any = config.compress
     if compress.k > compress.chunk_size:
         raise UserError(
@@ -139,28 +75,34 @@ def _sparse(config: Config) -> optax.GradientTransformation:
         select = sl.chunked_top_k(compress.k, compress.chunk_size, basis="dct")
     else:
         select = sl.chunked_top_k(compress.k, compress.chunk_size)
-    return sl.error_feedback(optax.chain(select, _coder(compress)), compress.decay)
+    return sl.error_feedback(optax.chain(select, _coder(compress)), decay)
 
 
 def build_method(config: Config, rates: Rates | None = None) -> Method:
     config, rates = with_defaults(config), rates or Rates.of(config)
-    outer, rate = config.outer, schedule(config, rates.inner)
+    outer, rate, labels = (
+        config.outer,
+        schedule(config, rates.inner),
+        models.build(config.model).labels,
+    )
+    optimizer = optimizers.build(config.inner, labels, rate)
     if config.method == "ddp":
-        return Method(
-            optax.identity(), optax.identity(), outer.over, _optimizer(config, rate), True
-        )
+        return Method(optax.identity(), optax.identity(), optimizer, outer.over, every_step=True)
     if config.method == "demo":
-        scaled = optax.chain(_clip(config), optax.scale_by_schedule(rate))
-        signed = optax.chain(optax.scale_by_sign(), _descent(config, rate))
-        return Method(scaled, _sparse(config), outer.over, signed, True)
+        scaled = optax.chain(optimizers.clip(config.inner), optax.scale_by_schedule(rate))
+        signed = optax.chain(optax.scale_by_sign(), optimizers.descent(config.inner, labels, rate))
+        return Method(scaled, _sparse(config, rates.decay), signed, outer.over, every_step=True)
 
-    sender = _sparse(config) if config.method == "sparseloco" else _coder(config.compress)
+    if config.method == "sparseloco":
+        sender, step_ahead = _sparse(config, rates.decay), rates.step_ahead
+    else:
+        sender, step_ahead = _coder(config.compress), 0.0
     receiver = optax.sgd(rates.outer)
     if outer.momentum and outer.local_momentum:
         sender = optax.chain(optax.trace(outer.momentum, nesterov=True), sender)
     elif outer.momentum:
         receiver = optax.sgd(rates.outer, outer.momentum, nesterov=True)
-    return Method(_optimizer(config, rate), sender, outer.over, receiver)
+    return Method(optimizer, sender, receiver, outer.over, step_ahead, config.fragments)
 
 
 def count(tree: Any) -> int:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import sparseloco_jax as sl
-from sparseloco_jax import settings
+from sparseloco_jax import models, settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import param_shapes
@@ -103,18 +103,16 @@ def _memory(config: Config, layout: Layout) -> tuple[int, int]:
 
 
 def step_seconds(config: Config, hardware: Hardware, layout: Layout) -> float:
-    """Six operations per weight and token, and those of causal attention."""
-    model, length = config.model, config.data.sequence_length
-    weights = count(param_shapes(model)["blocks"]) + model.vocab_size * model.width
-    attention = model.layers * length * model.heads * model.head_size
-    operations = 6 * (weights + attention) * length * config.data.batch_size * config.replicas
+    length = config.data.sequence_length
+    tokens = length * config.data.batch_size * config.replicas
+    operations = models.build(config.model).flops_per_token(length) * tokens
     speed = hardware.device_tflops * 1e12 * layout.groups * layout.fsdp
     return hardware.step_seconds or operations / speed
 
 
 def _sync(config: Config, hardware: Hardware) -> tuple[int, float]:
     """The bytes that a replica sends in one sync, and the seconds that its link is busy."""
-    payloads = build_method(config).payloads(param_shapes(config.model))
+    payloads = build_method(config).payloads(models.build(config.model).shapes)
     sent, others = sl.payload_bytes(payloads), config.replicas - 1
     # Payloads are gathered, so each replica receives all the others'. Dense arrays are summed on
     # their way round a ring, which they pass twice.

@@ -6,20 +6,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparseloco_jax.models.config import param_shapes
-from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.methods import Method, build_method
+from sparseloco_jax.transforms.method import Method
+
+
+class Progress(NamedTuple):
+    """What a replica has done since each fragment's last sync."""
+
+    weights: Any
+    healthy: Any
+    """bool[fragments]: whether all of those steps were finite."""
 
 
 class TrainState(NamedTuple):
-    """The arrays. Weights are not among them, since every round starts from the anchor."""
+    """The arrays. All but `anchor` and `receiver` have a leading replica axis."""
 
     anchor: Any
     inner: Any
-    """With a leading replica axis."""
     sender: Any
-    """With a leading replica axis. It holds the error buffers."""
+    """It holds the error buffers."""
     receiver: Any
+    progress: Progress | None = None
+    """Only with fragments. Otherwise every round starts from the anchor and the buffer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +45,26 @@ def per_replica(tree: Any, replicas: int) -> Any:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (replicas, *jnp.shape(x))), tree)
 
 
+def started(method: Method, state: TrainState, replicas: int) -> Progress:
+    """Replicas that begin every fragment anew."""
+    start = jax.vmap(method.start, (None, 0), axis_size=replicas)(state.anchor, state.sender)
+    return Progress(start, jnp.ones((replicas, method.fragments), bool))
+
+
+def _with_progress(method: Method, state: TrainState, replicas: int) -> TrainState:
+    if method.fragments == 1:
+        return state
+    return state._replace(progress=started(method, state, replicas))
+
+
 def new_state(method: Method, anchor: Any, replicas: int) -> TrainState:
     inner, sender = per_replica((method.inner.init(anchor), method.sender.init(anchor)), replicas)
-    return TrainState(anchor, inner, sender, method.receiver.init(anchor))
+    state = TrainState(anchor, inner, sender, method.receiver.init(anchor))
+    return _with_progress(method, state, replicas)
 
 
-def state_shapes(config: Config) -> TrainState:
-    method = build_method(config)
-    return jax.eval_shape(
-        lambda p: new_state(method, p, config.replicas), param_shapes(config.model)
-    )
+def state_shapes(method: Method, params: Any, replicas: int) -> TrainState:
+    return jax.eval_shape(lambda anchor: new_state(method, anchor, replicas), params)
 
 
 def laid_out(shapes: Any, shardings: Any) -> Any:
@@ -57,11 +74,12 @@ def laid_out(shapes: Any, shardings: Any) -> Any:
     )
 
 
-def resized(state: TrainState, replicas: int) -> TrainState:
+def resized(method: Method, state: TrainState, replicas: int) -> TrainState:
     """The state for another number of replicas.
 
     Replica r continues old replica r, counted round and round. Then all error buffers are shifted
     alike, so that their mean, which is the update still owed to the anchor, is what it was.
+    Fragments that are under way begin anew.
     """
 
     def carried(old: jax.Array) -> jax.Array:
@@ -73,6 +91,7 @@ def resized(state: TrainState, replicas: int) -> TrainState:
             return new
         return new + (old.mean(0, keepdims=True) - new.mean(0, keepdims=True))
 
-    return state._replace(
+    state = state._replace(
         inner=jax.tree.map(carried, state.inner), sender=jax.tree.map(same_mean, state.sender)
     )
+    return _with_progress(method, state, replicas)

@@ -31,6 +31,14 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> N
         raise ValueError(f"{name} must be {allowed}, not {value}.")
 
 
+def check_share(name: str, value: Any) -> None:
+    """A number from 0 to 1. It may be traced, as in a sweep, and is then taken on trust."""
+    if not isinstance(value, numbers.Real | jax.Array):
+        raise TypeError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    if isinstance(value, numbers.Real) and not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}.")
+
+
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

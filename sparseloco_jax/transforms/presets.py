@@ -1,6 +1,6 @@
 """Named methods, each a short chain of the public parts."""
 
-from typing import Any, Literal
+from typing import Any
 
 import optax
 
@@ -20,11 +20,13 @@ def sparseloco(
     k: int = 128,
     chunk_size: int = 4096,
     bits: int = 2,
-    scheme: Literal["lloyd", "published"] = "lloyd",
+    scheme: str = "lloyd",
     decay: float = 0.95,
     over: Over = "senders",
     outer_learning_rate: optax.ScalarOrSchedule = 1.0,
     param_specs: Any = None,
+    step_ahead: float = 0.0,
+    fragments: int = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """SparseLoCo: local steps, then a sparse, quantized exchange with error feedback.
 
@@ -39,7 +41,8 @@ def sparseloco(
     exchange = [error_feedback(compressor, decay), all_gather_average(axis_name, over)]
     if param_specs is not None:
         exchange = [per_shard(optax.chain(*exchange), param_specs, chunk_size)]
-    return local_steps(inner, optax.chain(*exchange, optax.sgd(outer_learning_rate)), sync_every)
+    outer = optax.chain(*exchange, optax.sgd(outer_learning_rate))
+    return local_steps(inner, outer, sync_every, step_ahead=step_ahead, fragments=fragments)
 
 
 def diloco(
@@ -49,10 +52,12 @@ def diloco(
     *,
     outer_learning_rate: optax.ScalarOrSchedule = 0.6,
     outer_momentum: float = 0.9,
+    fragments: int = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """DiLoCo, the dense baseline: local steps, an all-reduce, and outer Nesterov momentum.
 
     The defaults are those that the SparseLoCo paper tuned it to.
     """
     nesterov = optax.sgd(outer_learning_rate, outer_momentum, nesterov=True)
-    return local_steps(inner, optax.chain(all_gather_average(axis_name), nesterov), sync_every)
+    outer = optax.chain(all_gather_average(axis_name), nesterov)
+    return local_steps(inner, outer, sync_every, fragments=fragments)

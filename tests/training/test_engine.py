@@ -15,8 +15,9 @@ import sparseloco_jax as sl
 from sparseloco_jax import models, settings
 from sparseloco_jax.training.engine import BATCHES, Engine
 from sparseloco_jax.training.mesh import build_mesh
-from sparseloco_jax.training.methods import schedule
 from sparseloco_jax.training.presets import load_config
+from sparseloco_jax.training.schedule import schedule
+from sparseloco_jax.transforms.method import Method
 from tests import hlo, restatement
 from tests.training import tiny
 
@@ -34,12 +35,12 @@ def build(devices, **changes):
 
 def batches(engine, tokens):
     parts = tokens.reshape(*tokens.shape[:2], engine.config.inner.accumulate, -1, 17)
-    return jax.device_put(parts, NamedSharding(engine.mesh, BATCHES))
+    return models.Batch(jax.device_put(parts, NamedSharding(engine.mesh, BATCHES)))
 
 
 def two_rounds(engine):
     """The round's HLO and the last state. Checks that all devices hold the same anchor."""
-    state, steps = engine.initial_state(), np.int32(3)
+    state, steps = engine.random_state(0), np.int32(3)
     program = engine.round.lower(state, batches(engine, TOKENS[0]), steps).compile()
     for tokens in TOKENS:
         state, _ = program(state, batches(engine, tokens), steps)
@@ -109,9 +110,51 @@ def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
     assert_moved_alike(state.anchor, sparse_anchor, 0.05)  # One flipped selection is 0.015.
 
     groups, fsdp = engine.mesh.devices.shape
-    gather = hlo.assert_only_payloads_cross(text, groups, fsdp, scalars=5)
+    gather = hlo.assert_only_payloads_cross(text, groups, fsdp, scalars=6)
     assert not any("while" in c.name for c in hlo.across_replicas(text, groups, fsdp))
     assert 4 * gather.shapes[0][1] * fsdp == engine.config.replicas * engine.exchange_bytes()
+
+
+@pytest.mark.parametrize(("devices", "fsdp", "fragments"), [(4, 1, 1), (4, 2, 2)])
+def test_step_ahead_and_fragments_train_as_the_transformation(devices, fsdp, fragments):
+    engine = build(devices, fragments=fragments, outer={"step_ahead": 0.6}, mesh={"fsdp": fsdp})
+    text, state = two_rounds(engine)
+    tx = sl.sparseloco(adamw(), 3, "replica", step_ahead=0.6, fragments=fragments)
+    assert_moved_alike(state.anchor, with_optax(tx), 0.05)
+    crossing = [c for c in hlo.across_replicas(text, devices // fsdp, fsdp) if "gather" in c.kind]
+    sent = {4 * engine.exchange_bytes(n) for n in range(fragments)}
+    assert {4 * gather.shapes[0][1] * fsdp for gather in crossing} == sent
+
+
+def test_the_end_of_a_run_syncs_every_fragment():
+    averaging = {"learning_rate": 1, "momentum": 0}
+    engine = build(4, method="diloco", fragments=3, outer=averaging)
+    for steps, last in [(3, False), (3, True), (2, True)]:
+        tokens = batches(engine, TOKENS[0])
+        state, _ = engine.round(engine.random_state(0), tokens, np.int32(steps), last)
+        same = jax.tree.map(lambda w, a: (w == a[None]).all(), state.progress.weights, state.anchor)
+        assert jax.tree.all(same) == last
+
+
+def test_parts_of_a_batch_weigh_as_much_as_their_predictions():
+    def loss(params, batch):
+        each = (params - batch.tokens[:, 1:].astype(float)) ** 2
+        return jnp.where(batch.counted, each, 0).sum() / batch.predictions, {"one": 1.0}
+
+    def loss_of_any(params, batch):
+        return loss(params, batch._replace(counted=batch.tokens[:, 1:] < 30))
+
+    config = settings.updated(BASE, {"replicas": 1, "inner": {"accumulate": 2}})
+    model = models.Model(256, lambda _: jnp.zeros(()), loss_of_any, lambda _: jax.P(), None, float)
+    method = Method(optax.sgd(0.5), optax.identity(), optax.sgd(1.0))
+    engine = Engine(config, build_mesh(config, jax.devices()[:1]), model, method)
+    tokens = batches(engine, TOKENS[0, :1]).tokens
+    counted = np.asarray(tokens[..., 1:] < 30)
+    state, totals = engine.round(engine.random_state(0), models.Batch(tokens, counted), 1)
+    mean = np.asarray(tokens)[0, 0, ..., 1:][counted[0, 0]].mean()
+    assert state.anchor == pytest.approx(mean)
+    assert totals["tally"].means()["one"] == pytest.approx(1)
+    assert totals["tally"].means()["grad_norm"] == pytest.approx(2 * mean)
 
 
 def one_replica(config):
@@ -201,15 +244,17 @@ def test_demo_matches_its_restatement():
 
 
 @pytest.mark.parametrize("method", ["sparseloco", "ddp"])
-def test_one_bad_replica_is_counted_and_harms_nobody(monkeypatch, method):
-    loss = models.loss
-    monkeypatch.setattr(
-        models, "loss", lambda c, p, t: loss(c, p, t) * jnp.where(t.any(), 1.0, jnp.nan)
-    )
-    engine, tokens = build(4, method=method), TOKENS[0].copy()
+def test_one_bad_replica_is_counted_and_harms_nobody(method):
+    config, model = settings.updated(BASE, {"method": method}), models.build(BASE.model)
+
+    def loss(params, batch):
+        return model.loss(params, batch)[0] * jnp.where(batch.tokens.any(), 1.0, jnp.nan), {}
+
+    mesh, tokens = build_mesh(config, jax.devices()[:4]), TOKENS[0].copy()
+    engine = Engine(config, mesh, dataclasses.replace(model, loss=loss))
     tokens[2, 1] = 0
-    state, totals = engine.round(engine.initial_state(), batches(engine, tokens), np.int32(3))
-    assert (totals["healthy"], totals["finite_steps"]) == (3, 11)
+    state, totals = engine.round(engine.random_state(0), batches(engine, tokens), np.int32(3))
+    assert (totals["tally"].healthy, totals["tally"].finite_steps) == (3, 11)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, totals)))
     assert (state.anchor["head"] != start()["head"]).any()
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from sparseloco_jax import settings
+from sparseloco_jax import cli, settings
 from sparseloco_jax.errors import RunFailed
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
@@ -224,6 +224,21 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     assert {name.split("-")[0] for name in arrays} == {"anchor", "inner", "sender", "receiver"}
     np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
     np.testing.assert_array_equal(load_anchor(tmp_path)[1]["embedding"], arrays["anchor-embedding"])
+
+
+def test_a_run_stopped_in_format_1_goes_on_as_its_release_did(tmp_path):
+    with tarfile.open(Path(__file__).with_name("stopped-v1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    flags = (
+        "--replicas 2 --steps 15 --sync-every 3 --model.width 16 --model.layers 1 --model.heads 2 "
+        "--model.ffn 16 --model.tie-embeddings --data.sequence-length 16 --data.batch-size 4 "
+        "--data.validation-fraction 0.1 --inner.warmup-steps 3 --log.eval-sequences 8 "
+        "--log.sample-tokens 0 --mesh.fsdp 4"
+    )
+    cli.main(["train", "--data.path", tiny.TEXT, "--out", str(tmp_path), *flags.split()])
+    records = tiny.metrics(tmp_path)
+    losses = [record["train_loss"] for record in records[2:]] + [records[-1]["val_loss"]]
+    assert losses == pytest.approx([5.7154147, 5.6814028, 5.7195237, 5.4839830], abs=2e-5)
 
 
 def test_a_mistyped_checkpoint_directory_loses_nothing(copy, tmp_path, capsys):

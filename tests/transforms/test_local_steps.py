@@ -225,6 +225,27 @@ def test_a_leaf_frozen_by_the_inner_optimizer_keeps_its_bits():
     assert (params["b"][0, -1] != START["b"]).any()
 
 
+@pytest.mark.parametrize("inner", [optax.sgd(0.5), optax.adamw(0.1, weight_decay=0.1)])
+@pytest.mark.parametrize("method", [sl.sparseloco, sl.diloco])
+def test_entries_that_are_not_finite_keep_their_bits_and_stop_nothing(method, inner):
+    params = {"w": jnp.zeros(3), "mask": jnp.array([0, -np.inf, np.inf, np.nan])}
+    tx, before = method(inner, 2), np.asarray(params["mask"]).tobytes()
+    state, update = tx.init(params), jax.jit(tx.update)
+    for _ in range(4):
+        updates, state = update({"w": params["w"] - 1, "mask": jnp.zeros(4)}, state, params)
+        params = optax.apply_updates(params, updates)
+    assert (state.anchor["w"].max() > 0, state.missed_rounds) == (True, 0)
+    assert {np.asarray(tree["mask"]).tobytes() for tree in (params, state.anchor)} == {before}
+
+
+def test_a_missed_round_is_not_silent():
+    tx, params = sl.diloco(optax.sgd(0.5), 1), jnp.ones(2)
+    with pytest.warns(RuntimeWarning, match="sent nothing in 1 of its rounds"):
+        _, state = tx.update(params * np.nan, tx.init(params), params)
+    with pytest.warns(RuntimeWarning, match="sent nothing in 2 of its rounds"):
+        sl.synced_params(jax.jit(tx.update)(params * np.nan, state, params)[1])
+
+
 def test_extra_arguments_and_the_users_count_pass_through():
     tx = optax.chain(optax.clip(1.0), sl.sparseloco(optax.polyak_sgd(1.0), H))
     params = jnp.ones(2)

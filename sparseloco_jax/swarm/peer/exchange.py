@@ -19,10 +19,11 @@ from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
-from sparseloco_jax.transforms import arguments, rounds
+from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
-from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.finite import stayed_finite
+from sparseloco_jax.transforms.method import Method, widened
 
 PATIENCE = 20
 """Seconds for which a one-off command tries a store that does not answer."""
@@ -31,14 +32,13 @@ Transformation: TypeAlias = optax.GradientTransformation
 _log = logging.getLogger(__name__)
 
 
-def _chains(
-    params: Any, compressor: Transformation | None, outer: Transformation | None
-) -> tuple[Transformation, Transformation, Any]:
-    """The two chains, with SparseLoCo's as defaults, and the formats of the payloads."""
+def _method(
+    compressor: Transformation | None, outer: Transformation | None, step_ahead: float = 0.0
+) -> Method:
+    """The user's chains, with SparseLoCo's as defaults. The inner optimizer stays with the user."""
+    arguments.check_share("step_ahead", step_ahead)
     sender = compressor or error_feedback(optax.chain(chunked_top_k(), quantize()))
-    like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, jnp.float32), params)
-    payloads = jax.eval_shape(lambda p: sender.update(p, sender.init(p), p)[0], like)
-    return sender, outer or optax.sgd(1.0), payloads
+    return Method(optax.identity(), sender, outer or optax.sgd(1.0), step_ahead=step_ahead)
 
 
 def keygen(key: Location | None = None) -> str:
@@ -64,8 +64,8 @@ def create(
     arguments.check_choice("over", over, ("senders", "replicas"))
     if rounds is not None:
         arguments.check_integer("rounds", rounds, 1)
-    _, outer, payloads = _chains(params, compressor, outer)
-    anchor = Anchor(params, payloads, outer, over)
+    method = _method(compressor, outer)
+    anchor = Anchor(params, method.payloads(params), method.receiver, over)
     anchor.start(params)
     target = Store(Bucket(str(store), make=True), patience=PATIENCE)
     founder = key_files.load(key, make=True)
@@ -112,31 +112,20 @@ def _restored(like: Any, saved: jax.Array) -> jax.Array:
     )
 
 
-def _propose(sender: Transformation, payloads: Any, like: Any) -> Callable[..., Any]:
-    """From (anchor, params, state) to (payloads, state); shard by shard, if there is a mesh."""
+def _propose(method: Method, like: Any) -> Callable[..., Any]:
+    """From (anchor, params, state) to (payloads, state, healthy); by shards, if there is a mesh."""
     shardings = [leaf.sharding for leaf in jax.tree.leaves(like)]
-    on_mesh = all(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
+    mesh = jax.sharding.get_abstract_mesh()
+    if all(isinstance(sharding, jax.NamedSharding) for sharding in shardings):
+        mesh = shardings[0].mesh.abstract_mesh
+        method = shards.on_shards(method, jax.tree.map(lambda x: x.sharding.spec, like))
 
-    def propose(anchor: Any, params: Any, state: Any) -> tuple[Any, Any]:
-        delta = rounds.pseudo_gradient(anchor, params)
-        if not on_mesh:
-            return rounds.propose(sender, delta, state, anchor, all_finite(delta))
-        on_shards = shards.proposer(sender, payloads, jax.tree.map(lambda x: x.sharding.spec, like))
-        with jax.sharding.use_abstract_mesh(shardings[0].mesh.abstract_mesh):
-            return on_shards(delta, state, anchor, all_finite(delta))
+    def propose(anchor: Any, params: Any, state: Any) -> tuple[Any, Any, jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            healthy = stayed_finite(params, anchor)
+            return *method.propose(anchor, params, state, healthy), healthy
 
     return jax.jit(propose)
-
-
-@jax.jit
-def rebase(params: Any, sent: Any, anchor: Any) -> Any:
-    """The new anchor, plus what the peer has learnt since it sent its payload."""
-
-    def one(now: jax.Array, then: jax.Array, anchor: jax.Array) -> jax.Array:
-        progress = now.astype(jnp.float32) - then.astype(jnp.float32)
-        return (anchor + jnp.where(jnp.isfinite(progress), progress, 0)).astype(now.dtype)
-
-    return jax.tree.map(one, params, sent, anchor)
 
 
 class Exchange:
@@ -161,6 +150,7 @@ class Exchange:
       outer: from the average to the anchor's update; `optax.sgd(1.0)` by default.
       loss: from float32 parameters to the loss on held-out data, for a swarm that scores.
       founder: the public key that must have signed the run.
+      step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
     """
 
     def __init__(
@@ -174,11 +164,16 @@ class Exchange:
         outer: Transformation | None = None,
         loss: Callable[[Any], float] | None = None,
         founder: str | None = None,
+        step_ahead: float = 0.0,
     ) -> None:
-        sender, outer, payloads = _chains(params, compressor, outer)
-
-        self._like, self._state = placement.shapes(params), sender.init(params)
-        self._propose = _propose(sender, payloads, self._like)
+        self._method = method = _method(compressor, outer, step_ahead)
+        method.check(params)
+        self._like, self._state = (
+            placement.shapes(params),
+            method.sender.init(jax.tree.map(widened, params)),
+        )
+        self._propose = _propose(method, self._like)
+        self._restart = jax.jit(lambda *state, sent: method.restart(*state, sent=sent))
         self._sent: Any = None
         self._outcome: Outcome | None = None
         self._connection = Connection(
@@ -186,8 +181,8 @@ class Exchange:
             key,
             Path(directory).expanduser(),
             params=params,
-            payloads=payloads,
-            outer=outer,
+            payloads=method.payloads(params),
+            outer=method.receiver,
             loss=loss,
             founder=founder and keys.parse_public(founder),
             say=_log.warning,
@@ -204,7 +199,8 @@ class Exchange:
         self._state, kept = self._connection.join((self._state, _savable(keep)))
         self._kept = _layout(kept)
         self._wait()
-        params = jax.tree.map(lambda a, p: jnp.array(a, p.dtype), self.anchor, self._like)
+        start = self._method.start(self.anchor, self._state)
+        params = jax.tree.map(lambda s, p: jnp.array(s, p.dtype), start, self._like)
         return params, jax.tree.map(_restored, keep, kept)
 
     def send(self, params: Any, tokens: int, keep: Any = None) -> None:
@@ -219,7 +215,10 @@ class Exchange:
         self._expect(
             _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
         )
-        payloads, self._state = self._propose(self.anchor, params, self._state)
+        payloads, self._state, healthy = self._propose(self.anchor, params, self._state)
+        if not healthy:
+            _log.warning("Round %d: the parameters are not finite, so nothing is sent.", self.round)
+            tokens = 0
         self._sent = jax.tree.map(jnp.copy, params)
         self._connection.send(payloads, (self._state, keep), int(tokens))
 
@@ -237,12 +236,12 @@ class Exchange:
         self._expect(self._sent is not None, "Call send before receive.")
         self._wait()
         sent, self._sent = self._sent, None
-        return rebase(params, sent, self.anchor)
+        return self._restart(self.anchor, self._state, params, sent=sent)
 
     def _wait(self) -> None:
         self._outcome = self._connection.wait()
         if self._latest.refund is not None:
-            self._state = rounds.refund(self._state, self._latest.refund)
+            self._state = self._method.refund(self._state, self._latest.refund)
 
     def _expect(self, condition: bool, fix: str) -> None:
         if not condition:

@@ -1,6 +1,5 @@
 """A sharded peer's payloads: compressed where the shards lie, yet those of the whole leaves."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +7,8 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress.payload import Chunks, Format, Payload, is_compressed
-from sparseloco_jax.transforms import rounds
+from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.method import Method
 from sparseloco_jax.transforms.per_shard import aligned_spec, map_shards, state_specs
 
 
@@ -35,12 +35,10 @@ def _on_grid(shard: Payload, whole: Format, spec: P) -> Payload:
     return Payload(whole, tuple(map(on_grid, shard.regions, columns)), shard.table)
 
 
-def proposer(
-    sender: optax.GradientTransformation, like: Any, param_specs: Any
-) -> Callable[[Any, Any, Any, jax.Array], tuple[Any, Any]]:
-    """`rounds.propose` of (delta, state, anchor, healthy), to be traced under a mesh.
+def on_shards(method: Method, param_specs: Any) -> Method:
+    """The method, with a sender that is traced under a mesh and runs on each device's shard.
 
-    Each array of its payloads must be reshaped to that in `like`, the whole leaves' payloads.
+    Each array of its payloads must be reshaped to that of the whole leaves' payloads.
     """
 
     def aligned(spec: P, leaf: Any) -> P:
@@ -58,14 +56,15 @@ def proposer(
         table: Any = leaf.table and P()
         return Payload(leaf.format, regions, table)
 
-    def propose(delta: Any, state: Any, anchor: Any, healthy: jax.Array) -> tuple[Any, Any]:
+    def update(delta: Any, state: Any, anchor: Any = None, **extra: Any) -> tuple[Any, Any]:
+        like, healthy = method.payloads(delta), arguments.sends(extra)
         specs = jax.tree.map(aligned, param_specs, like)
 
         def arrange(spec: P, shard: Any, whole: Any) -> Any:
             return _on_grid(shard, whole.format, spec) if is_compressed(whole) else shard
 
         def on_shard(delta: Any, state: Any, anchor: Any, healthy: jax.Array) -> tuple[Any, Any]:
-            payloads, state = rounds.propose(sender, delta, state, anchor, healthy)
+            payloads, state = method.send(delta, state, anchor, healthy)
             return jax.tree.map(arrange, specs, payloads, like), state
 
         kept = state_specs(state, delta, specs)
@@ -77,4 +76,4 @@ def proposer(
             new = jax.reshard(new, jax.tree.map(lambda x: jax.typeof(x).sharding.spec, state))
         return payloads, new
 
-    return propose
+    return method._replace(sender=optax.GradientTransformationExtraArgs(method.sender.init, update))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,15 +17,13 @@ from sparseloco_jax.hosts import from_all
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.peer import shards
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
-from sparseloco_jax.swarm.peer.exchange import rebase
-from sparseloco_jax.training.batches import Batches, validation_batches
+from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
 from sparseloco_jax.training.state import Position, new_state, per_replica
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 from sparseloco_jax.training.storage.place import directory
 from sparseloco_jax.training.transport import Run
-from sparseloco_jax.transforms import rounds
-from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.method import map_states
 
 DIRECTORY = "peer"
 """Inside --out."""
@@ -58,23 +55,20 @@ def _alone(tree: Any) -> Any:
 def _at_step(inner: Any, step: jax.Array) -> Any:
     """The schedule follows the swarm's steps, not the fewer that this peer may have taken."""
 
-    def is_schedule(node: Any) -> bool:
-        return isinstance(node, optax.ScaleByScheduleState)
+    def move(state: optax.ScaleByScheduleState) -> Any:
+        return state._replace(count=jnp.full_like(state.count, step))
 
-    def move(node: Any) -> Any:
-        return node._replace(count=jnp.full_like(node.count, step)) if is_schedule(node) else node
-
-    return jax.tree.map(move, inner, is_leaf=is_schedule)
+    return map_states(optax.ScaleByScheduleState, move, inner)
 
 
 class _Programs:
     """A peer's compiled steps. All private state has the engine's leading replica axis, of 1."""
 
-    def __init__(self, engine: Engine, payloads: Any) -> None:
+    def __init__(self, engine: Engine) -> None:
         mesh, placed, specs = engine.mesh, engine.shardings, engine.param_specs
         weights = jax.tree.map(lambda s: NamedSharding(mesh, jax.P("replica", *s)), specs)
         tally = NamedSharding(mesh, PRIVATE)
-        on_shards = shards.proposer(engine.method.sender, payloads, specs)
+        method = shards.on_shards(engine.method, specs)
 
         def zeros() -> Any:
             anchor = optax.tree.zeros_like(engine.shapes.anchor)
@@ -84,27 +78,29 @@ class _Programs:
             return engine.steps(weights, _at_step(inner, step), tally, batch, jnp.int32(1))
 
         def propose(anchor: Any, weights: Any, sender: Any, tally: Tally) -> Any:
-            delta = rounds.pseudo_gradient(anchor, _alone(weights))
-            healthy = tally.healthy[0] & all_finite(delta)
-            payloads, sender = on_shards(delta, _alone(sender), anchor, healthy)
+            payloads, sender = method.propose(anchor, *_alone((weights, sender, tally.healthy)))
             return payloads, per_replica(sender, 1)
 
         jit = engine.jit
         self.zeros = jit(zeros, out_shardings=(placed, weights))
-        self.no_steps = jit(lambda: per_replica(Tally.zero(), 1), out_shardings=tally)
+        self.no_steps = jit(engine.no_steps, out_shardings=tally)
         self.step = jit(step, donate_argnums=(0, 1), out_shardings=(weights, placed.inner, tally))
         self.propose = jit(propose, donate_argnums=2, out_shardings=(None, placed.sender))
         self.refund = jit(
-            lambda sender, dense: per_replica(rounds.refund(_alone(sender), dense), 1),
+            lambda sender, dense: per_replica(method.refund(_alone(sender), dense), 1),
             out_shardings=placed.sender,
         )
-        self.start = jit(lambda anchor: per_replica(anchor, 1), out_shardings=weights)
-        self.rebase = jit(
-            lambda now, sent, anchor: rebase(now, sent, per_replica(anchor, 1)),
+        self.start = jit(
+            lambda anchor, sender: per_replica(method.start(anchor, _alone(sender)), 1),
+            out_shardings=weights,
+        )
+        self.restart = jit(
+            lambda anchor, sender, now, sent: per_replica(
+                method.restart(anchor, _alone(sender), _alone(now), sent=_alone(sent)), 1
+            ),
             out_shardings=weights,
         )
         self.copy = jit(lambda tree: jax.tree.map(jnp.copy, tree), out_shardings=weights)
-        self.pick = jit(lambda tokens, numbers: tokens[:, numbers])
         self.total = jit(_alone, out_shardings=NamedSharding(mesh, SHARED))
 
 
@@ -115,8 +111,8 @@ class Swarm:
         self._run, self._config, self._options = run, run.config, options
         engine = run.engine
         payloads = engine.method.payloads(engine.shapes.anchor)
-        self._programs = programs = _Programs(engine, payloads)
-        self._held_out: jax.Array | None = None
+        self._programs = programs = _Programs(engine)
+        self._held_out: HeldOut | None = None
         state, _ = programs.zeros()
         self._connection = Connection(
             url,
@@ -141,12 +137,12 @@ class Swarm:
         """Before joining, so that the others do not wait for it."""
         programs, run = self._programs, self._run
         batch = Batches(run.corpus, run.config, run.engine.mesh).read(0, 1)
-        (anchor, inner, sender, _), weights = programs.zeros()
+        (anchor, inner, sender, *_), weights = programs.zeros()
         weights, _, tally = programs.step(weights, inner, programs.no_steps(), batch, np.int32(0))
         programs.total(tally)
-        programs.propose(anchor, weights, sender, tally)
+        _, sender = programs.propose(anchor, weights, sender, tally)
         if self._options.overlap:
-            programs.rebase(weights, programs.copy(weights), anchor)
+            programs.restart(anchor, sender, weights, programs.copy(weights))
 
     def _join(self, slots: int) -> None:
         self._compile()
@@ -174,9 +170,9 @@ class Swarm:
         if outcome.refund is not None:
             self._sender = programs.refund(self._sender, outcome.refund)
         if self._sent is None:
-            self._weights = programs.start(self.anchor)
+            self._weights = programs.start(self.anchor, self._sender)
         else:
-            self._weights = programs.rebase(self._weights, self._sent, self.anchor)
+            self._weights = programs.restart(self.anchor, self._sender, self._weights, self._sent)
         step = min(outcome.round * config.sync_every, config.steps)
         self._step, self._sent = max(self._step, step), None
         self.position = Position(outcome.round, step, step * config.data.batch_size, outcome.tokens)
@@ -208,14 +204,12 @@ class Swarm:
         payloads, self._sender = programs.propose(
             self.anchor, self._weights, self._sender, self._tally
         )
-        tokens = self._taken * data.batch_size * data.sequence_length
+        tally = jax.device_get(programs.total(self._tally))
+        # With no tokens a payload has no weight, even one that a sender's momentum has filled.
+        tokens = self._taken * data.batch_size * data.sequence_length if tally.healthy else 0
         self._connection.send(payloads, (self._inner, self._sender), tokens)
-        loss, finite_steps, healthy = map(float, programs.total(self._tally))
-        metrics = {
-            "train_loss": loss / finite_steps if finite_steps else math.nan,
-            "steps_taken": self._taken,
-            "unhealthy_replicas": int(not healthy),
-        }
+        metrics = {"steps_taken": self._taken, "unhealthy_replicas": int(not tally.healthy)}
+        metrics |= tally.means()
         self._begin(self.position.round + 1)
         return metrics
 
@@ -244,13 +238,8 @@ class Swarm:
 
     def _score(self, params: Any) -> float:
         """On other batches in each round, so that no peer can fit its payloads to them."""
-        config, engine = self._config, self._run.engine
-        if self._held_out is None:
-            self._held_out = validation_batches(self._run.corpus, config, engine.mesh)[0]
-        count = SCORE_BATCHES * config.inner.accumulate
-        numbers = (count * self.position.round + np.arange(count)) % self._held_out.shape[1]
-        shares = np.full((1, count), 1 / count, np.float32)
-        return float(engine.evaluate(params, self._programs.pick(self._held_out, numbers), shares))
+        self._held_out = self._held_out or HeldOut(self._run.corpus, self._run.engine)
+        return self._held_out.loss_on(params, self.position.round, SCORE_BATCHES)
 
     def save(self) -> None:
         """A restart needs nothing more: `send` has saved it. But once the peer is done, an

@@ -25,9 +25,8 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from sparseloco_jax import hosts
+from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import RunFailed, UserError
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
@@ -171,10 +170,14 @@ class Checkpoints:
             return _read_arrays(path, record, engine.shapes, engine.shardings), position
 
         _log.warning("The checkpoint has %d replicas. Going on with %d.", before, now)
-        shapes, shardings = state_shapes(saved), engine.shardings
-        inner, sender = jax.tree.map(lambda s, x: _spread(s, x.shape), shardings[1:3], shapes[1:3])
-        state = _read_arrays(path, record, shapes, shardings._replace(inner=inner, sender=sender))
-        state = engine.jit(lambda old: resized(old, now), out_shardings=shardings)(state)
+        shapes = state_shapes(engine.method, engine.model.shapes, before)._replace(progress=None)
+        placed = engine.shardings._replace(progress=None)
+        inner, sender = jax.tree.map(lambda s, x: _spread(s, x.shape), placed[1:3], shapes[1:3])
+        state = _read_arrays(path, record, shapes, placed._replace(inner=inner, sender=sender))
+        resize = engine.jit(
+            lambda s: resized(engine.method, s, now), out_shardings=engine.shardings
+        )
+        state = resize(state)
         sequences = -(-position.sequences * before // now)
         return state, dataclasses.replace(position, sequences=sequences)
 
@@ -217,7 +220,7 @@ class Checkpoints:
 def load_anchor(out: Path, sharding: Sharding | None = None) -> tuple[Config, Any, Position]:
     """A run's settings, its newest anchor, and its position. It changes nothing."""
     config = folder.read_config(out)
-    shapes = TrainState(param_shapes(config.model), None, None, None)
+    shapes = TrainState(models.build(config.model).shapes, None, None, None)
     sharding = sharding or make_single_device_sharding(jax.devices()[0])
     shardings = jax.tree.map(lambda _: sharding, shapes)
 

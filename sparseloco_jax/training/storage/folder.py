@@ -95,6 +95,13 @@ def _has_results(out: Path) -> bool:
     return any(p.relative_to(out).parts[0] not in (RUN, "tokenizer", _LOCK) for p in files)
 
 
+def inheriting(config: Config) -> Config:
+    """The config, with what the run in its `out` had for the settings that are unset."""
+    out = Path(config.out).expanduser()
+    started = (out / RUN).is_file() and _has_results(out)
+    return config.inheriting(read_config(out)) if started else config
+
+
 @contextlib.contextmanager
 def claim(config: Config, corpus: Corpus) -> Iterator[None]:
     """Holds `config.out` for this run, after checking that it is new or this run's own."""
