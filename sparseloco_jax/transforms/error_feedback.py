@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparseloco_jax.compress import choice, encode
+from sparseloco_jax.compress import encode, leaves
 from sparseloco_jax.compress.payload import Deferred
 from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.varying import varying_like
@@ -65,15 +65,20 @@ def error_feedback(
             **{**extra_args, arguments.SENDS: send, arguments.DEFER: True},
         )
 
-        def finish(out: Any, total: jax.Array, delta: jax.Array, error: jax.Array) -> Any:
-            if isinstance(out, Deferred) and out.source is total:
-                path = choice.choose(out.format), out.format
-                return encode.encode_with(*path, delta, error, beta, send, out.seed)
+        outputs = structure.flatten_up_to(outputs)
+        fused = {
+            n: (out.format, deltas[n], errors[n], out.seed)
+            for n, out in enumerate(outputs)
+            if isinstance(out, Deferred) and out.source is totals[n]
+        }
+        encoded = dict(zip(fused, leaves.encode_all([*fused.values()], beta, send), strict=True))
+
+        def finish(out: Any, total: jax.Array) -> Any:
             if isinstance(out, Deferred):
                 out = encode.encode(out.source, out.format, send, out.seed)
             return out, jnp.where(send, total - decode(out).astype(jnp.float32), total)
 
-        results = list(map(finish, structure.flatten_up_to(outputs), totals, deltas, errors))
+        results = [encoded.get(n) or finish(out, totals[n]) for n, out in enumerate(outputs)]
         payloads, error = (structure.unflatten([pair[i] for pair in results]) for i in (0, 1))
         return payloads, ErrorFeedbackState(error, compressor_state)
 

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 
 def _every(flags: list[jax.Array]) -> jax.Array:
-    return jnp.all(jnp.stack([jnp.asarray(True), *map(jnp.all, flags)]))
+    # A CPU's compiler would copy an `all` of these into each of its users, which is quadratic.
+    failed = ~jnp.stack([jnp.asarray(True), *map(jnp.all, flags)])
+    return jnp.sum(failed, dtype=jnp.int32) == 0
 
 
 def all_finite(tree: Any) -> jax.Array:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from sparseloco_jax.compress import aggregate, choice
+from sparseloco_jax.compress import leaves
 from sparseloco_jax.compress.aggregate import Over
-from sparseloco_jax.compress.payload import Payload, is_compressed
+from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.compress.varying import varying_axes
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.finite import all_finite
@@ -50,14 +50,11 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
             )
 
 
-def _gather(payloads: list[Payload], axes: tuple[Hashable, ...]) -> list[jax.Array]:
-    """Every replica's words for each payload, exchanged as one flat buffer.
+def _gather(words: list[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Array]:
+    """Every replica's copy of each vector of words, exchanged as one flat buffer.
 
     Where `shard_map` tracks it, whole leaves travel apart from sharded ones, to stay replicated.
     """
-    for payload in payloads:
-        payload.check()
-    words = [aggregate.to_words(payload) for payload in payloads]
     kinds = list(map(varying_axes, words))
     for kind in dict.fromkeys(kinds):
         members = [i for i, other in enumerate(kinds) if other == kind]
@@ -100,8 +97,8 @@ def all_gather_average(
         _check_bound(axes)
         if extra_args.get(arguments.LOCAL) and jax.tree.leaves(params):
             _check_private(params, axes)
-        leaves, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
-        dense_finite = all_finite([leaf for leaf in leaves if not is_compressed(leaf)])
+        flat, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
+        dense_finite = all_finite([leaf for leaf in flat if not is_compressed(leaf)])
         send = arguments.sends({arguments.SENDS: dense_finite, **extra_args})
 
         def total(x: jax.Array) -> jax.Array:
@@ -109,16 +106,16 @@ def all_gather_average(
 
         # A scalar collective, which the compiler drops when only senders are counted.
         replicas = jnp.maximum(total(send.astype(jnp.float32)), 1)
-        gathered = iter(_gather([leaf for leaf in leaves if is_compressed(leaf)], axes))
+        payloads = [leaf for leaf in flat if is_compressed(leaf)]
+        gather = functools.partial(_gather, axes=axes)
+        averages = iter(leaves.average_all(payloads, gather, over, replicas))
 
         def average(leaf: Any) -> jax.Array:
             if is_compressed(leaf):
-                words_RxW = next(gathered)
-                path = choice.choose(leaf.format, len(words_RxW)), leaf.format
-                return aggregate.average_with(*path, over, words_RxW, replicas, leaf.seed)
+                return next(averages)
             dense = total(jnp.where(send, leaf, 0))
             return dense / replicas.astype(dense.dtype)
 
-        return jax.tree.unflatten(structure, map(average, leaves)), state
+        return jax.tree.unflatten(structure, map(average, flat)), state
 
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
