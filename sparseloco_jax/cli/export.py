@@ -8,7 +8,7 @@ import tyro
 
 from sparseloco_jax.cli.saved import load_saved
 from sparseloco_jax.errors import require
-from sparseloco_jax.models.export import check_destination, save_pretrained
+from sparseloco_jax.models.hugging_face.save import check_destination, save_pretrained
 
 
 def _export(
@@ -36,8 +36,6 @@ def _export(
         saved.model,
         saved.params,
         dtype=dtype,
-        start_token=next(iter(saved.tokenizer.start_tokens), None),
-        end_token=saved.tokenizer.end_token,
         other_files=saved.tokenizer.files(),
     )
     what = "the model" if saved.round is None else f"the anchor of round {saved.round}"

@@ -7,6 +7,7 @@ import tyro
 from sparseloco_jax import models
 from sparseloco_jax.cli.saved import load_saved
 from sparseloco_jax.errors import UserError, printable
+from sparseloco_jax.models.config import stop_tokens
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def _generate(
         temperature=temperature,
         top_p=top_p,
         seed=seed,
-        stop_token=saved.tokenizer.end_token,
+        stop_tokens=stop_tokens(saved.model.generation_settings),
     )
     print(printable(saved.tokenizer.decode([*tokens, *new])))
 

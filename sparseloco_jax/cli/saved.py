@@ -1,6 +1,7 @@
 """The model that a command names: a run, a swarm, or a Hugging Face folder or name."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import jax
@@ -10,7 +11,7 @@ from sparseloco_jax.data import Tokenizer, load_tokenizer
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
-from sparseloco_jax.models.config import Params
+from sparseloco_jax.models.config import Params, stop_tokens
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import load_anchor
@@ -53,7 +54,24 @@ def load_saved(source: str, tokenizer: str | None = None) -> Saved:
             f"The tokenizer {own.name!r} has {own.vocab_size} tokens, and the model only "
             f"{saved.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return saved
+    return dataclasses.replace(saved, model=_with_generation(saved))
+
+
+def _with_generation(saved: Saved) -> models.ModelConfig:
+    """The settings of the model that it began as, or else those that came with its tokenizer."""
+    tokenizer = saved.tokenizer
+    theirs = saved.model.generation_settings or json.loads(
+        tokenizer.files().get("generation_config.json", "{}")
+    )
+    stops = stop_tokens(theirs)
+    # A run has learnt to end each document with this token, whatever ended them before.
+    if tokenizer.end_token is not None and (saved.run or not stops):
+        stops = list(dict.fromkeys([*stops, tokenizer.end_token]))
+    values = {"bos_token_id": tokenizer.start_tokens[0]} if tokenizer.start_tokens else {}
+    values |= theirs | ({"eos_token_id": stops if stops[1:] else stops[0]} if stops else {})
+    # With this mark, transformers would let config.json override what is written here.
+    values.pop("_from_model_config", None)
+    return dataclasses.replace(saved.model, generation=json.dumps(values))
 
 
 def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:

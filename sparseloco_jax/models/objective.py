@@ -3,34 +3,49 @@
 import jax
 import jax.numpy as jnp
 
+from sparseloco_jax.models.blocks.experts import imbalance
 from sparseloco_jax.models.config import ModelConfig, Params
-from sparseloco_jax.models.llama import Llama
+from sparseloco_jax.models.decoder import Decoder
+from sparseloco_jax.models.interface import Batch, total_nats
 from sparseloco_jax.models.sharding import shard_batch
 
 _PADDING = -1
 
 
-def loss(config: ModelConfig, params: Params, tokens_BxT: jax.Array) -> jax.Array:
-    """Mean nats of predicting `tokens[:, 1:]` from `tokens[:, :-1]`.
+def batch_loss(
+    config: ModelConfig, params: Params, batch: Batch
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """`Model.loss`: the mean nats of the predictions that count, plus the experts' imbalance."""
+    model = Decoder(config, params)
+    batch = jax.tree.map(shard_batch, batch._replace(tokens=jnp.asarray(batch.tokens, jnp.int32)))
+    x_BxTxD, _, load = model.features(batch.inputs, batch.documents)
+    if batch.counted is None:
+        plain = _nats_in_chunks(model, x_BxTxD, batch.targets) / batch.targets.size
+    else:
+        targets = jnp.where(batch.counted, batch.targets, _PADDING)
+        plain = _nats_in_chunks(model, x_BxTxD, targets) / jnp.maximum(batch.predictions, 1)
+    if load is None:
+        return plain, {}
+    uneven = imbalance(load)
+    return plain + config.balance * uneven, {"loss": plain, "imbalance": uneven}
 
-    Logits exist for `config.loss_chunk` positions at a time, in both passes.
-    """
-    model = Llama(config, params)
-    tokens_BxT = shard_batch(jnp.asarray(tokens_BxT, jnp.int32))
-    x_BxTxD, _ = model.features(tokens_BxT[:, :-1])
-    targets_BxT = tokens_BxT[:, 1:]
+
+def loss(config: ModelConfig, params: Params, tokens_BxT: jax.Array) -> jax.Array:
+    """Mean nats of predicting `tokens[:, 1:]` from `tokens[:, :-1]`."""
+    total, scalars = batch_loss(config, params, Batch(tokens_BxT))
+    return scalars.get("loss", total)
+
+
+def _nats_in_chunks(model: Decoder, x_BxTxD: jax.Array, targets_BxT: jax.Array) -> jax.Array:
+    """Logits exist for `loss_chunk` positions at a time, in both passes."""
     batch, length = targets_BxT.shape
 
     def nats(x_BxCxD: jax.Array, targets_BxC: jax.Array) -> jax.Array:
-        logits = model.logits(shard_batch(x_BxCxD))
-        # A masked sum fuses with the softmax; indexing would put a scatter in the backward pass.
-        is_target = jax.nn.one_hot(targets_BxC, config.vocab_size, dtype=bool)
-        each = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
-        return jnp.where(targets_BxC == _PADDING, 0, each).sum()
+        return total_nats(model.logits(shard_batch(x_BxCxD)), targets_BxC, targets_BxC != _PADDING)
 
-    chunks = -(-length // config.loss_chunk)
+    chunks = -(-length // model.config.loss_chunk)
     if chunks == 1:
-        return nats(x_BxTxD, targets_BxT) / targets_BxT.size
+        return nats(x_BxTxD, targets_BxT)
 
     def in_chunks(x: jax.Array, fill: int) -> jax.Array:
         widths = [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2)
@@ -41,4 +56,4 @@ def loss(config: ModelConfig, params: Params, tokens_BxT: jax.Array) -> jax.Arra
         jax.checkpoint(lambda chunk: nats(*chunk), prevent_cse=False),
         (in_chunks(x_BxTxD, 0), in_chunks(targets_BxT, _PADDING)),
     )
-    return sums.sum() / targets_BxT.size
+    return sums.sum()

@@ -10,29 +10,20 @@ from jax.lax import with_sharding_constraint
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from sparseloco_jax.models.config import ModelConfig, Params, param_shapes
-
 AXIS = "fsdp"
 _TILE = 64
 
 
-def param_specs(config: ModelConfig, fsdp: int) -> Params:
-    """A `PartitionSpec` for each parameter, over an axis "fsdp" of `fsdp` devices.
+def split(shape: tuple[int, ...], fsdp: int) -> P:
+    """How an array lies on an axis "fsdp" of `fsdp` devices.
 
     Shards hold whole 64×64 tiles wherever they can, so that each device can compress its own.
     """
-    shapes = param_shapes(config)
-    blocks = shapes.pop("blocks")
-    specs: Params = {name: P(*_split(leaf.shape, fsdp)) for name, leaf in shapes.items()}
-    specs["blocks"] = {
-        name: P(None, *_split(leaf.shape[1:], fsdp)) for name, leaf in blocks.items()
-    }
-    return specs
-
-
-def _split(shape: tuple[int, ...], fsdp: int) -> list[str | None]:
+    stacks = [i for i, n in enumerate(shape[:-2]) if n % fsdp == 0]
     fits = [i for unit in (_TILE, 1) for i, n in enumerate(shape) if n % (unit * fsdp) == 0]
-    return [AXIS if fsdp > 1 and fits[:1] == [i] else None for i in range(len(shape))]
+    return P(
+        *(AXIS if fsdp > 1 and (stacks + fits)[:1] == [i] else None for i in range(len(shape)))
+    )
 
 
 def fsdp_size() -> int:
@@ -51,7 +42,7 @@ def gather(weight: jax.Array, dtype: DTypeLike) -> jax.Array:
     weight = weight.astype(dtype)
     if fsdp_size() == 1:
         return weight
-    weight = with_sharding_constraint(weight, P(*_split(weight.shape, fsdp_size())))
+    weight = with_sharding_constraint(weight, split(weight.shape, fsdp_size()))
     return with_sharding_constraint(weight, P())
 
 

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models import Llama, ModelConfig, generate, init_params, loss, param_specs
-from sparseloco_jax.models.attention import attend, splash_attention
-from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.models import Decoder, ModelConfig, generate, init_params, loss, param_specs
+from sparseloco_jax.models.blocks.attention_kernels import attend, splash_attention
+from sparseloco_jax.models.decoder import param_shapes
 from sparseloco_jax.models.sampling import sample
 from tests.models.weights import random_params
 
@@ -26,7 +26,7 @@ TOKENS = np.random.default_rng(0).integers(0, 96, (4, 12), np.int32)
 
 @jax.jit
 def logits(tokens):
-    return Llama(CONFIG, PARAMS)(tokens)
+    return Decoder(CONFIG, PARAMS)(tokens)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def plain():
     """Loss and gradient from all the logits at once, by optax."""
 
     def cross_entropy(params):
-        out = Llama(CONFIG, params)(TOKENS[:, :-1])
+        out = Decoder(CONFIG, params)(TOKENS[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(out, TOKENS[:, 1:]).mean()
 
     return jax.jit(jax.value_and_grad(cross_entropy))(PARAMS)
@@ -43,7 +43,7 @@ def plain():
 def test_default_model_has_193k_parameters_that_nnx_gives_back():
     config = ModelConfig()
     params = jax.eval_shape(
-        lambda key: nnx.to_pure_dict(nnx.state(Llama(config, init_params(config, key)))),
+        lambda key: nnx.to_pure_dict(nnx.state(Decoder(config, init_params(config, key)))),
         jax.random.key(0),
     )
     assert jax.tree.structure(params) == jax.tree.structure(param_shapes(config))
@@ -132,7 +132,7 @@ def test_splash_kernel_agrees_with_xla_in_both_passes():
     inputs = [rng.normal(size=(1, 128, heads, 64)).astype(np.float32) for heads in (4, 2, 2)]
 
     def passes(attention):
-        total = jax.value_and_grad(lambda qkv: jnp.sin(attention(*qkv)).mean() * 100)
+        total = jax.value_and_grad(lambda qkv: jnp.sin(attention(*qkv, scale=0.125)).mean() * 100)
         return jax.jit(total)(inputs)
 
     with jax.numpy_rank_promotion("allow"):
@@ -152,7 +152,9 @@ def test_cached_generation_follows_the_uncached_model_until_the_stop_token():
     new = greedy()
     whole = np.tile(np.concatenate([TOKENS[0, :4], new]), (4, 1))
     np.testing.assert_array_equal(new, np.argmax(logits(whole)[0, 3:-1], axis=-1))
-    assert list(greedy(stop_token=int(new[3]))) == list(new[: list(new).index(new[3])])
+    assert list(greedy(stop_tokens=[999, int(new[5]), int(new[3])])) == list(
+        new[: list(new).index(new[3])]
+    )
 
 
 def test_generation_past_the_context_goes_on_from_its_last_half():

@@ -6,7 +6,7 @@ import pytest
 
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.models import (
-    Llama,
+    Decoder,
     ModelConfig,
     generate,
     load_pretrained,
@@ -31,7 +31,7 @@ LLAMA3 = {
 def gap(config, params, theirs):
     import torch
 
-    ours = jax.jit(lambda p: Llama(config, p)(TOKENS))(params)
+    ours = jax.jit(lambda p: Decoder(config, p)(TOKENS))(params)
     with torch.no_grad():
         logits = theirs(torch.tensor(TOKENS)).logits.numpy()
     assert logits.std() > 0.5
@@ -78,9 +78,7 @@ def test_export_gives_our_logits_tokens_and_text(tmp_path, settings):
 
     config = ModelConfig(width=32, layers=2, ffn=48, rope_theta=500.0, context=256, **settings)
     params, tokenizer = random_params(config), load_tokenizer("bytes")
-    save_pretrained(
-        tmp_path, config, params, end_token=0, other_files=tokenizer.files(), file_bytes=50_000
-    )
+    save_pretrained(tmp_path, config, params, other_files=tokenizer.files(), file_bytes=50_000)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
     )

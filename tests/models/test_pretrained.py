@@ -45,7 +45,7 @@ def test_many_files_load_straight_into_shards(tmp_path, dtype):
     ("change", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "mistral"}, "sliding_window"),
+        ({"model_type": "llama", "sliding_window": 8}, "sliding_window"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax.models.decoder import param_shapes
 
 
 def random_params(config, seed=0):

@@ -9,8 +9,11 @@ from sparseloco_jax.models.config import ModelConfig
 Rotation = tuple[jax.Array, jax.Array]
 
 
-def _frequencies(config: ModelConfig) -> np.ndarray:
-    plain = config.rope_theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
+def _frequencies(config: ModelConfig, slides: bool) -> np.ndarray:
+    powers = -(np.arange(0, config.head_size, 2) / config.head_size)
+    if slides and config.traits.local_rope:
+        return config.rope_local_theta**powers
+    plain = config.rope_theta**powers
     if config.rope_scaling != "llama3":
         return plain / config.rope_factor
     turns = config.rope_original_context * plain / (2 * np.pi)
@@ -18,11 +21,11 @@ def _frequencies(config: ModelConfig) -> np.ndarray:
     return plain * (kept + (1 - kept) / config.rope_factor)
 
 
-def rotation(config: ModelConfig, positions_T: jax.Array | np.ndarray) -> Rotation:
+def rotation(config: ModelConfig, positions_T: jax.Array | np.ndarray, slides: bool) -> Rotation:
     """Cosines and sines, each [1, T, 1, head_size / 2]. NumPy positions give constants."""
     xp = np if isinstance(positions_T, np.ndarray) else jnp
-    angles = xp.outer(positions_T.astype("float32"), _frequencies(config).astype("float32"))
-    angles = angles[None, :, None, :]
+    frequencies = _frequencies(config, slides).astype("float32")
+    angles = xp.outer(positions_T.astype("float32"), frequencies)[None, :, None, :]
     return jnp.asarray(xp.cos(angles)), jnp.asarray(xp.sin(angles))
 
 

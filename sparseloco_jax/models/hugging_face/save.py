@@ -12,7 +12,8 @@ import numpy as np
 
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.models.config import ModelConfig, Params
-from sparseloco_jax.models.hf_format import TENSORS, WEIGHTS, WEIGHTS_INDEX, to_hf_config
+from sparseloco_jax.models.hugging_face.config_json import to_hf_config
+from sparseloco_jax.models.hugging_face.tensors import WEIGHTS, WEIGHTS_INDEX, Tensors
 
 
 def check_destination(out: Path) -> None:
@@ -27,23 +28,27 @@ def save_pretrained(
     params: Params,
     *,
     dtype: Literal["float32", "bfloat16"] = "float32",
-    start_token: int | None = None,
-    end_token: int | None = None,
     other_files: Mapping[str, bytes] | None = None,
     file_bytes: int = 5 * 10**9,
 ) -> None:
     """Writes settings, safetensors files of about `file_bytes`, and `other_files`, all or none."""
     check_destination(out)
-    settings = to_hf_config(config)
-    settings |= {"torch_dtype": dtype, "bos_token_id": start_token, "eos_token_id": end_token}
+    generation = config.generation_settings
+    # Even when unset: transformers would assume the tokens of the family's first model.
+    tokens = {name: generation.get(name) for name in ("bos_token_id", "eos_token_id")}
+    # Their embedding never learns the row that config.json gives for padding, and must have it.
+    settings = to_hf_config(config) | tokens | {"pad_token_id": None, "torch_dtype": dtype}
     out = out.resolve()
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.mkdir(parents=True)
         _write_json(partial / "config.json", settings)
         for name, content in (other_files or {}).items():
+            (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
-        _write_weights(partial, _tensors(params, dtype), file_bytes)
+        if generation:
+            _write_json(partial / "generation_config.json", generation)
+        _write_weights(partial, _tensors(config, params, dtype), file_bytes)
         partial.rename(out)
     except (OSError, require("safetensors", "hf").SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
@@ -51,12 +56,12 @@ def save_pretrained(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _tensors(params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(config: ModelConfig, params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
     for path, leaf in jax.tree.leaves_with_path(params):
-        ours, array = path[-1].key, np.asarray(leaf)
-        for layer, tensor in enumerate(array if len(path) > 1 else [array]):
-            theirs = tensor if ours == "embedding" else tensor.T
-            yield TENSORS[ours].format(layer), np.ascontiguousarray(theirs, dtype)
+        tensors, array = Tensors.of(config, path), np.asarray(leaf)
+        for name, place in tensors.within([slice(0, size) for size in array.shape]):
+            theirs = array[place].T if tensors.transposed else array[place]
+            yield name, np.ascontiguousarray(theirs, dtype)
 
 
 def _write_weights(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], limit: int) -> None:

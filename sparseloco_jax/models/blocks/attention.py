@@ -1,0 +1,89 @@
+"""The attention layer. Axes: B batch, T positions, D width."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sparseloco_jax.models.blocks import norms
+from sparseloco_jax.models.blocks.attention_kernels import attend, choose_kernel
+from sparseloco_jax.models.blocks.rotary import Rotation, rotate
+from sparseloco_jax.models.blocks.weights import Weight
+from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.sharding import gather, project
+
+
+class Cache(NamedTuple):
+    """Keys and values of the positions so far: [layers, B, capacity, key heads, head size]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def empty(cls, config: ModelConfig, batch: int, capacity: int) -> "Cache":
+        shape = (config.layers, batch, capacity, config.num_kv_heads, config.head_size)
+        return cls(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
+
+
+class Place(NamedTuple):
+    """Where a layer's inputs stand, and how far they see."""
+
+    start: jax.Array | int
+    turn: Rotation
+    documents: jax.Array | None
+    slides: jax.Array | bool
+    """Whether the layer has the sliding window: an array only where the layers differ."""
+
+
+def weights(config: ModelConfig) -> dict[str, Weight]:
+    queries, keys = config.heads * config.head_size, config.num_kv_heads * config.head_size
+    sizes = {"query": queries, "key": keys, "value": keys}
+    found = {name: Weight.matrix(config.width, size) for name, size in sizes.items()}
+    found["output"] = Weight.matrix(queries, config.width, additions=2 * config.layers)
+    if config.traits.attention_biases:
+        found |= {f"{name}_bias": Weight.vector(size) for name, size in sizes.items()}
+    if config.traits.head_norms:
+        found |= dict.fromkeys(("query_norm", "key_norm"), norms.weight(config, config.head_size))
+    return found
+
+
+def attention(
+    config: ModelConfig, params: Params, x_BxTxD: jax.Array, place: Place, cache: Cache | None
+) -> tuple[jax.Array, Cache | None]:
+    """The output, and this layer's cache with the new positions written into it."""
+    batch, length, _ = x_BxTxD.shape
+
+    def heads(name: str) -> jax.Array:
+        h = project(x_BxTxD, params[name])
+        if config.traits.attention_biases:
+            h += gather(params[f"{name}_bias"], h.dtype)[None, None]
+        return h.reshape(batch, length, -1, config.head_size)
+
+    q, k, v = heads("query"), heads("key"), heads("value")
+    if config.traits.head_norms:
+        q = norms.rms_norm(config, q, params["query_norm"])
+        k = norms.rms_norm(config, k, params["key_norm"])
+    q, k = rotate(q, place.turn), rotate(k, place.turn)
+    scale = (config.query_scalar or config.head_size) ** -0.5
+    if cache is None:
+        kernel = choose_kernel(config.attention, q, place.documents is not None)
+    else:
+        k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, place.start, axis=1)
+        v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, place.start, axis=1)
+        kernel, cache = attend, Cache(k, v)
+
+    def within(window: jax.Array | int | None) -> jax.Array:
+        own = partial(attend, start=place.start) if kernel is attend else kernel
+        return own(q, k, v, place.documents, scale=scale, window=window)
+
+    window, keys = config.sliding_window, k.shape[1]
+    if window is None or window >= keys or place.slides is False:
+        out = within(None)
+    elif place.slides is True:
+        out = within(window)
+    elif kernel is attend:
+        out = within(jnp.where(place.slides, window, keys))
+    else:  # A fused kernel is compiled for one window.
+        out = jax.lax.cond(place.slides, lambda: within(window), lambda: within(None))
+    return project(out.reshape(batch, length, -1), params["output"]), cache

@@ -1,0 +1,180 @@
+"""Causal grouped-query attention: splash attention on TPU, cuDNN on GPU, or plain XLA.
+
+Axes: B batch, T query positions, S key positions, H query heads, G key heads, K head size.
+
+A query sees the keys up to its own position: with a `window`, only that many of them, its own
+included; with `documents` [B, T], only those of its own document.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+from jax.sharding import PartitionSpec as P
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.sharding import AXIS, fsdp_size
+
+# A mesh being traced names its card and no more, which must do when the card is on another machine.
+_CAPABILITIES = {"A100": 8.0, "H100": 9.0, "H200": 9.0, "GH200": 9.0, "B200": 10.0, "GB200": 10.0}
+
+
+def _visible(
+    queries_T: jax.Array, keys: int, window: jax.Array | int | None, documents_BxS: jax.Array | None
+) -> jax.Array:
+    """Whether the query at each of these positions sees each key, as [B or 1, 1, T, S]."""
+    behind = queries_T[:, None] - jnp.arange(keys)[None, :]
+    visible = (behind >= 0 if window is None else (behind >= 0) & (behind < window))[None, None]
+    if documents_BxS is None:
+        return visible
+    return visible & (documents_BxS[:, None, queries_T, None] == documents_BxS[:, None, None, :])
+
+
+def attend(
+    q_BxTxHxK: jax.Array,
+    k_BxSxGxK: jax.Array,
+    v_BxSxGxK: jax.Array,
+    documents: jax.Array | None = None,
+    *,
+    scale: float,
+    window: jax.Array | int | None = None,
+    start: jax.Array | int = 0,
+) -> jax.Array:
+    """Attention in plain XLA, for queries at positions `start`, `start + 1`, and so on."""
+    batch, length, heads, size = q_BxTxHxK.shape
+    _, keys, groups, _ = k_BxSxGxK.shape
+    # The queries that share a key head become rows of one matrix.
+    q = (q_BxTxHxK * scale).swapaxes(1, 2).reshape(batch, groups, -1, size)
+    k, v = k_BxSxGxK.swapaxes(1, 2), v_BxSxGxK.swapaxes(1, 2)
+    positions = start + jnp.tile(jnp.arange(length), heads // groups)
+    mask = jnp.where(_visible(positions, keys, window, documents), 0, -1e30)
+    scores = jnp.einsum("bgtk,bgsk->bgts", q, k, preferred_element_type=jnp.float32) + mask
+    # The softmax divides after the product with the values, which is the smaller array.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    out = (weights.astype(v.dtype) @ v) / weights.sum(axis=-1, keepdims=True)
+    return out.astype(v.dtype).reshape(batch, heads, length, size).swapaxes(1, 2)
+
+
+def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..., jax.Array]:
+    """`attend`, or a fused kernel for whole sequences, as `model.attention` chooses."""
+    if choice == "xla":
+        return attend
+    mesh = jax.sharding.get_abstract_mesh()
+    # The mesh knows the target, also when a CPU process compiles for an accelerator.
+    device = mesh.abstract_device or jax.local_devices()[0]
+    if obstacle := _obstacle(device, q, has_documents):
+        if choice == "fused":
+            raise UserError(f'model.attention is "fused", which needs {obstacle}. Use "auto".')
+        return attend
+    kernel = splash_attention if device.platform == "tpu" else cudnn_attention
+    if not mesh.auto_axes:
+        return kernel
+
+    def on_each_device(*arrays: jax.Array | None, **options: Any) -> jax.Array:
+        # The compiler cannot partition a kernel, so each device is handed its own sequences.
+        spec, axes = P(AXIS) if fsdp_size() > 1 else P(), set(mesh.auto_axes)
+        own = partial(kernel, **options)
+        return jax.shard_map(own, in_specs=spec, out_specs=spec, axis_names=axes, check_vma=False)(
+            *arrays
+        )
+
+    return on_each_device
+
+
+def _capability(kind: str) -> float:
+    """The compute capability of the cards of this name. 0 for any that is not NVIDIA's."""
+    for device in jax.local_devices():
+        if device.device_kind == kind:
+            stated = str(getattr(device, "compute_capability", ""))
+            return float(stated) if stated[:1].isdigit() else 0
+    return max(_CAPABILITIES.get(word, 0) for word in kind.replace("-", " ").split(" "))
+
+
+def _obstacle(device: Any, q: jax.Array, has_documents: bool) -> str | None:
+    """What the device's fused kernel needs and does not have."""
+    batch, length, _, size = q.shape
+    if device.platform == "tpu":
+        if length % 128 or size % 64:
+            return "sequence lengths in multiples of 128 and head sizes in multiples of 64"
+    elif device.platform in ("gpu", "cuda"):
+        if (capability := _capability(device.device_kind)) < 8:
+            return f"an NVIDIA GPU of compute capability 8.0 or later, not {device.device_kind}"
+        largest = 256 if capability == 9 else 128
+        if q.dtype != jnp.bfloat16 or size % 8 or size > largest:
+            return f"bfloat16 and a head size that is a multiple of 8, up to {largest}"
+        if has_documents and length % 2:
+            return "an even sequence length to keep documents apart"
+    else:
+        return f"a TPU or a GPU, not {device.platform}"
+    return "a batch that divides evenly over the fsdp axis" if batch % fsdp_size() else None
+
+
+def cudnn_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: jax.Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    implementation: Any = "cudnn",
+) -> jax.Array:
+    """NVIDIA's kernel. The implementation "xla" is JAX's own statement of what it computes."""
+    kernel = partial(
+        jax.nn.dot_product_attention, scale=scale, is_causal=True, implementation=implementation
+    )
+    if documents is None:
+        return kernel(q, k, v, local_window_size=None if window is None else (window - 1, 0))
+    # cuDNN takes a mask or a window, not both.
+    mask = _visible(jnp.arange(q.shape[1]), k.shape[1], window, documents)
+    return _one_replica_at_a_time(lambda mask, *qkv: kernel(*qkv, mask=mask), mask, (q, k, v))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _one_replica_at_a_time(kernel: Callable[..., jax.Array], mask: jax.Array, qkv: tuple) -> Any:
+    """Under `vmap`, JAX's rule for cuDNN would need a copy of the mask for every head."""
+    return sequential_vmap(kernel)(mask, *qkv)
+
+
+_one_replica_at_a_time.defvjp(
+    lambda kernel, *args: sequential_vmap(lambda m, qkv: jax.vjp(partial(kernel, m), *qkv))(*args),
+    lambda _, back, grad: (None, sequential_vmap(lambda back, grad: back(grad))(back, grad)),
+)
+
+
+def splash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: jax.Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """JAX's block-sparse TPU kernel, which skips the blocks that the mask hides."""
+    # Imported here: Pallas is slow to import, and only a TPU needs it.
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, _ = q.shape
+    block, square = math.gcd(length, 512), (length, length)
+    mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=block,
+            block_kv_dq=block,
+        ),
+        interpret=interpret,
+    )
+    swap = partial(jnp.swapaxes, axis1=1, axis2=2)
+    segments = None if documents is None else splash.SegmentIds(documents, documents)
+    return swap(jax.vmap(kernel)(swap(q * scale), swap(k), swap(v), segments))

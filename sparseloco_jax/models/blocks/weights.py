@@ -1,0 +1,39 @@
+"""A parameter, described before it exists."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from sparseloco_jax.models.interface import Label
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    label: Label
+    spread: float = 0.0
+    """The standard deviation of its first values. With none, they all equal `start`."""
+    start: float = 0.0
+
+    @classmethod
+    def matrix(cls, *shape: int, additions: int = 1) -> "Weight":
+        """Matrices [..., in, out], whose products are one of `additions` terms of a sum."""
+        axes = len(shape) - 2, len(shape) - 1
+        return cls(shape, Label(True, axes), (shape[-2] * additions) ** -0.5)
+
+    @classmethod
+    def vector(cls, size: int, start: float = 0.0) -> "Weight":
+        """A bias, or the scale of a norm."""
+        return cls((size,), Label(decays=False), start=start)
+
+    def stacked(self, layers: int) -> "Weight":
+        """One for each layer, along a new first axis."""
+        axes = self.label.matrix_axes
+        label = Label(self.label.decays, axes and (axes[0] + 1, axes[1] + 1))
+        return dataclasses.replace(self, shape=(layers, *self.shape), label=label)
+
+    def draw(self, key: jax.Array) -> jax.Array:
+        if not self.spread:
+            return jnp.full(self.shape, self.start, jnp.float32)
+        return jax.random.normal(key, self.shape, jnp.float32) * self.spread

@@ -1,0 +1,137 @@
+"""The network of every family. Axes: B batch, T positions, D width, V vocabulary."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+from sparseloco_jax.models.blocks import attention, experts, feed_forward, norms
+from sparseloco_jax.models.blocks.attention import Cache, Place
+from sparseloco_jax.models.blocks.rotary import rotation
+from sparseloco_jax.models.blocks.weights import Weight
+from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.interface import Label
+from sparseloco_jax.models.sharding import embed, fsdp_size, project, shard_batch, split
+
+
+def weights(config: ModelConfig) -> Params:
+    """The parameter tree, as descriptions. Each leaf of `blocks` is stacked over the layers."""
+    norm, spread = norms.weight(config, config.width), config.width**-0.5
+    block = {"attention_norm": norm, "ffn_norm": norm, **attention.weights(config)}
+    block |= experts.weights(config) if config.experts else feed_forward.weights(config)
+    if config.traits.output_norms:
+        block |= {"attention_output_norm": norm, "ffn_output_norm": norm}
+    tree = {
+        "embedding": Weight((config.vocab_size, config.width), Label(), spread),
+        "blocks": {name: weight.stacked(config.layers) for name, weight in block.items()},
+        "final_norm": norm,
+    }
+    if not config.tie_embeddings:
+        tree["head"] = Weight((config.width, config.vocab_size), Label(), spread)
+    return tree
+
+
+def param_shapes(config: ModelConfig) -> Params:
+    return jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, "float32"), weights(config))
+
+
+def init_params(config: ModelConfig, key: jax.Array) -> Params:
+    """Fresh float32 parameters."""
+    leaves, tree = jax.tree.flatten(weights(config))
+    keys = jax.random.split(key, len(leaves))
+    return jax.tree.unflatten(tree, [weight.draw(keys[i]) for i, weight in enumerate(leaves)])
+
+
+def param_specs(config: ModelConfig, fsdp: int) -> Params:
+    """A `PartitionSpec` for each parameter. Every device holds a part of every layer."""
+    tree = weights(config)
+    blocks = {name: P(None, *split(w.shape[1:], fsdp)) for name, w in tree.pop("blocks").items()}
+    return {"blocks": blocks} | {name: split(w.shape, fsdp) for name, w in tree.items()}
+
+
+def _block(
+    config: ModelConfig, params: Params, x_BxTxD: jax.Array, place: Place, cache: Cache | None
+) -> tuple[jax.Array, tuple[Cache | None, experts.Load | None]]:
+    def normed(x: jax.Array, name: str) -> jax.Array:
+        return norms.rms_norm(config, x, params[name]) if name in params else x
+
+    h, cache = attention.attention(config, params, normed(x_BxTxD, "attention_norm"), place, cache)
+    x_BxTxD += normed(h, "attention_output_norm")
+    h, load = normed(x_BxTxD, "ffn_norm"), None
+    if config.experts:
+        h, load = experts.mixture(config, params, h)
+    else:
+        h = feed_forward.feed_forward(config, params, h)
+    return shard_batch(x_BxTxD + normed(h, "ffn_output_norm")), (cache, load)
+
+
+class Features(NamedTuple):
+    last_BxTxD: jax.Array
+    cache: Cache | None
+    load: experts.Load | None
+    """Of each layer's experts."""
+
+
+class Decoder(nnx.Module):
+    """The network around `params`, from `init_params` or `load_pretrained`.
+
+    `nnx.to_pure_dict(nnx.state(model))` gives the same tree back.
+    """
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        chex.assert_trees_all_equal_shapes(params, param_shapes(config))
+        params = jax.tree.map(lambda leaf: nnx.Param(jnp.asarray(leaf)), params)
+        self.config = config
+        self.embedding, self.final_norm = params["embedding"], params["final_norm"]
+        self.blocks = nnx.Dict(params["blocks"])
+        if not config.tie_embeddings:
+            self.head = params["head"]
+
+    def __call__(self, tokens_BxT: jax.Array, documents_BxT: jax.Array | None = None) -> jax.Array:
+        """Float32 logits [B, T, V] for the token after each position."""
+        return self.logits(self.features(tokens_BxT, documents_BxT).last_BxTxD)
+
+    def features(
+        self,
+        tokens_BxT: jax.Array,
+        documents_BxT: jax.Array | None = None,
+        *,
+        cache: Cache | None = None,
+        start: jax.Array | int = 0,
+    ) -> Features:
+        """The last hidden states, and the cache with these tokens written from `start` on."""
+        chex.assert_rank(tokens_BxT, 2)
+        config, positions = self.config, start + np.arange(tokens_BxT.shape[1])
+        turns = {slides: rotation(config, positions, slides) for slides in set(config.slides)}
+
+        def layer(x: jax.Array, own: tuple) -> tuple[jax.Array, tuple]:
+            params, own_cache, slides = own
+            if slides is None:
+                slides, turn = config.slides[0], turns[config.slides[0]]
+            else:
+                turn = jax.tree.map(lambda a, b: jnp.where(slides, a, b), turns[True], turns[False])
+            return _block(config, params, x, Place(start, turn, documents_BxT, slides), own_cache)
+
+        x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
+        if config.traits.scales_embedding:
+            x_BxTxD *= config.width**0.5
+        stacked = {name: param[...] for name, param in self.blocks.items()}
+        x_BxTxD, (cache, load) = jax.lax.scan(
+            jax.checkpoint(layer, prevent_cse=False) if config.remat else layer,
+            x_BxTxD,
+            (stacked, cache, np.array(config.slides) if len(turns) > 1 else None),
+            # A few layers compile as fast in a row, and run faster. But in a row, XLA would keep
+            # what rematerialization and sharding mean to compute again.
+            unroll=config.layers <= 4 and not config.remat and fsdp_size() == 1,
+        )
+        return Features(norms.rms_norm(config, x_BxTxD, self.final_norm[...]), cache, load)
+
+    def logits(self, x_BxTxD: jax.Array) -> jax.Array:
+        """Float32 logits [B, T, V] from the last hidden states."""
+        tied = self.config.tie_embeddings
+        weight = self.embedding if tied else self.head
+        return project(x_BxTxD, weight[...], transposed=tied, out_dtype=jnp.float32)
