@@ -30,7 +30,7 @@ def load(name: str, setting: str) -> Callable[..., Any]:
     if name not in _allowed:
         raise UserError(
             f"The stored settings give {setting} as {name!r:.200}, and importing that would run "
-            f"its code. If you have read the code and trust it, give the same name with --{setting}."
+            f"its code. If you trust it, give the same name with --{setting}."
         )
     module, function = name.split(":")
     if os.getcwd() not in sys.path:

@@ -36,8 +36,8 @@ def generate(
         raise UserError("The prompt must be one sequence of at least one token.")
     if prompt.min() < 0 or prompt.max() >= config.vocab_size:
         raise UserError(
-            f"The prompt has a token that is not among the model's {config.vocab_size}, such as one "
-            "added to the tokenizer later. Leave it out."
+            f"The prompt has a token that is not among the model's {config.vocab_size}, such as "
+            "one added to the tokenizer later. Leave it out."
         )
     if max_new_tokens < 1:
         raise UserError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")

@@ -1,23 +1,31 @@
-"""Our Llama against the one in `transformers`, in float32."""
+"""Each family against the one in `transformers`, in float32."""
 
+import dataclasses
+import json
+
+import chex
 import jax
 import numpy as np
 import pytest
 
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.models import (
+    Batch,
     Decoder,
-    ModelConfig,
+    build,
     generate,
     load_pretrained,
     pretrained_config,
     save_pretrained,
 )
-from tests.models.weights import random_params
+from tests.models.weights import random_params, small
 
 pytestmark = pytest.mark.parity
 
-TOKENS = np.random.default_rng(0).integers(1, 256, (2, 48))
+# No token is 0, which Gemma pads with: transformers gives that row of the embedding no gradient.
+TOKENS = np.random.default_rng(0).integers(1, 256, (2, 49))
+SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -26,70 +34,146 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+WINDOW = {"use_sliding_window": True, "sliding_window": 7}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+GEMMA = {"sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "num_hidden_layers": 5}
 
 
-def gap(config, params, theirs):
-    import torch
-
-    ours = jax.jit(lambda p: Decoder(config, p)(TOKENS))(params)
-    with torch.no_grad():
-        logits = theirs(torch.tensor(TOKENS)).logits.numpy()
-    assert logits.std() > 0.5
-    print(f"largest difference in logits: {np.abs(ours - logits).max():.1e}")
-    return np.abs(ours - logits).max()
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "file_size"),
-    [
-        ("llama", {"num_key_value_heads": 2, "rope_parameters": LLAMA3}, "40KB"),
-        ("llama", {"tie_word_embeddings": True, "head_dim": 16}, "1GB"),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, "1GB"),
-        ("mistral", {"num_key_value_heads": 1, "sliding_window": None}, "1GB"),
-    ],
-)
-def test_import_gives_their_logits(tmp_path, family, settings, file_size):
+def randomized(config):
     import torch
     import transformers
 
-    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
     torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes, **settings)
-    ).eval()
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, weight in theirs.named_parameters():
-        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
-    theirs.save_pretrained(tmp_path, max_shard_size=file_size)
-    assert (tmp_path / "model.safetensors.index.json").exists() == (file_size == "40KB")
-    config = pretrained_config(tmp_path)
-    assert gap(config, load_pretrained(tmp_path, config), theirs) < 1e-4
+        is_scale = "norm" in name and "gemma" not in config.model_type
+        torch.nn.init.normal_(weight, mean=float(is_scale), std=0.2)
+    return theirs
+
+
+def check_logits(config, params, theirs, documents=None, **inputs):
+    import torch
+
+    ours = jax.jit(lambda p: Decoder(config, p)(TOKENS[:, :-1], documents))(params)
+    with torch.no_grad():
+        logits = theirs(torch.tensor(TOKENS[:, :-1]), use_cache=False, **inputs).logits.numpy()
+    assert logits.std() > 0.5
+    print(f"{config.family}: largest difference in logits {np.abs(ours - logits).max():.1e}")
+    assert np.abs(ours - logits).max() < 1e-4
+
+
+def check_gradients(config, params, theirs, folder):
+    """Their gradients take the place of their weights, and are then read as weights are."""
+    import torch
+
+    tokens, routed = torch.tensor(TOKENS), {"output_router_logits": True} if config.experts else {}
+    out = theirs(tokens[:, :-1], **routed)
+    loss = torch.nn.functional.cross_entropy(out.logits.transpose(1, 2), tokens[:, 1:])
+    loss = loss + (theirs.config.router_aux_loss_coef * out.aux_loss if routed else 0)
+    loss.backward()
+    for weight in theirs.parameters():
+        weight.data = weight.grad
+    theirs.save_pretrained(folder)
+    expected = load_pretrained(folder, config)
+
+    both = jax.jit(jax.value_and_grad(build(config).loss, has_aux=True))
+    (value, _), grads = both(params, Batch(TOKENS))
+    assert value == pytest.approx(loss.item(), abs=1e-5)
+    gaps = jax.tree.map(lambda a, b: np.abs(a - b).max() / np.abs(b).max(), grads, expected)
+    print(f"{config.family}: largest relative gap in gradients {max(jax.tree.leaves(gaps)):.1e}")
+    assert all(gap < 1e-4 for gap in jax.tree.leaves(gaps))
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("model_type", "settings"),
     [
-        {"tie_embeddings": True, "rope_scaling": "linear", "rope_factor": 2.0, "norm_eps": 1e-2},
-        {"kv_heads": 2, "rope_scaling": "llama3", "rope_factor": 8.0, "rope_original_context": 32},
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("llama", {"tie_word_embeddings": True, "head_dim": 16, "num_key_value_heads": 4}),
+        ("mistral", {"sliding_window": 7, "rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("qwen2", WINDOW | {"max_window_layers": 1}),
+        ("qwen3", {"head_dim": 12, "sliding_window": 7}),
+        ("qwen3_moe", EXPERTS | WINDOW | {"router_aux_loss_coef": 0.5}),
+        ("gemma3_text", GEMMA),
     ],
 )
-def test_export_gives_our_logits_tokens_and_text(tmp_path, settings):
+def test_import_gives_their_logits_and_gradients(tmp_path, model_type, settings):
     import transformers
 
-    config = ModelConfig(width=32, layers=2, ffn=48, rope_theta=500.0, context=256, **settings)
-    params, tokenizer = random_params(config), load_tokenizer("bytes")
+    theirs = randomized(transformers.AutoConfig.for_model(model_type, **SIZES | settings))
+    theirs.save_pretrained(tmp_path / "model", max_shard_size="40KB")
+    assert (tmp_path / "model" / "model.safetensors.index.json").exists()
+    config = pretrained_config(tmp_path / "model")
+    params = load_pretrained(tmp_path / "model", config)
+    check_logits(config, params, theirs)
+    check_gradients(config, params, theirs, tmp_path / "gradients")
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_a_gemma_that_also_reads_images_gives_its_text_model(tmp_path, original_format):
+    import transformers
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    text = {**SIZES, **GEMMA, "num_hidden_layers": 2}
+    theirs = randomized(
+        transformers.Gemma3Config(
+            text_config=dict(text), vision_config=vision, mm_tokens_per_image=4
+        )
+    )
+    theirs.save_pretrained(tmp_path, save_original_format=original_format)
+    # As published: in the older spelling, and without the settings that have their defaults.
+    stored = {"model_type": "gemma3", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    config = pretrained_config(tmp_path)
+    check_logits(config, load_pretrained(tmp_path, config), theirs)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        small("llama", tie_embeddings=True, norm_eps=0.01, rope_theta=500),
+        small("llama", rope_scaling="llama3", rope_factor=8.0, rope_original_context=32),
+        small("mistral", heads=6),
+        *map(small, ("qwen2", "qwen3", "qwen3_moe", "gemma3")),
+    ],
+    ids=lambda config: config.family,
+)
+def test_export_gives_our_logits_tokens_and_text(tmp_path, config):
+    import transformers
+
+    config, tokenizer = dataclasses.replace(config, context=256), load_tokenizer("bytes")
+    params = random_params(config)
     save_pretrained(tmp_path, config, params, other_files=tokenizer.files(), file_bytes=50_000)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
     )
     assert not any(report.values())
-    assert gap(config, params, theirs) < 1e-4
+    check_logits(config, params, theirs)
 
     text = " naïve Ā , 日本\n"
-    their_tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    is_qwen2 = config.family == "qwen2"  # As `export` warns.
+    reader = transformers.PreTrainedTokenizerFast if is_qwen2 else transformers.AutoTokenizer
+    their_tokenizer = reader.from_pretrained(tmp_path)
     prompt = their_tokenizer(text, return_tensors="pt").input_ids
     assert prompt[0].tolist() == list(text.encode())
     assert their_tokenizer.decode(prompt[0]) == text
     continued = theirs.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :]
     ours = generate(config, params, tokenizer.encode(text), max_new_tokens=8, temperature=0)
     assert ours.tolist() == continued.tolist()
+
+    theirs.save_pretrained(tmp_path / "again")
+    again = load_pretrained(tmp_path / "again", pretrained_config(tmp_path / "again"))
+    chex.assert_trees_all_equal(jax.device_get(again), params)
+
+
+def test_packed_documents_give_the_logits_of_their_packing(tmp_path):
+    import torch
+    import transformers
+
+    config = small("gemma3")
+    save_pretrained(tmp_path, config, params := random_params(config))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    positions = np.tile(np.r_[0:20, 0:3, 0:25], (2, 1))
+    documents = np.cumsum(positions == 0, axis=1)
+    check_logits(config, params, theirs, documents, position_ids=torch.tensor(positions))

@@ -31,7 +31,8 @@ def _visible(
     visible = (behind >= 0 if window is None else (behind >= 0) & (behind < window))[None, None]
     if documents_BxS is None:
         return visible
-    return visible & (documents_BxS[:, None, queries_T, None] == documents_BxS[:, None, None, :])
+    own_BxT = jnp.take(documents_BxS, queries_T, axis=1, mode="clip")
+    return visible & (own_BxT[:, None, :, None] == documents_BxS[:, None, None, :])
 
 
 def attend(
@@ -129,21 +130,31 @@ def cudnn_attention(
     )
     if documents is None:
         return kernel(q, k, v, local_window_size=None if window is None else (window - 1, 0))
-    # cuDNN takes a mask or a window, not both.
-    mask = _visible(jnp.arange(q.shape[1]), k.shape[1], window, documents)
-    return _one_replica_at_a_time(lambda mask, *qkv: kernel(*qkv, mask=mask), mask, (q, k, v))
+
+    def masked(documents: jax.Array, *qkv: jax.Array) -> jax.Array:
+        # cuDNN takes a mask or a window, not both.
+        return kernel(*qkv, mask=_visible(jnp.arange(q.shape[1]), k.shape[1], window, documents))
+
+    return _replica_by_replica(masked, documents, (q, k, v))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _one_replica_at_a_time(kernel: Callable[..., jax.Array], mask: jax.Array, qkv: tuple) -> Any:
-    """Under `vmap`, JAX's rule for cuDNN would need a copy of the mask for every head."""
-    return sequential_vmap(kernel)(mask, *qkv)
+def _replica_by_replica(masked: Callable[..., jax.Array], documents: jax.Array, qkv: tuple) -> Any:
+    """Under `vmap`, JAX's rule for cuDNN would need a copy of the mask for every head.
+
+    The backward pass repeats the forward one, so that no layer keeps its mask.
+    """
+    return sequential_vmap(masked)(documents, *qkv)
 
 
-_one_replica_at_a_time.defvjp(
-    lambda kernel, *args: sequential_vmap(lambda m, qkv: jax.vjp(partial(kernel, m), *qkv))(*args),
-    lambda _, back, grad: (None, sequential_vmap(lambda back, grad: back(grad))(back, grad)),
-)
+def _backward(masked: Callable[..., jax.Array], inputs: tuple, grad: jax.Array) -> tuple:
+    def of_replica(documents: jax.Array, qkv: tuple, grad: jax.Array) -> tuple:
+        return jax.vjp(partial(masked, documents), *qkv)[1](grad)
+
+    return None, sequential_vmap(of_replica)(*inputs, grad)
+
+
+_replica_by_replica.defvjp(lambda f, *inputs: (_replica_by_replica(f, *inputs), inputs), _backward)
 
 
 def splash_attention(

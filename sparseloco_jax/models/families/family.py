@@ -17,7 +17,7 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """One architecture. "Theirs" is as `transformers` names it, and "ours" as `ModelConfig` does."""
+    """One architecture. "Their" names are those of `transformers`, and "ours" `ModelConfig`'s."""
 
     model_type: str
     architecture: str

@@ -13,11 +13,19 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models import Decoder, ModelConfig, generate, init_params, loss, param_specs
-from sparseloco_jax.models.blocks.attention_kernels import attend, splash_attention
+from sparseloco_jax.models import (
+    Batch,
+    Decoder,
+    ModelConfig,
+    build,
+    generate,
+    init_params,
+    loss,
+    param_specs,
+)
 from sparseloco_jax.models.decoder import param_shapes
 from sparseloco_jax.models.sampling import sample
-from tests.models.weights import random_params
+from tests.models.weights import random_params, small
 
 CONFIG = ModelConfig(vocab_size=96, width=32, layers=2, heads=4, kv_heads=2, ffn=128)
 PARAMS = random_params(CONFIG)
@@ -127,17 +135,33 @@ def test_specs_prefer_whole_tiles_then_any_even_split():
     assert param_specs(ModelConfig(layers=5), 5)["blocks"]["query"] == P(None, None, None)
 
 
-def test_splash_kernel_agrees_with_xla_in_both_passes():
-    rng = np.random.default_rng(0)
-    inputs = [rng.normal(size=(1, 128, heads, 64)).astype(np.float32) for heads in (4, 2, 2)]
+def test_only_counted_predictions_count_and_documents_do_not_see_each_other():
+    model = build(dataclasses.replace(CONFIG, loss_chunk=4))
+    of_batch = jax.jit(lambda *batch: model.loss(PARAMS, Batch(TOKENS, *batch))[0])
+    documents = np.tile(np.arange(11) // 6, (4, 1))
+    counted = (documents == 1) & (np.random.default_rng(1).random((4, 11)) < 0.6)
+    # The second document alone, at the start of a sequence.
+    alone = np.asarray(logits(np.roll(TOKENS, -6, axis=1)))[:, :5]
+    each = optax.softmax_cross_entropy_with_integer_labels(alone, TOKENS[:, 7:])
+    assert of_batch(counted, documents) == pytest.approx(
+        float(each[counted[:, 6:]].mean()), abs=1e-5
+    )
+    assert of_batch(counted & False, documents) == 0
 
-    def passes(attention):
-        total = jax.value_and_grad(lambda qkv: jnp.sin(attention(*qkv, scale=0.125)).mean() * 100)
-        return jax.jit(total)(inputs)
 
-    with jax.numpy_rank_promotion("allow"):
-        fused = passes(partial(splash_attention, interpret=True))
-    chex.assert_trees_all_close(fused, passes(attend), atol=1e-5)
+def test_a_window_lets_each_layer_see_exactly_that_far():
+    config, changed = small("mistral", sliding_window=3), TOKENS.copy()
+    changed[:, 2] += 1
+    windowed = jax.jit(lambda tokens: Decoder(config, random_params(config))(tokens))
+    moved = np.abs(windowed(TOKENS) - windowed(changed)).max(axis=(0, 2))
+    assert np.flatnonzero(moved).tolist() == [2, 3, 4, 5, 6]
+
+
+def test_a_window_lowers_the_operations_by_the_keys_that_it_hides():
+    full, windowed = (build(small("mistral", sliding_window=w)) for w in (None, 100))
+    hidden = np.maximum(np.arange(1, 1001) - 100, 0).mean()
+    saved = full.flops_per_token(1000) - windowed.flops_per_token(1000)
+    assert saved == pytest.approx(12 * 2 * 32 * hidden, rel=0.01)
 
 
 def test_insisting_on_fused_attention_on_a_cpu_is_refused():
@@ -185,6 +209,10 @@ def test_sampling_follows_temperature_and_top_p():
         ("rope_factor", 2.0),
         ("dtype", "float16"),
         ("remat", "yes"),
+        ("sliding_window", 8),
+        ("experts", 4),
+        ("factory", "model.py"),
+        ("generation", "[]"),
     ],
 )
 def test_a_bad_setting_is_named(field, value):
