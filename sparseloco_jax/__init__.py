@@ -5,7 +5,7 @@ is private.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize, random_k
 from sparseloco_jax.transforms.error_feedback import error_feedback
@@ -15,7 +15,13 @@ from sparseloco_jax.transforms.payloads import decode, payload_bytes
 from sparseloco_jax.transforms.per_shard import per_shard
 from sparseloco_jax.transforms.presets import diloco, sparseloco
 
+if TYPE_CHECKING:
+    from sparseloco_jax.models import Batch, Label, Model
+
 __all__ = [
+    "Batch",
+    "Label",
+    "Model",
     "all_gather_average",
     "chunked_top_k",
     "decode",
@@ -31,8 +37,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # These two need optional packages, so they load on first use.
     if name in ("wire", "swarm"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("Batch", "Label", "Model"):  # Their package loads Flax.
+        return getattr(importlib.import_module(f"{__name__}.models"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,17 @@ from sparseloco_jax.errors import UserError
 _allowed: set[str] = set()
 
 
+class NotGiven(UserError):
+    """A name that came only from stored settings."""
+
+    def __init__(self, name: str, setting: str) -> None:
+        self.setting = setting
+        super().__init__(
+            f"The stored settings give {setting} as {name!r:.200}, and importing that would run "
+            f"its code. If you trust it, give the same name with --{setting}."
+        )
+
+
 def is_name(text: object) -> bool:
     return isinstance(text, str) and bool(re.fullmatch(r"\w+(\.\w+)*:\w+", text))
 
@@ -28,10 +39,7 @@ def allow(*given: object) -> None:
 def load(name: str, setting: str) -> Callable[..., Any]:
     """The function, from an installed package or from the working directory."""
     if name not in _allowed:
-        raise UserError(
-            f"The stored settings give {setting} as {name!r:.200}, and importing that would run "
-            f"its code. If you trust it, give the same name with --{setting}."
-        )
+        raise NotGiven(name, setting)
     module, function = name.split(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # Last, so that no file there replaces an installed package.

@@ -1,14 +1,18 @@
 """`sparseloco export`."""
 
+import dataclasses
+import logging
 from pathlib import Path
 from typing import Literal
 
 import jax
 import tyro
 
-from sparseloco_jax.cli.saved import load_saved
-from sparseloco_jax.errors import require
+from sparseloco_jax.cli.saved import load_decoder
+from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.models.hugging_face.save import check_destination, save_pretrained
+
+_log = logging.getLogger(__name__)
 
 
 def _export(
@@ -17,6 +21,7 @@ def _export(
     out: Path,
     dtype: Literal["float32", "bfloat16"] = "float32",
     tokenizer: str | None = None,
+    as_mistral: bool = False,
 ) -> None:
     """Writes the newest anchor, with its tokenizer, as a folder that transformers loads.
 
@@ -25,19 +30,25 @@ def _export(
         out: The folder to write. It must be new or empty.
         dtype: The type of the stored weights.
         tokenizer: A tokenizer by name or path, for a model that holds none, such as a swarm's.
+        as_mistral: Write a Llama as a Mistral with no sliding window, which is the same network.
+            transformers then loads it even if its heads do not divide its width.
     """
     require("safetensors", "hf")
     check_destination(out)
     # Host memory holds more, and the accelerators may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")
-    saved = load_saved(run, tokenizer)
-    save_pretrained(
-        out,
-        saved.model,
-        saved.params,
-        dtype=dtype,
-        other_files=saved.tokenizer.files(),
-    )
+    saved = load_decoder(run, tokenizer, "export")
+    model, files = saved.model, saved.tokenizer.files()
+    if as_mistral:
+        if model.family not in ("llama", "mistral"):
+            raise UserError(f"--as-mistral is for a Llama, and this is a {model.family}.")
+        model = dataclasses.replace(model, family="mistral")
+    save_pretrained(out, model, saved.params, dtype=dtype, other_files=files)
+    if model.family == "qwen2" and b"Qwen2Tokenizer" not in files["tokenizer_config.json"]:
+        _log.warning(
+            "transformers' AutoTokenizer applies Qwen's own rules to any qwen2 model's tokenizer. "
+            "Load this one with PreTrainedTokenizerFast.from_pretrained."
+        )
     what = "the model" if saved.round is None else f"the anchor of round {saved.round}"
     print(f"Wrote {what} to {out}")
 

@@ -5,7 +5,7 @@ import logging
 import tyro
 
 from sparseloco_jax import models
-from sparseloco_jax.cli.saved import load_saved
+from sparseloco_jax.cli.saved import load_decoder
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.models.config import stop_tokens
 
@@ -25,9 +25,9 @@ def _generate(
     """Prints a prompt and the model's continuation of it.
 
     Args:
-        model: A run, a swarm, an exported folder, or a Hugging Face Llama by name.
+        model: A run, a swarm, an exported folder, or a Hugging Face model by name.
         prompt: The text to continue. Default: the start of a document.
-        max_new_tokens: Stop after this many tokens, or at the end of a document.
+        max_new_tokens: Stop after this many tokens, or at one of the model's stop tokens.
         temperature: 0 always takes the likeliest token.
         top_p: Sample from the fewest likeliest tokens that hold this much probability.
         seed: The same seed gives the same text.
@@ -37,7 +37,7 @@ def _generate(
         prompt.encode()
     except UnicodeEncodeError as error:
         raise UserError("The prompt is not valid UTF-8.") from error
-    saved = load_saved(model, tokenizer)
+    saved = load_decoder(model, tokenizer, "generate")
     tokens = saved.tokenizer.encode(prompt)
     if saved.model.context and len(tokens) > saved.model.context:
         _log.warning(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from sparseloco_jax import models
+from sparseloco_jax import models, named_code
 from sparseloco_jax.data import Tokenizer, load_tokenizer
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.errors import UserError
@@ -31,8 +31,12 @@ class Saved:
     """The fingerprint of the data that a run trained on."""
 
 
-def load_saved(source: str, tokenizer: str | None = None) -> Saved:
-    """Reads `source`, and changes nothing in it. `tokenizer` is for one that holds none."""
+def load_saved(source: str, tokenizer: str | None = None, factory: str | None = None) -> Saved:
+    """Reads `source`, and changes nothing in it.
+
+    `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory.
+    """
+    named_code.allow(factory)
     path = Path(source).expanduser()
     if "://" not in source and not (path / folder.RUN).exists():
         model = models.pretrained_config(source)
@@ -49,12 +53,28 @@ def load_saved(source: str, tokenizer: str | None = None) -> Saved:
         run, params, number = runs.load_anchor(source)
         own = load_tokenizer(tokenizer or _swarm_tokenizer(run))
         saved = Saved(_as_trained(run), jax.device_put(params), own, run, number)
-    if own.vocab_size > saved.model.vocab_size:
+    if factory not in (None, saved.model.factory):
+        raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
+    if own.vocab_size > (rows := models.build(saved.model).vocab_size):
         raise UserError(
             f"The tokenizer {own.name!r} has {own.vocab_size} tokens, and the model only "
-            f"{saved.model.vocab_size}. Name the model's own with --tokenizer."
+            f"{rows}. Name the model's own with --tokenizer."
         )
     return dataclasses.replace(saved, model=_with_generation(saved))
+
+
+def load_decoder(source: str, tokenizer: str | None, command: str) -> Saved:
+    """`load_saved`, for a command that needs more of a model than a factory gives."""
+    try:
+        if (saved := load_saved(source, tokenizer)).model.factory is None:
+            return saved
+    except named_code.NotGiven as error:
+        if error.setting != "model.factory":
+            raise
+    raise UserError(
+        f"The model of {source} comes from --model.factory, which gives its loss but neither its "
+        f"logits nor names that transformers knows, so `{command}` cannot use it. `eval` can."
+    )
 
 
 def _with_generation(saved: Saved) -> models.ModelConfig:

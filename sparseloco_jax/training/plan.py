@@ -4,13 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 import sparseloco_jax as sl
 from sparseloco_jax import models, settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.settings import setting
 from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
 from sparseloco_jax.training.mesh import least_bytes_per_device
@@ -83,23 +81,13 @@ def choose_layout(config: Config, hardware: Hardware) -> Layout:
 
 def _memory(config: Config, layout: Layout) -> tuple[int, int]:
     """Bytes of state and of activations on one device. The second is a rough figure."""
-    model, length = config.model, config.data.sequence_length
-    local_replicas, size = config.replicas // layout.groups, jnp.dtype(model.dtype).itemsize
-    shapes = param_shapes(model)
+    model, local_replicas = models.build(config.model), config.replicas // layout.groups
     state = least_bytes_per_device(config, *layout)
     if config.inner.accumulate > 1:  # The sum of the gradients so far.
-        state += 4 * count(shapes) * local_replicas // layout.fsdp
+        state += 4 * count(model.shapes) * local_replicas // layout.fsdp
 
     sequences = -(-config.microbatch // layout.fsdp)
-    # A block keeps about ten arrays as wide as the model, and four as wide as its feed-forward.
-    block = size * (10 * model.width + 4 * model.ffn)
-    if model.attention == "xla":
-        block += 8 * model.heads * length
-    kept = size * model.width * model.layers + block if model.remat else block * model.layers
-    logits = 8 * min(length, model.loss_chunk) * model.vocab_size
-    largest = max(count(shapes["blocks"]) // model.layers, count(shapes["embedding"]))
-    gathered = 2 * size * largest  # With its gradient.
-    return state, local_replicas * (sequences * (length * kept + logits) + gathered)
+    return state, local_replicas * model.activation_bytes(sequences, config.data.sequence_length)
 
 
 def step_seconds(config: Config, hardware: Hardware, layout: Layout) -> float:

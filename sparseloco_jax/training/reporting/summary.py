@@ -25,7 +25,7 @@ _PROMPT_TOKENS = 16
 def _sample(run: Run, anchor: Any) -> str | None:
     """The model's continuation of some held-out text, from one device."""
     config, tokenizer = run.config, run.corpus.tokenizer
-    if not config.log.sample_tokens or count(anchor) > _LARGEST_TO_SAMPLE:
+    if config.model.factory or not config.log.sample_tokens or count(anchor) > _LARGEST_TO_SAMPLE:
         return None
     everywhere = NamedSharding(run.engine.mesh, SHARED)
     anchor = run.engine.jit(lambda tree: tree, out_shardings=everywhere)(anchor)
