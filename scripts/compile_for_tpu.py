@@ -10,10 +10,7 @@ Set SPARSELOCO_HLO to a directory to keep the compiled programs' text.
 
 import itertools
 import os
-import re
 import sys
-import time
-from pathlib import Path
 from typing import NamedTuple
 
 os.environ.update(
@@ -25,17 +22,10 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
 
-import jax
+from compiling import rounds
 from jax.experimental import topologies
-from jax.sharding import NamedSharding
 
 from sparseloco_jax.cli.settings import parse_config
-from sparseloco_jax.training.batches import batch_layout
-from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import SHARED, Engine
-from sparseloco_jax.training.mesh import build_mesh
-from sparseloco_jax.training.methods import count
-from sparseloco_jax.training.state import laid_out
 
 
 class Target(NamedTuple):
@@ -52,21 +42,8 @@ TARGETS = {
 }
 
 
-class Result(NamedTuple):
-    engine: Engine
-    hlo: str
-    device_bytes: int
-    host_bytes: int
-    seconds: float
-
-    @property
-    def sorts(self) -> int:
-        """Those outside the backward pass, where the embedding's gradient is a sorted scatter."""
-        found = re.findall(r'(?: sort\(|custom_call_target="\w*TopK).*', self.hlo)
-        return sum("transpose(jvp" not in line for line in found)
-
-
-def compile_round(config: Config, target: Target) -> Result:
+def _job(preset: str, flags: list[str]) -> rounds.Job:
+    target = TARGETS[preset]
     topology = topologies.get_topology_desc(
         platform="tpu",
         topology_name=target.topology,
@@ -74,47 +51,18 @@ def compile_round(config: Config, target: Target) -> Result:
         chips_per_host_bounds=(2, 2, 1),
         num_slices=target.slices,
     )
-    engine = Engine(config, build_mesh(config, topology.devices))
-    state = laid_out(engine.shapes, engine.shardings)
-    batches = batch_layout(config, engine.mesh, config.sync_every)
-    steps = jax.ShapeDtypeStruct((), "int32", sharding=NamedSharding(engine.mesh, SHARED))
-
-    start = time.perf_counter()
-    compiled = engine.round.lower(state, batches, steps).compile()
-    seconds = time.perf_counter() - start
-    use = compiled.memory_analysis()
-    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    device_bytes = held + use.temp_size_in_bytes + use.generated_code_size_in_bytes
-    host_bytes = use.host_argument_size_in_bytes
-    return Result(engine, compiled.as_text(), device_bytes, host_bytes, seconds)
+    config, hardware = (
+        parse_config([preset, *flags], "train"),
+        f"{target.slices} × {target.topology}",
+    )
+    return rounds.Job(preset, config, hardware, topology.devices, target.gibibytes * 2**30)
 
 
 def main(argv: list[str]) -> None:
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), argv))
     if not names or set(names) - set(TARGETS):
         sys.exit(f"{__doc__}\nPresets: {', '.join(TARGETS)}")
-    print("| Preset | Weights | TPU | Mesh | Per chip | Sent per round | Sorts in sync | Compile |")
-    print("| --- " * 8 + "|")
-    failed = []
-    for name in names:
-        target = TARGETS[name]
-        result = compile_round(parse_config([name, *argv[len(names) :]], "train"), target)
-        engine = result.engine
-        if folder := os.environ.get("SPARSELOCO_HLO"):
-            Path(folder, f"{name}.txt").write_text(result.hlo)
-        on_host = f", {result.host_bytes / 2**30:.1f} on the host" if result.host_bytes else ""
-        print(
-            f"| `{name}` | {count(engine.shapes.anchor):,} | {target.slices} × {target.topology} "
-            f"| {engine.mesh.shape['replica']} × {engine.mesh.shape['fsdp']} "
-            f"| {result.device_bytes / 2**30:.1f} of {target.gibibytes} GiB{on_host} "
-            f"| {engine.exchange_bytes() / 1e6:,.1f} MB | {result.sorts} "
-            f"| {result.seconds:.0f} s |",
-            flush=True,
-        )
-        if result.sorts or result.device_bytes > target.gibibytes * 2**30:
-            failed.append(name)
-    if failed:
-        sys.exit(f"Over the chip's memory, or with a sort in the sync: {', '.join(failed)}")
+    rounds.print_table(_job(name, argv[len(names) :]) for name in names)
 
 
 if __name__ == "__main__":

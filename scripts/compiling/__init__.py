@@ -1,0 +1,1 @@
+"""What the scripts share that compile for an accelerator without having one."""
