@@ -1,8 +1,7 @@
 """A user's own model, checked where it enters."""
 
-import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import ModelConfig
-from sparseloco_jax.models.interface import Batch, Label, Model, Params
+from sparseloco_jax.models.interface import Label, Model
 
 
 def from_factory(factory: Callable[..., Any], config: ModelConfig) -> Model:
@@ -20,20 +19,7 @@ def from_factory(factory: Callable[..., Any], config: ModelConfig) -> Model:
     model = factory(config) if needed else factory()
     if fault := _fault(model):
         raise UserError(f"model.factory {config.factory} must {fault}.")
-
-    def loss(params: Params, batch: Batch) -> tuple[jax.Array, Mapping[str, jax.Array]]:
-        # Checked as it is traced, since only then is the shape of a batch known.
-        match model.loss(params, batch):
-            case (value, Mapping() as scalars) if not any(
-                map(jnp.ndim, [value, *scalars.values()])
-            ):
-                return value, scalars
-        raise UserError(
-            f"The loss of {config.factory} must return a scalar and a dict of scalars, as in "
-            "`return batch.cross_entropy(logits), {}`."
-        )
-
-    return dataclasses.replace(model, loss=loss)
+    return model
 
 
 def _fault(model: Any) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.sharding import split
 
 Params = Any
@@ -65,6 +66,16 @@ class Label:
     """The input and output axes of a matrix that Muon takes. None leaves it to AdamW."""
 
 
+def _checked(loss: Callable[[Params, Batch], Any], params: Params, batch: Batch) -> Any:
+    match loss(params, batch):
+        case (value, Mapping() as scalars) if not any(map(jnp.ndim, [value, *scalars.values()])):
+            return value, scalars
+    raise UserError(
+        "A model's loss must return a scalar and a dict of scalars, as in "
+        "`return batch.cross_entropy(logits), {}`."
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """Pure functions of a tree of float32 parameters. Only the first three fields are needed."""
@@ -89,6 +100,7 @@ class Model:
     roughly. Default: all that the forward pass keeps for the backward pass."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "loss", functools.partial(_checked, self.loss))
         defaults: dict[str, Callable[[], Any]] = {
             "specs": lambda: self._even_specs,
             "labels": lambda: jax.tree.map(self._usual_label, self.shapes),
