@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One task for each GPU, from an environment in which `sparseloco` is installed:
+# One task for each GPU or for each node, from an environment in which `sparseloco` is installed:
 #
 #   sbatch --nodes=8 --ntasks-per-node=8 --gpus-per-node=8 scripts/launch_slurm.sh \
 #       llama-512m --data.path /shared/tokens --out /shared/run

@@ -5,6 +5,7 @@ import difflib
 import enum
 import functools
 import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
@@ -23,6 +24,7 @@ class Varies(enum.Flag):
     BY_PEER = enum.auto()
     """It is neither written to a swarm's store nor read from it."""
     BY_HOST = enum.auto()
+    ON_BRANCH = enum.auto()
     FROM_INIT = enum.auto()
     """It says how to compute a model, not which, so a pretrained model does not set it."""
 
@@ -76,7 +78,7 @@ def check(settings: Any, prefix: str = "") -> None:
     for field in dataclasses.fields(settings):
         name, value = prefix + field.name, getattr(settings, field.name)
         if not _fits(value, field.type):
-            raise UserError(f"{name} must be {_wanted(field.type)}, not {value!r}.")
+            raise UserError(f"{name} must be {_wanted(field.type)}, not {reprlib.repr(value)}.")
         low, high, above = field.metadata.get("range", (None, None, None))
         for number in () if low is None else value if isinstance(value, tuple) else (value,):
             if number is not None and (not low <= number <= high or (above and number == low)):
@@ -101,12 +103,14 @@ def updated(settings: T, values: Mapping[str, Any], prefix: str = "") -> T:
             raise UserError(f"{prefix}{name} is set twice.")
         if dataclasses.is_dataclass(section := getattr(settings, name)):
             if not isinstance(value, Mapping):
-                raise UserError(f"{prefix}{name} must be a table of settings, not {value!r}.")
+                raise UserError(
+                    f"{prefix}{name} must be a table of settings, not {reprlib.repr(value)}."
+                )
             value = updated(section, value, f"{prefix}{name}.")
         elif get_origin(kinds[name]) is tuple:
             value = tuple(value) if isinstance(value, list | tuple) else (value,)
         elif type(value) is int and float in (kinds[name], *get_args(kinds[name])):
-            value = float(value)
+            value = float(str(value))  # Too large an integer becomes infinite, and is refused.
         changes[name] = value
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 

@@ -15,16 +15,16 @@ import filelock
 from scripts.experiments.cosines import WithCosines
 from scripts.experiments.design import Result
 from scripts.experiments.programs import SweepEngine
-from sparseloco_jax import data, hosts, settings
+from sparseloco_jax import data, hosts, models, settings
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import Diverged, UserError
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.training import cluster
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.loop import resolved, train
+from sparseloco_jax.training.loop import train
 from sparseloco_jax.training.mesh import set_up_cpu_devices
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run, Transport
 
@@ -117,7 +117,7 @@ def _result(config: Config, diverged: bool, start: float) -> Result:
         "version": VERSION,
         "settings": _changes(config),
         "corpus": folder.read_identity(out)["corpus"][:16],
-        "weights": count(param_shapes(config.model)),
+        "weights": count(models.build(config.model).shapes),
         "val_loss": None if diverged else round(records[-1]["val_loss"], 5),
         "bytes_sent": sum(record["bytes_sent"] for record in records),
         "cpu_seconds": round(time.process_time() - start),

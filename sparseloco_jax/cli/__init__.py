@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 
+from sparseloco_jax import named_code
 from sparseloco_jax.errors import RunFailed, UserError, printable
 
 COMMANDS = {
@@ -37,6 +38,7 @@ def _run(command: str = "--help", *argv: str) -> None:
     elif command == "--version":
         print(importlib.metadata.version("sparseloco-jax"))
     elif command in COMMANDS:
+        named_code.allow(*(word.rpartition("=")[2] for word in argv))
         importlib.import_module(f"{__name__}.{command}").main(list(argv))
     else:
         raise UserError(f"Unknown command {command!r}. Commands: {', '.join(COMMANDS)}.")

@@ -15,9 +15,9 @@ from sparseloco_jax import models
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.training import plan
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.loop import resolved
 from sparseloco_jax.training.mesh import misfit
 from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.origin import resolved
 
 _log = logging.getLogger(__name__)
 

@@ -1,16 +1,58 @@
 """A run's settings from `[PRESET | FILE.toml] [--section.field VALUE ...]`."""
 
+import argparse
+import dataclasses
+from pathlib import Path
+
 import tyro
 
-from sparseloco_jax.training.config import Config
+from sparseloco_jax import settings
+from sparseloco_jax.training import origin
+from sparseloco_jax.training.config import ClusterConfig, Config
 from sparseloco_jax.training.presets import DEFAULT, load_config, presets
+from sparseloco_jax.training.storage import folder
+
+_TUNING_RATE, _TUNING_LENGTH = 5e-5, 1024
+
+
+def _for_tuning(base: Config, init: str, stored: Config | None) -> Config:
+    """The defaults of `--init`. A run that has started keeps those that it had."""
+    if stored:
+        rate, length = stored.inner.learning_rate, stored.data.sequence_length
+    else:
+        rate, length = _TUNING_RATE, min(origin.model_of(init).context or 2**31, _TUNING_LENGTH)
+    changes = {"inner": {"learning_rate": rate}, "data": {"sequence_length": length}}
+    return settings.updated(base, changes)
+
+
+def _for_branch(parent: Config, out: str) -> Config:
+    """Those of the run that is branched from, but for its places."""
+    places = {"out": out, "branch": None, "branch_round": None, "checkpoint": {"directory": None}}
+    return dataclasses.replace(settings.updated(parent, places), cluster=ClusterConfig())
 
 
 def split_source(argv: list[str]) -> tuple[Config, list[str]]:
-    """The preset or file that `argv` starts with, and the flags after it."""
-    if argv and not argv[0].startswith("-"):
-        return load_config(argv[0]), argv[1:]
-    return load_config(DEFAULT), argv
+    """The defaults for the flags in `argv`, and those flags.
+
+    The defaults are the preset or file that `argv` starts with, over those of `--init` or
+    `--branch`.
+    """
+    source, flags = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else (None, argv)
+    base = load_config(source or DEFAULT)
+    ahead = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("out", "init", "branch"):
+        ahead.add_argument(f"--{name}", nargs="?", default=getattr(base, name))
+    given, _ = ahead.parse_known_args(flags)
+    if not given.out or {given.branch, given.init} <= {None, "None"}:
+        return base, flags
+    stored = folder.started_run(given.out)
+    if given.branch:
+        defaults = _for_branch(
+            stored or folder.read_config(Path(given.branch).expanduser()), base.out
+        )
+    else:
+        defaults = _for_tuning(Config() if source else base, given.init, stored)
+    return load_config(source, defaults) if source else defaults, flags
 
 
 def parse_config(argv: list[str], command: str) -> Config:

@@ -13,19 +13,8 @@ import jax
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.settings import Varies
+from sparseloco_jax.training import schedulers
 from sparseloco_jax.training.config import ClusterConfig, Config
-
-
-def _detected() -> bool:
-    """Whether this is one task of several under Slurm, or a host of a TPU slice."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        return True
-    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
-        return False
-    # JAX sets this when it finds TPU chips on the PCI bus, and then knows how to find the hosts.
-    from jax._src import cloud_tpu_init
-
-    return bool(getattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False))
 
 
 def join(cluster: ClusterConfig) -> None:
@@ -34,7 +23,7 @@ def join(cluster: ClusterConfig) -> None:
     explicit = None not in given
     if jax.distributed.is_initialized():
         return
-    if not explicit and not _detected():
+    if not explicit and not schedulers.has_other_hosts():
         if given != (None, None, None):
             raise UserError(
                 "Give cluster.coordinator, cluster.processes and cluster.process_id together."
@@ -49,6 +38,7 @@ def join(cluster: ClusterConfig) -> None:
     loopback = (cluster.coordinator or "").startswith(("127.", "localhost:"))
     jax.distributed.initialize(
         *given,
+        local_device_ids=schedulers.slurm_gpus(),
         cluster_detection_method="deactivate" if explicit else None,
         heartbeat_timeout_seconds=cluster.heartbeat_seconds,
         coordinator_bind_address=cluster.coordinator if loopback else None,

@@ -1,5 +1,6 @@
 """The transport of one host or one cluster: a round is one compiled program."""
 
+import dataclasses
 import math
 import time
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparseloco_jax import hosts
 from sparseloco_jax.models import Batch
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import Batches
@@ -26,10 +26,11 @@ class Collective:
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = run.engine.method.selected(run.engine.shapes.anchor)
         self._sync_seconds = self._time_a_sync()
-        restored = self._checkpoints.restore()
-        with hosts.together():
-            self.state, self.position = restored or (origin.initial_state(run.engine), Position())
-        self._saved = self.position
+        self.state, position = self._checkpoints.restore() or origin.first_state(run.engine)
+        # Version 1 kept no count. Only the last round can be short.
+        exchanges = position.step if run.engine.method.every_step else position.round
+        sent = position.bytes_sent or exchanges * self._bytes[0]
+        self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
         self._next = self._read(self.position.sequences)
 
     @property
@@ -63,17 +64,19 @@ class Collective:
         seconds = time.perf_counter() - start
 
         tokens = sequences * config.data.sequence_length * config.replicas
+        exchanges = steps if self._engine.method.every_step else self._engine.syncs(steps, last)
+        sent = sum(self._bytes[n % len(self._bytes)] for n in range(exchanges))
         self.position = Position(
             before.round + 1,
             before.step + steps,
             before.sequences + sequences,
             before.tokens + tokens,
+            before.bytes_sent + sent,
         )
-        exchanges = steps if self._engine.method.every_step else self._engine.syncs(steps, last)
         senders = round(totals["tally"].healthy)
         metrics = totals["tally"].means() | ({} if senders else {"train_loss": math.nan})
         metrics |= {
-            "bytes_sent": sum(self._bytes[n % len(self._bytes)] for n in range(exchanges)),
+            "bytes_sent": sent,
             "seconds": seconds,
             "unhealthy_replicas": config.replicas - senders,
         }

@@ -11,22 +11,26 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import ModelConfig
 from sparseloco_jax.settings import Varies, setting
 
+_OWN = Varies.ON_RESUME | Varies.BY_PEER
+_BRANCH = Varies.ON_BRANCH
+
 
 @dataclasses.dataclass(frozen=True)
 class InnerConfig:
     """The optimizer of each step."""
 
     optimizer: str = "adamw"
-    """adamw; or muon, for the blocks' matrices at AdamW's step size, with AdamW for the rest."""
-    learning_rate: float = setting(6e-3, 0, above=True)
+    """adamw; muon, for the blocks' matrices at AdamW's step size, with AdamW for the rest; or any
+    function from a learning rate to an optax optimizer, such as optax:lion."""
+    learning_rate: float = setting(6e-3, 0, above=True, varies=_BRANCH)
     """The peak of the schedule."""
-    schedule: Literal["cosine", "wsd"] = "cosine"
+    schedule: Literal["cosine", "wsd"] = setting("cosine", varies=_BRANCH)
     """After a linear warm-up: a cosine decay; or a stable rate, and a linear decay at the end."""
     warmup_steps: int = setting(50, 0)
     """Steps until the peak."""
-    decay_steps: int | None = setting(None, 0)
+    decay_steps: int | None = setting(None, 0, varies=_BRANCH)
     """The length of wsd's decay. Default: a fifth of the steps."""
-    final_fraction: float = setting(0.1, 0, 1)
+    final_fraction: float = setting(0.1, 0, 1, varies=_BRANCH)
     """The last step's rate, as a share of the peak."""
     b1: float = setting(0.9, 0, 0.999999)
     """AdamW's decay of the mean gradient."""
@@ -73,7 +77,7 @@ class CompressConfig:
 class OuterConfig:
     """How the replicas' average moves the anchor, for sparseloco and diloco."""
 
-    learning_rate: float | None = setting(None, 0, above=True)
+    learning_rate: float | None = setting(None, 0, above=True, varies=_BRANCH)
     """Default: 1; 0.6 for diloco."""
     momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
@@ -158,9 +162,6 @@ class LogConfig:
         settings.check(self, "log.")
 
 
-_OWN = Varies.ON_RESUME | Varies.BY_PEER
-
-
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Trains a language model. The same command again resumes from --out."""
@@ -171,8 +172,8 @@ class Config:
     """sparseloco and diloco exchange once a round; ddp (data parallel) and demo at every step."""
     replicas: int = setting(4, 1, varies=_OWN)
     """Copies of the model, each with data of its own."""
-    steps: int = setting(900, 1, 2**31 - 1)
-    """Optimizer steps of each replica."""
+    steps: int = setting(900, 1, 2**31 - 1, varies=_BRANCH)
+    """Optimizer steps of each replica. More of them extend a stored run."""
     sync_every: int = setting(15, 1)
     """Steps in a round (H)."""
     fragments: int = setting(1, 1, 256)
@@ -180,9 +181,16 @@ class Config:
     seed: int = setting(0, 0, 2**31 - 1)
     """Of the initial weights and the order of the data."""
     init: str | None = setting(None, varies=Varies.BY_PEER)
-    """Start from a Hugging Face Llama, by name or directory. It sets the model's shape."""
+    """Start from the weights of a Hugging Face model or of a run. It sets the model's shape."""
+    branch: str | None = setting(None, varies=Varies.BY_PEER | _BRANCH)
+    """Go on from another run, with all of its state and settings. Its length, learning rates and
+    data may be changed."""
+    branch_round: int | None = setting(None, 1, varies=Varies.BY_PEER | _BRANCH)
+    """The checkpoint to branch from. Default: the newest."""
+    compile_cache: bool = setting(True, varies=_OWN | Varies.BY_HOST)
+    """Keep compiled programs on disk, so that the next start need not compile them again."""
     model: ModelConfig = ModelConfig()
-    data: DataConfig = DataConfig()
+    data: DataConfig = setting(DataConfig(), varies=_BRANCH)
     inner: InnerConfig = InnerConfig()
     compress: CompressConfig = CompressConfig()
     outer: OuterConfig = OuterConfig()
@@ -198,6 +206,8 @@ class Config:
                 f"out must be a local directory, not {self.out!r}. For a bucket, set "
                 "checkpoint.directory."
             )
+        if self.branch_round and not self.branch:
+            raise UserError("branch_round needs branch, the run to go on from.")
         if self.fragments > self.sync_every:
             raise UserError(
                 f"fragments ({self.fragments}) must be at most sync_every ({self.sync_every})."

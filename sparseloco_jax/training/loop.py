@@ -1,7 +1,6 @@
 """The one training loop, for every method and every transport."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import time
@@ -11,19 +10,20 @@ from typing import Any
 
 import jax
 
-from sparseloco_jax import data, hosts, models, settings
+from sparseloco_jax import data, hosts, models
 from sparseloco_jax.errors import Diverged
-from sparseloco_jax.settings import Varies
-from sparseloco_jax.training import cluster
+from sparseloco_jax.training import cluster, compile_cache, origin
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh, set_up_cpu_devices
-from sparseloco_jax.training.methods import count, with_defaults
+from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.reporting.progress import ProgressBar
 from sparseloco_jax.training.reporting.summary import summarize
 from sparseloco_jax.training.reporting.trackers import Tracker, open_trackers
+from sparseloco_jax.training.reporting.utilization import utilization
+from sparseloco_jax.training.schedule import is_last_stable, schedule
 from sparseloco_jax.training.signals import stop_requests
 from sparseloco_jax.training.storage import folder, place
 from sparseloco_jax.training.transport import Connect, Run, Transport
@@ -31,35 +31,17 @@ from sparseloco_jax.training.transport import Connect, Run, Transport
 _log = logging.getLogger(__name__)
 
 
-def resolved(config: Config) -> Config:
-    """The config with its method's defaults, and the shape and tokenizer of `init`."""
-    config = dataclasses.replace(with_defaults(config), out=str(Path(config.out).expanduser()))
-    if config.checkpoint.directory:
-        config = settings.updated(
-            config, {"checkpoint": {"directory": str(place.directory(config))}}
-        )
-    if config.init is None:
-        return config
-    given = dict(settings.flatten(models.pretrained_config(config.init), without=Varies.FROM_INIT))
-    context = config.model.context or given["context"]
-    model = settings.updated(config.model, given | {"context": context})
-    for name, value in settings.flatten(config.model):
-        if value not in (getattr(model, name), getattr(models.ModelConfig(), name)):
-            _log.warning("model.%s is ignored: %s has %r.", name, config.init, getattr(model, name))
-    tokenizer = config.init if config.data.tokenizer == "bytes" else config.data.tokenizer
-    return dataclasses.replace(
-        config, model=model, data=dataclasses.replace(config.data, tokenizer=tokenizer)
-    )
-
-
 def train(config: Config, connect: Connect = Collective, engine_type: type[Engine] = Engine) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
     set_up_cpu_devices(config)
+    compile_cache.use(config.compile_cache)
     cluster.join(config.cluster)
     with hosts.together():
-        config = resolved(folder.inheriting(config))
+        config = origin.resolved(config)
         corpus = data.open_corpus(config.data)
-        corpus.check_model(models.build(config.model).vocab_size, pretrained=config.init)
+        corpus.check_model(
+            models.build(config.model).vocab_size, pretrained=origin.tokenizer_of(config)
+        )
     cluster.check_alike(config, corpus.fingerprint)
 
     with contextlib.ExitStack() as stack:
@@ -86,9 +68,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
             stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
         transport.save()
         if not stopped:
-            summarize(
-                run, transport.anchor, validate()["val_loss"] if val_loss is None else val_loss
-            )
+            summarize(run, transport, validate()["val_loss"] if val_loss is None else val_loss)
     if stopped:
         _log.info("Stopped at step %d. The same command resumes.", transport.position.step)
     return stopped
@@ -107,12 +87,28 @@ def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) 
     config, out, position = run.config, Path(run.config.out), transport.position
     if position.step:
         _log.info("Resuming %s from step %d.", out, position.step)
+        _check_rate(config, position.step)
     trackers = open_trackers(config.log.trackers, out, config.to_dict())
-    trackers += [folder.MetricsFile(out, position.round), ProgressBar(config.steps, position)]
+    trackers += [folder.MetricsFile(out, position), ProgressBar(config.steps, position)]
     for tracker in trackers:
         stack.callback(tracker.close)
     folder.describe(config, run.corpus)
     return trackers
+
+
+def _rate(config: Config, step: int) -> float:
+    return float(schedule(config)(step))
+
+
+def _check_rate(config: Config, step: int) -> None:
+    """Warns if a longer or branched run does not take up the learning rate where it was."""
+    last = [r for r in folder.read_metrics(Path(config.out)) if r.get("step") == step]
+    before = last[0].get("learning_rate") if last else None
+    if before and not math.isclose(before, now := _rate(config, step - 1), rel_tol=0.02):
+        _log.warning(
+            f"The learning rate jumps from {before:.3g} to {now:.3g}. To avoid that, use the "
+            "schedule wsd, and --branch from a round before its decay."
+        )
 
 
 def _rounds(
@@ -140,13 +136,16 @@ def _rounds(
         position = transport.position
         record = {"step": position.step, "round": position.round, "tokens": position.tokens}
         record |= {"seconds": time.perf_counter() - start, **metrics}
+        steps = record.get("steps_taken", position.step - before.step)
+        record["learning_rate"] = _rate(config, position.step - 1)
+        record["mfu"] = utilization(run.engine, steps, record["seconds"])
         every = config.log.eval_every
         if position.step >= config.steps or (every and position.round % every == 0):
             record |= validate()
         _check_health(config, record)
         for tracker in trackers:
             tracker.log(record)
-        if position.round % config.checkpoint.every == 0:
+        if position.round % config.checkpoint.every == 0 or is_last_stable(config, position.step):
             transport.save()
     return 0, record.get("val_loss")
 

@@ -59,7 +59,7 @@ def misfit(config: Config, devices: int, fsdp: int, memory: int | None) -> str |
         return f"mesh.fsdp ({fsdp}) must divide the number of devices"
     if config.replicas % groups:
         return f"{config.replicas} replicas do not spread evenly over {groups} groups of {fsdp}"
-    if config.model.width % fsdp:
+    if config.model.factory is None and config.model.width % fsdp:
         return f"mesh.fsdp ({fsdp}) must divide model.width ({config.model.width})"
     if config.microbatch % fsdp:
         return (

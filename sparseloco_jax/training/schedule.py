@@ -17,6 +17,12 @@ def decay_start(config: Config) -> int:
     return max(config.steps - steps, inner.warmup_steps)
 
 
+def is_last_stable(config: Config, step: int) -> bool:
+    """Whether the round after `step` begins wsd's decay. A longer run can branch from there."""
+    start = decay_start(config)
+    return config.inner.schedule == "wsd" and step <= start < step + config.sync_every
+
+
 def schedule(config: Config, peak: Any = None) -> optax.Schedule:
     """A run that is shorter than its warm-up never reaches the peak."""
     inner, start = config.inner, decay_start(config)

@@ -39,6 +39,8 @@ class Position:
     """That each replica has read."""
     tokens: int = 0
     """That all replicas together have trained on."""
+    bytes_sent: int = 0
+    """By one replica. 0 where it is not kept."""
 
 
 def per_replica(tree: Any, replicas: int) -> Any:

@@ -62,6 +62,10 @@ def test_a_bad_setting_is_named(refused, tmp_path, flags, cause):
         ("steps = true", "steps must be an integer"),
         ("model = 3", "table of settings"),
         ("steps = 3\nseed 4", "line 2"),
+        pytest.param("steps = " + "[" * 9999, "nested too deeply", id="deep"),
+        pytest.param("steps = " + "9" * 9999, "not valid TOML", id="long"),
+        ('"\\u001b[2J" = 1', "Unknown setting \\x1b[2J"),
+        ('extends = "run.toml"', "extends itself"),
     ],
 )
 def test_a_bad_file_is_named(refused, tmp_path, text, cause):
@@ -76,6 +80,14 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = presets()["quickstart"].read_text().replace("\n", "\r\n\r\n").strip()
     (tmp_path / "quickstart.TOML").write_bytes(text.encode(encoding))
     assert load_config(str(tmp_path / "quickstart.TOML")) == load_config("quickstart")
+
+
+def test_a_file_extends_a_preset_or_a_file_beside_it(tmp_path):
+    (tmp_path / "base.toml").write_text('extends = "llama-512m"\nsteps = 7\n[model]\nlayers = 2')
+    (tmp_path / "mine.toml").write_text('extends = "base.toml"\n[model]\nlayers = 3')
+    config = load_config(str(tmp_path / "mine.toml"))
+    assert (config.out, config.steps) == ("runs/mine", 7)
+    assert (config.model.layers, config.model.width) == (3, 1536)
 
 
 def test_unknown_presets_and_commands_list_the_known_ones(refused):

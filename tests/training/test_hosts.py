@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from sparseloco_jax.training import cluster
+from sparseloco_jax.training import cluster, schedulers
 from sparseloco_jax.training.config import ClusterConfig
 from tests.training import tiny
 
@@ -74,22 +76,79 @@ def test_a_slurm_step_of_several_tasks_is_detected(monkeypatch, tasks, joins):
 
 
 @pytest.mark.parametrize(
-    ("script", "tool", "lead", "body"),
+    ("variables", "gpus"),
     [
-        ("launch_slurm.sh", "srun", [], 'shift; exec "$@"'),
-        (
-            "launch_tpu_pod.sh",
-            "gcloud",
-            ["pod", "zone"],
-            'c=${!#}; if [[ $c == *" train "* ]]; then bash -c "${c#*bin/}"; fi',
-        ),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 TASKS=1(x2) SLURM_LOCALID=0", [0, 1, 2, 3]),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 TASKS=4(x2) SLURM_LOCALID=3", [3]),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 TASKS=4(x1),2 SLURM_LOCALID=1", [2, 3]),
+        ("CUDA_VISIBLE_DEVICES=5 TASKS=8(x2) SLURM_LOCALID=5 SLURM_GPUS_PER_TASK=1", [0]),
+        ("CUDA_VISIBLE_DEVICES=0,1 TASKS=2(x2) SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=2", [0, 1]),
+        ("SLURM_GPUS_ON_NODE=2 TASKS=1(x2) SLURM_LOCALID=0", [0, 1]),
+        ("SLURM_GPUS_ON_NODE=2 TASKS=1(x2) SLURM_LOCALID=0 JAX_LOCAL_DEVICE_IDS=1", None),
     ],
 )
-def test_a_launcher_hands_its_arguments_on_as_they_are(tmp_path, script, tool, lead, body):
-    for name, text in ((tool, body), ("sparseloco", "printf '%s\\n' \"$@\""), ("git", "true")):
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    words = ["--data.path", "my text; $(false) 'a' \"b\""]
-    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    output = subprocess.check_output([SCRIPTS / script, *lead, *words], env=env, text=True)
-    assert output.splitlines() == ["train", *words]
+def test_a_slurm_task_takes_its_share_of_the_gpus_that_it_sees(monkeypatch, variables, gpus):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    variables = variables.replace("TASKS=", "SLURM_STEP_TASKS_PER_NODE=")
+    for pair in f"{variables} SLURM_NODEID=1 SLURM_STEP_NUM_TASKS=2".split():
+        monkeypatch.setenv(*pair.split("="))
+    calls = []
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **named: calls.append(named))
+    cluster.join(ClusterConfig())
+    assert [call["local_device_ids"] for call in calls] == [gpus]
+
+
+@pytest.mark.parametrize(
+    ("workers", "slices", "listed", "several"),
+    [
+        ("a", 1, 9, False),
+        ("a,b", 1, 0, True),
+        ("a", 2, 0, True),
+        ("", 1, 1, False),
+        ("", 1, 4, True),
+    ],
+)
+def test_a_single_tpu_host_waits_for_no_others(monkeypatch, workers, slices, listed, several):
+    listing = types.SimpleNamespace(is_env_present=lambda: True, get_process_count=lambda: listed)
+    monkeypatch.setattr("jax._src.clusters.cloud_tpu_cluster.GceTpuCluster", listing)
+    monkeypatch.setattr("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", True)
+    monkeypatch.setattr(schedulers, "jax", mock.Mock(**{"config.values": {"jax_platforms": ""}}))
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", workers)
+    monkeypatch.setenv("MEGASCALE_NUM_SLICES", str(slices))
+    assert schedulers.has_other_hosts() == several
+
+
+WORDS = ["--data.path", "my text; $(false) 'a' \"b\""]
+
+
+def launcher(folder, script, programs):
+    for name, text in programs.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+        (folder / name).chmod(0o755)
+    env = {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}", "PYTHON": "true"}
+    return lambda *words: subprocess.run(
+        [SCRIPTS / script, *words], env=env, cwd=folder, text=True, capture_output=True, timeout=60
+    )
+
+
+def test_the_slurm_launcher_hands_its_arguments_on_as_they_are(tmp_path):
+    programs = {"srun": 'shift; exec "$@"', "sparseloco": 'printf "%s\\n" "$@"'}
+    launch = launcher(tmp_path, "launch_slurm.sh", programs)
+    assert launch(*WORDS).stdout.splitlines() == ["train", *WORDS]
+
+
+def test_the_pod_launcher_detaches_keeps_a_log_and_stops_the_run(tmp_path):
+    trainer = """trap 'echo saved; exit' TERM; printf "%s\\n" "$@"
+        for _ in $(seq 600); do sleep 0.1; done"""
+    programs = {
+        "gcloud": 'c=${!#}; if [[ $c == --command=* ]]; then bash -c "${c#*=}"; fi',
+        "sparseloco-env/bin/sparseloco": trainer,
+        **dict.fromkeys(["git", "tar", "sparseloco-env/bin/pip"], "true"),
+    }
+    launch = launcher(tmp_path, "launch_tpu_pod.sh", programs)
+    assert launch("pod", "zone", *WORDS).returncode == 0
+    assert "under way" in launch("pod", "zone", *WORDS).stderr
+    assert launch("--stop", "pod", "zone").stdout.endswith("saved\n")
+    assert launch("--log", "pod", "zone").stdout.splitlines() == ["train", *WORDS, "saved"]
+    assert launch("--stop", "pod", "zone").returncode == 0

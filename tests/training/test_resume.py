@@ -16,6 +16,7 @@ from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.storage import checkpoints, folder
+from sparseloco_jax.training.storage.arrays import checksums, named
 from sparseloco_jax.training.storage.checkpoints import load_anchor
 from tests.training import tiny
 
@@ -133,14 +134,83 @@ def test_every_kind_of_damage_is_noticed(copy, kind):
     assert restored(copy, devices=8)[1].round == 6
 
 
-def test_a_failed_read_is_not_taken_for_damage(copy, monkeypatch):
+class HttpError(Exception):
+    """As a bucket's client raises it."""
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        ValueError("UNAVAILABLE: try again"),
+        ValueError("ABORTED: All 32 retry attempts failed"),
+        ValueError("INVALID_ARGUMENT: HTTP response code: 400"),
+        ValueError("Bad Request: no such project"),
+        HttpError("Invalid Credentials, 401"),
+        HttpError("429"),
+        Exception("503 Service Unavailable"),
+        ConnectionResetError(),
+        MemoryError(),
+    ],
+    ids=str,
+)
+def test_a_failed_read_is_not_taken_for_damage(unbroken, monkeypatch, failure):
     def refuse(*_, **__):
-        raise Exception("while reading") from ValueError("UNAVAILABLE: try again")
+        raise Exception("while reading") from failure
 
     monkeypatch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.restore", refuse)
     with pytest.raises(RunFailed, match="could not be read"):
-        restored(copy, devices=8)
-    assert tiny.rounds_saved(copy) == [4, 6, 8]
+        load_anchor(unbroken)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "bool", "complex64", "uint32"])
+def test_the_checksum_notices_a_change_in_a_leaf_of_any_type(dtype):
+    x = np.zeros((3, 5), dtype)
+    y = x.copy()
+    y[2, 1] = 1j if dtype == "complex64" else 1
+    sums = checksums({"x": x, "y": y, "key": jax.random.key(1)})
+    assert len(set(sums.values())) == 3
+
+
+def test_only_what_this_run_wrote_is_removed(unbroken, tmp_path, capsys):
+    shared, flags = tmp_path / "shared", (*MESH, "--checkpoint.directory", tmp_path / "shared")
+    names = [
+        "tokens/0.bin",
+        "2024/a",
+        "900/state/a",
+        "x.orbax-checkpoint-tmp/a",
+        "metadata/a",
+        "6/a",
+    ]
+    for name in names:
+        (shared / name).parent.mkdir(parents=True)
+        (shared / name).write_text("precious")
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(tmp_path / "run", *flags)
+    assert "6 is not a checkpoint of this run" in capsys.readouterr().err
+    (shared / "6").rename(shared / "six")
+    before = tiny.snapshot(shared)
+    tiny.train(tmp_path / "run", *flags)
+    assert before.items() <= tiny.snapshot(shared).items()
+    assert sorted(p.name for p in shared.glob("?")) == ["4", "6", "8"]
+
+
+def test_metrics_that_were_cut_short_are_named_and_the_totals_stay_right(copy, capsys):
+    lines = (copy / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (copy / "metrics.jsonl").write_text("".join(lines[:3]))
+    tiny.train(copy, *MESH)
+    output = capsys.readouterr()
+    assert "only 3 of the 8 rounds" in output.err
+    assert f"each replica: {8 * json.loads(lines[0])['bytes_sent'] / 1000:.1f} kB" in output.out
+
+
+def test_a_full_disk_is_named(copy, monkeypatch, capsys):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(SystemExit, match="1"):
+        tiny.train(copy, *MESH)
+    assert f"No space left on device: '{copy / 'metrics.jsonl'}'" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, copy, capsys):
@@ -190,7 +260,7 @@ def restored(out, **changes):
     assert jax.tree.all(
         jax.tree.map(lambda x, s: x.sharding.is_equivalent_to(s, x.ndim), state, engine.shardings)
     )
-    return checkpoints._named(jax.device_get(state)), position
+    return named(jax.device_get(state)), position
 
 
 @pytest.mark.parametrize(
@@ -259,7 +329,7 @@ def test_a_run_that_never_started_gives_way_to_a_retry(tmp_path, capsys):
 
 def test_a_run_from_a_later_release_is_refused(copy, capsys):
     stored = json.loads((copy / "run.json").read_text())
-    (copy / "run.json").write_text(json.dumps({**stored, "version": 2}))
+    (copy / "run.json").write_text(json.dumps({**stored, "version": folder.VERSION + 1}))
     with pytest.raises(SystemExit, match="2"):
         tiny.train(copy, *MESH)
     assert "Upgrade" in capsys.readouterr().err

@@ -50,7 +50,10 @@ def metrics(out):
     """The records, without their timings."""
     path = out / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [{k: v for k, v in json.loads(line).items() if "seconds" not in k} for line in lines]
+    return [
+        {k: v for k, v in json.loads(line).items() if "seconds" not in k and k != "mfu"}
+        for line in lines
+    ]
 
 
 def rounds_saved(out):

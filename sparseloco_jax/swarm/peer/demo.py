@@ -13,7 +13,7 @@ from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
-from sparseloco_jax.training import loop
+from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
 
 _JOIN = [sys.executable, "-c", "from sparseloco_jax.cli import main; main()", "swarm", "join"]
@@ -42,7 +42,7 @@ def demo(config: Config, peers: int, overlap: bool) -> None:
     """Shows the first peer's progress, and the swarm's status at the end. It resumes."""
     if not 1 <= peers <= 64:
         raise UserError(f"--peers must be from 1 to 64, not {peers}.")
-    config = loop.resolved(config)
+    config = origin.resolved(config)
     charter, out = _prepare(config, peers), Path(config.out)
     print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {out / 'store'}")
     sys.stdout.flush()

@@ -24,7 +24,7 @@ from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
-from sparseloco_jax.training import loop
+from sparseloco_jax.training import loop, origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.storage import folder
@@ -49,10 +49,10 @@ def _anchor(config: Config) -> Anchor:
 
 def init(url: str, config: Config, settings: Settings, key: Path | None = None) -> Charter:
     """Checks the config and the data, and writes the swarm and its first anchor."""
-    config = loop.resolved(config)
+    config = origin.resolved(config)
     anchor = _anchor(config)
     corpus = data.open_corpus(config.data)
-    corpus.check_model(config.model.vocab_size, pretrained=config.init)
+    corpus.check_model(config.model.vocab_size, pretrained=origin.tokenizer_of(config))
     try:
         data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
     except UserError as error:
@@ -71,7 +71,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         make = jax.jit(models.init_params, static_argnums=0)
         anchor.start(make(config.model, jax.random.key(config.seed)))
     else:
-        anchor.start(models.load_pretrained(config.init, config.model, None))
+        anchor.start(origin.first_weights(config))
     return founding.found(
         store,
         founder,

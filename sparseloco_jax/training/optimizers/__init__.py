@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import optax
 
+from sparseloco_jax import named_code
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import InnerConfig
-from sparseloco_jax.training.optimizers import adamw, muon
+from sparseloco_jax.training.optimizers import adamw, muon, named
 
 DIRECTIONS = {"adamw": adamw.direction, "muon": muon.direction}
 
@@ -26,9 +27,12 @@ def descent(config: InnerConfig, labels: Any, rate: optax.Schedule) -> optax.Gra
 
 
 def build(config: InnerConfig, labels: Any, rate: optax.Schedule) -> optax.GradientTransformation:
+    if named_code.is_name(config.optimizer):
+        return optax.chain(clip(config), named.optimizer(config, lambda _: _decayed(labels), rate))
     if config.optimizer not in DIRECTIONS:
         raise UserError(
-            f"inner.optimizer must be one of {', '.join(DIRECTIONS)}, not {config.optimizer!r}."
+            f"inner.optimizer must be one of {', '.join(DIRECTIONS)}, or a name such as "
+            f"optax:lion, not {config.optimizer!r}."
         )
     direction = DIRECTIONS[config.optimizer](config, labels)
     return optax.chain(clip(config), direction, descent(config, labels, rate))

@@ -1,6 +1,7 @@
 """The progress bar, as a tracker."""
 
 import datetime
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -40,8 +41,10 @@ class ProgressBar:
         left = datetime.timedelta(seconds=round(pace * (self._steps - step)))
         speed, self._tokens = (record["tokens"] - self._tokens) / seconds, record["tokens"]
         line = (
-            f"step {step}/{self._steps}  loss {record['train_loss']:.3f}  {speed:,.0f} tokens/s  "
-            f"{decimal(record['bytes_sent'])}/round  {left} left"
+            f"step {step}/{self._steps}  loss {record['train_loss']:.3f}  "
+            f"rate {record['learning_rate']:.2g}  grad {record.get('grad_norm', math.nan):.2g}  "
+            f"{speed:,.0f} tokens/s  MFU {record['mfu']:.0%}  {decimal(record['bytes_sent'])}/round  "
+            f"{left} left"
         )
         self._bar.update(self._task, completed=step, description=line)
         due = now - self._printed >= _SECONDS_BETWEEN_LINES or step >= self._steps

@@ -16,7 +16,7 @@ from sparseloco_jax.errors import printable
 from sparseloco_jax.training.engine import SHARED
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.storage import folder
-from sparseloco_jax.training.transport import Run
+from sparseloco_jax.training.transport import Run, Transport
 
 _LARGEST_TO_SAMPLE = 10**9
 _PROMPT_TOKENS = 16
@@ -59,7 +59,8 @@ def _plot(records: list[dict[str, Any]], title: str) -> bytes:
     return image.getvalue()
 
 
-def summarize(run: Run, anchor: Any, val_loss: float) -> None:
+def summarize(run: Run, transport: Transport, val_loss: float) -> None:
+    anchor, position = transport.anchor, transport.position
     sample = _sample(run, anchor)
     if not hosts.is_first():
         return
@@ -67,8 +68,9 @@ def summarize(run: Run, anchor: Any, val_loss: float) -> None:
     records = folder.read_metrics(out)
     unit = "byte" if run.corpus.tokenizer.name == "bytes" else "token"
     print(f"Validation loss: {val_loss:.4f} nats per {unit} ({val_loss / math.log(2):.3f} bits)")
-    if sent := sum(record["bytes_sent"] for record in records):
-        exchanges = config.steps if run.engine.method.every_step else len(records)
+    if sent := position.bytes_sent or sum(record["bytes_sent"] for record in records):
+        rounds = position.round if position.bytes_sent else len(records)
+        exchanges = config.steps if run.engine.method.every_step else rounds
         dense = 4 * count(anchor) * exchanges
         print(
             f"Sent by each replica: {decimal(sent)}, against {decimal(dense)} in dense float32 "

@@ -11,123 +11,65 @@ import hashlib
 import json
 import logging
 import math
-import re
-import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
-from jax import lax
-from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
+from jax.sharding import NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax import hosts, models
-from sparseloco_jax.errors import RunFailed, UserError
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.schedule import is_last_stable
 from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
-from sparseloco_jax.training.storage import folder
+from sparseloco_jax.training.storage import arrays, folder, ownership
+from sparseloco_jax.training.storage.damage import Damaged, first_line, read_on_all_hosts
 from sparseloco_jax.training.storage.place import directory, saved_rounds
 
 T = TypeVar("T")
+Record = dict[str, Any]
 _log = logging.getLogger(__name__)
-_PASSING = re.compile(
-    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXH"
-)
 
 
-def _named(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
-
-
-@jax.jit
-def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """A sum of each array's words, weighted by position. It does not depend on the sharding."""
-
-    def checksum(x: jax.Array) -> jax.Array:
-        x = jax.device_put(x, jax.memory.Space.Device)
-        words = lax.bitcast_convert_type(x, jnp.uint32)
-        for axis in range(x.ndim):
-            words *= 2 * lax.broadcasted_iota(jnp.uint32, x.shape, axis) + 1
-        return jnp.sum(words, dtype=jnp.uint32)
-
-    return jax.tree.map(checksum, arrays)
-
-
-def _digest(record: dict[str, Any]) -> str:
+def _digest(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _read_record(path: epath.Path) -> dict[str, Any]:
+def _read_record(path: epath.Path) -> Record:
     record = json.loads((path / "record" / "metadata").read_bytes())
     if record.pop("sha256") != _digest(record):
-        raise ValueError("its record does not match its checksum")
+        raise Damaged("its record does not match its checksum")
     return record
 
 
-def _read_arrays(path: epath.Path, record: dict[str, Any], shapes: Any, shardings: Any) -> Any:
-    wanted = laid_out(shapes, shardings)
-    names = _named(wanted)
-    # With no barrier between the hosts, one that fails leaves none of the others waiting.
-    alone = ocp.options.MultiprocessingOptions(
-        host := jax.process_index(), {host}, uuid.uuid4().hex
-    )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    how = ocp.checkpoint_utils.construct_restore_args(names)
-    args = ocp.args.PyTreeRestore(names, restore_args=how, partial_restore=True)
-    arrays = _on_all_hosts(lambda: handler.restore(path / "state", args=args))
-    for name, checksum in jax.device_get(_checksums(arrays)).items():
-        if int(checksum) != record["checksums"][name]:
-            raise ValueError(f"{name} does not match its checksum")
-    return jax.tree.unflatten(jax.tree.structure(wanted), [arrays[name] for name in names])
-
-
-def _may_pass(error: BaseException | None) -> bool:
-    """Whether the reading failed, as on a network or a permission, rather than the data."""
-    if error is None or isinstance(error, FileNotFoundError | NotADirectoryError):
-        return False
-    passing = isinstance(error, OSError) or bool(_PASSING.search(str(error)))
-    return passing or _may_pass(error.__cause__)
-
-
-def _on_all_hosts(read: Callable[[], T]) -> T:
-    """Reads on every host. All raise alike: `ValueError` for damage, and else `RunFailed`."""
-    try:
-        result, failure = read(), None
-    except Exception as error:  # Orbax and TensorStore raise all kinds, plain Exception too.
-        failure = _may_pass(error), f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-    for may_pass, reason in sorted(filter(None, hosts.from_all(failure)), reverse=True):
-        if may_pass:
-            raise RunFailed(f"A checkpoint could not be read ({reason}). It is left as it is.")
-        raise ValueError(reason)
-    return result
-
-
 def _newest_whole(
-    root: epath.Path, read: Callable[[epath.Path, dict[str, Any]], T]
-) -> tuple[T | None, list[epath.Path]]:
-    """What `read` makes of the newest checkpoint that is whole, and the damaged ones after it."""
-    damaged: list[epath.Path] = []
-    for number in hosts.from_all(saved_rounds(root))[0]:
+    root: epath.Path, read: Callable[[epath.Path, Record], T], only: int | None = None
+) -> T | None:
+    """What `read` makes of the newest checkpoint that is whole, or of that of round `only`."""
+    rounds = saved_rounds(root)
+    if only is not None and only not in rounds:
+        kept = ", ".join(map(str, sorted(rounds))) or "none"
+        raise UserError(f"{root} has no checkpoint of round {only}. It has: {kept}.")
+    for number in rounds if only is None else [only]:
         path = root / str(number)
         try:
-            return read(path, _on_all_hosts(lambda path=path: _read_record(path))), damaged  # type: ignore[misc]
-        except UserError:
-            raise
-        except ValueError as error:
+            return read(path, read_on_all_hosts(lambda path=path: _read_record(path), path))  # type: ignore[misc]
+        except Damaged as error:
+            if only is not None:
+                raise UserError(f"The checkpoint {path} is damaged ({error}).") from error
             _log.warning("The checkpoint %s is damaged (%s). Trying the one before.", path, error)
-            damaged.append(path)
-    if damaged:
+    if rounds:
         raise UserError(
             f"Every checkpoint in {root} is damaged. To start anew, choose another --out "
             "or --checkpoint.directory."
         )
-    return None, []
+    return None
 
 
 def _spread(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
@@ -144,92 +86,144 @@ def _spread(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
     return NamedSharding(mesh, P(None, *cuts))
 
 
+def _read_state(engine: Engine, path: epath.Path, record: Record) -> tuple[TrainState, Position]:
+    """On the engine's mesh, and for its number of replicas."""
+    position, expected = Position(**record["position"]), record["checksums"]
+    before, now = record["config"]["replicas"], engine.config.replicas
+    if before == now:
+        wanted = laid_out(engine.shapes, engine.shardings)
+        return arrays.read(path / "state", wanted, expected), position
+
+    _log.warning("The checkpoint has %d replicas. Going on with %d.", before, now)
+    shapes = state_shapes(engine.method, engine.model.shapes, before)._replace(progress=None)
+    placed = engine.shardings._replace(progress=None)
+    inner, sender = jax.tree.map(lambda s, x: _spread(s, x.shape), placed[1:3], shapes[1:3])
+    wanted = laid_out(shapes, placed._replace(inner=inner, sender=sender))
+    resize = engine.jit(lambda s: resized(engine.method, s, now), out_shardings=engine.shardings)
+    state = resize(arrays.read(path / "state", wanted, expected))
+    return state, dataclasses.replace(position, sequences=-(-position.sequences * before // now))
+
+
 class Checkpoints:
     """The checkpoints of one run."""
 
     def __init__(self, engine: Engine, fingerprint: str) -> None:
-        self._engine, self._fingerprint = engine, fingerprint
+        self._engine, self._config, self._fingerprint = engine, engine.config, fingerprint
         self._root = directory(engine.config)
-        self._manager: ocp.CheckpointManager | None = None
+        self._writer: ocp.AsyncCheckpointer | None = None
+        self._background = ThreadPoolExecutor(1)
+        self._tidied: Future[None] | None = None
 
     def restore(self) -> tuple[TrainState, Position] | None:
-        """The newest whole checkpoint, on this run's mesh and number of replicas."""
-        found, damaged = _newest_whole(self._root, self._read)
-        for path in damaged if hosts.is_first() else ():  # Their rounds will be saved again.
-            (self._root / "damaged").mkdir(exist_ok=True)
-            path.rename(self._root / "damaged" / f"{path.name}-{uuid.uuid4().hex[:8]}")
-        hosts.from_all(None)
+        """The newest whole checkpoint. Damaged ones after it are set aside."""
+
+        def read(path: epath.Path, record: Record) -> tuple[TrainState, Position]:
+            folder.check_same_run(record, self._config, self._fingerprint, path)
+            return _read_state(self._engine, path, record)
+
+        found = _newest_whole(self._root, read)
+        at = found[1] if found else Position()
+        self._make_room(
+            at.round, at.round - (at.step - self._config.steps) // self._config.sync_every
+        )
         return found
 
-    def _read(self, path: epath.Path, record: dict[str, Any]) -> tuple[TrainState, Position]:
-        engine, position = self._engine, Position(**record["position"])
-        folder.check_same_run(record, engine.config, self._fingerprint, path)
-        saved = folder.stored_config(record, path)
-        before, now = saved.replicas, engine.config.replicas
-        if before == now:
-            return _read_arrays(path, record, engine.shapes, engine.shardings), position
-
-        _log.warning("The checkpoint has %d replicas. Going on with %d.", before, now)
-        shapes = state_shapes(engine.method, engine.model.shapes, before)._replace(progress=None)
-        placed = engine.shardings._replace(progress=None)
-        inner, sender = jax.tree.map(lambda s, x: _spread(s, x.shape), placed[1:3], shapes[1:3])
-        state = _read_arrays(path, record, shapes, placed._replace(inner=inner, sender=sender))
-        resize = engine.jit(
-            lambda s: resized(engine.method, s, now), out_shardings=engine.shardings
-        )
-        state = resize(state)
-        sequences = -(-position.sequences * before // now)
-        return state, dataclasses.replace(position, sequences=sequences)
+    def _make_room(self, newest: int, last: int) -> None:
+        with hosts.together(), self._writing():
+            if hosts.is_first():
+                ownership.make_room(self._root, newest, last, not self._config.checkpoint.directory)
 
     def save(self, state: TrainState, position: Position) -> None:
         """Copies the state to the host, and writes it in the background."""
-        config, arrays = self._engine.config, _named(state)
-        if self._manager is None:
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=config.checkpoint.keep, cleanup_tmp_directories=True
-            )
-            self._manager = ocp.CheckpointManager(self._root, options=options)
+        named, number = arrays.named(state), position.round
         record = {
-            **folder.identity(config, self._fingerprint),
+            **folder.identity(self._config, self._fingerprint),
             "position": dataclasses.asdict(position),
-            "checksums": jax.tree.map(int, jax.device_get(_checksums(arrays))),
+            "checksums": arrays.checksums(named),
         }
         items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(arrays),
+            state=ocp.args.PyTreeSave(named),
             record=ocp.args.JsonSave({**record, "sha256": _digest(record)}),
         )
+        if self._writer is None:
+            self._make_room(max([0, *(n for n in saved_rounds(self._root) if n < number)]), number)
+            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._wait()
         with self._writing():
-            self._manager.save(position.round, args=items, force=True)
+            if hosts.is_first():
+                ownership.mark(self._root, number)
+            self._writer.save(self._root / str(number), args=items)
+        self._tidied = self._background.submit(self._tidy, self._writer, number)
+
+    def _tidy(self, writer: ocp.AsyncCheckpointer, number: int) -> None:
+        """Once a checkpoint is written, removes those that are too old and surely this run's."""
+        writer.wait_until_finished()
+        if not hosts.is_first():
+            return
+        ownership.unmark(self._root, number)
+        for old in ownership.saved_rounds(self._root)[self._config.checkpoint.keep :]:
+            try:
+                record = _read_record(self._root / str(old))
+                folder.check_same_run(record, self._config, self._fingerprint, old)
+            except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
+                continue
+            if old != number and not is_last_stable(self._config, record["position"]["step"]):
+                ownership.remove(self._root, old)
+
+    def _wait(self) -> None:
+        tidied, self._tidied = self._tidied, None
+        with self._writing():
+            if tidied:
+                tidied.result()
 
     def close(self) -> None:
         """Waits until the last checkpoint is written."""
-        if self._manager is not None:
+        self._wait()
+        self._background.shutdown()
+        if self._writer is not None:
             with self._writing():
-                self._manager.wait_until_finished()
-                self._manager.close()
+                self._writer.close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except ValueError as error:  # How TensorStore reports a full disk or a refused upload.
-            reason = str(error).partition("\n")[0][:300]
+        except (UserError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # TensorStore reports even a full disk as a ValueError.
+            reason = first_line(error)
             raise OSError(f"A checkpoint could not be written to {self._root}: {reason}") from error
 
 
-def load_anchor(out: Path, sharding: Sharding | None = None) -> tuple[Config, Any, Position]:
-    """A run's settings, its newest anchor, and its position. It changes nothing."""
-    config = folder.read_config(out)
-    shapes = TrainState(models.build(config.model).shapes, None, None, None)
-    sharding = sharding or make_single_device_sharding(jax.devices()[0])
-    shardings = jax.tree.map(lambda _: sharding, shapes)
+def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: int | None) -> T:
+    config, corpus = folder.read_config(out), folder.read_identity(out)["corpus"]
 
-    def read(path: epath.Path, record: dict[str, Any]) -> tuple[Config, Any, Position]:
-        folder.check_same_run(record, config, folder.read_identity(out)["corpus"], path)
-        anchor = _read_arrays(path, record, shapes, shardings).anchor
-        return config, anchor, Position(**record["position"])
+    def checked(path: epath.Path, record: Record) -> T:
+        folder.check_same_run(record, config, corpus, path)
+        return read(config, path, record)
 
-    found, _ = _newest_whole(directory(config), read)
-    if found is None:
+    if (found := _newest_whole(directory(config), checked, number)) is None:
         raise UserError(f"{out} has no checkpoint yet.")
     return found
+
+
+def load_state(out: Path, engine: Engine, number: int | None) -> tuple[TrainState, Position]:
+    """Another run's whole state, of round `number` or its newest. It changes nothing."""
+    return _load(out, lambda _, path, record: _read_state(engine, path, record), number)
+
+
+def load_anchor(
+    out: Path, shardings: Any = None, number: int | None = None
+) -> tuple[Config, Any, Position]:
+    """A run's settings, anchor and position, of round `number` or its newest. Changes nothing."""
+
+    def read(config: Config, path: epath.Path, record: Record) -> tuple[Config, Any, Position]:
+        shapes = models.build(config.model).shapes
+        placed = jax.tree.broadcast(
+            shardings or make_single_device_sharding(jax.devices()[0]), shapes
+        )
+        wanted = TrainState(laid_out(shapes, placed), None, None, None)
+        anchor = arrays.read(path / "state", wanted, record["checksums"]).anchor
+        return config, anchor, Position(**record["position"])
+
+    return _load(out, read, number)

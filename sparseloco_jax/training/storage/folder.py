@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import logging
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,12 +12,15 @@ from typing import Any
 
 import filelock
 
-from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.atomic import naming, write_atomically
 from sparseloco_jax.data import Corpus
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.state import Position
 
-VERSION = 1
+_log = logging.getLogger(__name__)
+VERSION = 2
+"""Version 1 has fewer settings, no fragments, and no count of the bytes sent."""
 RUN, METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
 
 
@@ -25,16 +30,18 @@ def identity(config: Config, fingerprint: str) -> dict[str, Any]:
 
 
 def stored_config(stored: dict[str, Any], place: object) -> Config:
-    if stored["version"] != VERSION:
+    if stored["version"] not in range(1, VERSION + 1):
         raise UserError(
-            f"{place} has format version {stored['version']}, and this release reads version "
+            f"{place} has format version {stored['version']}, and this release reads up to "
             f"{VERSION}. Upgrade sparseloco-jax."
         )
     return Config.from_stored(stored["config"])
 
 
 def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, place: object) -> None:
-    found = config.differences(stored_config(stored, place))
+    """A run that has only become longer is the same run."""
+    before = stored_config(stored, place)
+    found = config.differences(dataclasses.replace(before, steps=max(before.steps, config.steps)))
     if stored["corpus"] != fingerprint:
         found.append("it trained on other data")
     if found:
@@ -52,7 +59,7 @@ def read_identity(out: Path) -> dict[str, Any]:
         return {key: stored[key] for key in ("version", "config", "corpus")}
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"{out} holds no run: it has no {RUN}.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise UserError(f"{out / RUN} is damaged, or not from sparseloco train.") from error
 
 
@@ -69,8 +76,8 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
         try:
             if line.strip():
                 records.append(json.loads(line))
-                int(records[-1]["round"])
-        except (ValueError, KeyError, TypeError) as error:
+                operator.index(records[-1]["round"])
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise UserError(f"{path}, line {number}, is damaged. Mend or remove it.") from error
     return records
 
@@ -95,11 +102,10 @@ def _has_results(out: Path) -> bool:
     return any(p.relative_to(out).parts[0] not in (RUN, "tokenizer", _LOCK) for p in files)
 
 
-def inheriting(config: Config) -> Config:
-    """The config, with what the run in its `out` had for the settings that are unset."""
-    out = Path(config.out).expanduser()
-    started = (out / RUN).is_file() and _has_results(out)
-    return config.inheriting(read_config(out)) if started else config
+def started_run(place: str) -> Config | None:
+    """The settings of the run in this folder, if there is one that has got anywhere."""
+    out = Path(place).expanduser()
+    return read_config(out) if (out / RUN).is_file() and _has_results(out) else None
 
 
 @contextlib.contextmanager
@@ -136,21 +142,34 @@ def describe(config: Config, corpus: Corpus) -> None:
     corpus.tokenizer.save(Path(config.out, "tokenizer"))
 
 
+def _line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(dict(record)).encode() + b"\n"
+
+
+def write_metrics(out: Path, records: list[dict[str, Any]], last: int) -> list[dict[str, Any]]:
+    """Keeps the records up to round `last`, and gives them."""
+    kept = [record for record in records if record["round"] <= last]
+    write_atomically(out / METRICS, b"".join(map(_line, kept)))
+    return kept
+
+
 class MetricsFile:
     """`metrics.jsonl`, as a tracker. Opening it drops the rounds that will be run again."""
 
-    def __init__(self, out: Path, rounds_done: int) -> None:
-        kept = [record for record in read_metrics(out) if record["round"] <= rounds_done]
-        write_atomically(out / METRICS, b"".join(map(self._line, kept)))
-        self._file = (out / METRICS).open("ab", buffering=0)
-
-    @staticmethod
-    def _line(record: Mapping[str, Any]) -> bytes:
-        return json.dumps(dict(record)).encode() + b"\n"
+    def __init__(self, out: Path, position: Position) -> None:
+        kept = write_metrics(out, read_metrics(out), position.round)
+        if sum(record.get("bytes_sent", 0) for record in kept) < position.bytes_sent:
+            _log.warning(
+                "%s holds only %d of the %d rounds so far. Its plots and sums will lack the rest.",
+                *(out / METRICS, len(kept), position.round),
+            )
+        self._path = out / METRICS
 
     def log(self, record: Mapping[str, Any]) -> None:
-        self._file.write(self._line(record))
-        os.fsync(self._file.fileno())  # A checkpoint must never be ahead of its metrics.
+        with naming(self._path), self._path.open("ab") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
 
     def close(self) -> None:
-        self._file.close()
+        """Nothing is left open."""

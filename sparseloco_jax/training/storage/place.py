@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import orbax.checkpoint as ocp
 from etils import epath
 
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.storage import folder
+from sparseloco_jax.training.storage import folder, ownership
+from sparseloco_jax.training.storage.damage import first_line, read_on_all_hosts
 
 
 def directory(config: Config) -> epath.Path:
@@ -22,14 +22,14 @@ def directory(config: Config) -> epath.Path:
 
 
 def saved_rounds(root: epath.Path) -> list[int]:
-    """Those with a finished checkpoint, newest first."""
-    return sorted(ocp.utils.checkpoint_steps(root), reverse=True) if root.is_dir() else []
+    """Those with a finished checkpoint, newest first, on all hosts alike."""
+    return hosts.from_first(read_on_all_hosts(lambda: ownership.saved_rounds(root), root))
 
 
 def _check_not_mislaid(config: Config) -> None:
     out = Path(config.out)
     before, now = directory(folder.read_config(out)), directory(config)
-    if before != now and folder.read_metrics(out) and not saved_rounds(now):
+    if before != now and folder.read_metrics(out) and not ownership.saved_rounds(now):
         raise UserError(
             f"{out} has its checkpoints in {before}, and {now} has none. Give "
             f"--checkpoint.directory {before}, or move them."
@@ -40,16 +40,20 @@ def _check_not_mislaid(config: Config) -> None:
 def claim(config: Config) -> Iterator[None]:
     """Holds the checkpoints' directory, after checking that every host can use it."""
     root = directory(config)
-    probe = root / f".{hosts.from_all(uuid.uuid4().hex)[0]}"
+    probe = root / f".{hosts.from_first(uuid.uuid4().hex)}"
     with contextlib.ExitStack() as stack:
         with hosts.together():
             if hosts.is_first():
-                _check_not_mislaid(config)
                 try:
-                    root.mkdir(parents=True, exist_ok=True)
-                    probe.touch()
-                except OSError as error:
-                    raise UserError(f"Checkpoints cannot be written to {root}: {error}.") from error
+                    _check_not_mislaid(config)
+                    if "://" not in str(root):  # There it would try to make the bucket.
+                        root.mkdir(parents=True, exist_ok=True)
+                    probe.write_bytes(b"")
+                except UserError:
+                    raise
+                except Exception as error:  # A bucket's client has exceptions of its own.
+                    reason = first_line(error)
+                    raise UserError(f"Checkpoints cannot be written to {root}: {reason}") from error
         seen = hosts.from_all(probe.exists())
         with hosts.together():
             if hosts.is_first():

@@ -1,0 +1,101 @@
+"""Which folders among the checkpoints are ours to read, move or remove.
+
+The directory may hold anything else, so nothing goes without proof. The proof for a finished
+checkpoint is its record. That for one being written or removed is a mark, set beforehand.
+"""
+
+import re
+import uuid
+
+from etils import epath
+
+from sparseloco_jax.errors import UserError
+
+_COMMIT, _UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
+_CONTENTS = re.compile(r"(record|state)(\.orbax-.*)?|_CHECKPOINT_METADATA|commit_success\.txt")
+_MARK = ".sparseloco-busy-"
+
+
+def _names(folder: epath.Path) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir()} - {folder.name}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def _numbers(names: set[str], prefix: str = "") -> list[int]:
+    found = (re.fullmatch(rf"{re.escape(prefix)}(0|[1-9][0-9]*)", name) for name in names)
+    return sorted((int(match[1]) for match in found if match), reverse=True)
+
+
+def _in_bucket(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
+def _looks_ours(names: set[str]) -> bool:
+    """Orbax is used for much else, and often with a folder named state."""
+    return all(map(_CONTENTS.fullmatch, names)) and any(n.startswith("record") for n in names)
+
+
+def saved_rounds(root: epath.Path) -> list[int]:
+    """Those with a finished checkpoint, whole or damaged, newest first."""
+    present, rounds = _names(root), []
+    for number in _numbers(present):
+        names = _names(root / str(number))
+        in_place = _in_bucket(root) or f"{_MARK}{number}" in present
+        if _looks_ours(names) and (_COMMIT in names or not in_place):
+            rounds.append(number)
+    return rounds
+
+
+def make_room(root: epath.Path, newest: int, last: int, own: bool) -> None:
+    """Clears what a crash left, and the way for the rounds after `newest`, up to `last`.
+
+    `own` says that the whole directory belongs to the run.
+    """
+    for number in _numbers(_names(root), _MARK):
+        if number == newest:
+            unmark(root, number)
+        elif number < newest or number not in saved_rounds(root):
+            remove(root, number)
+    present = _names(root)
+    for number in _numbers({name.removesuffix(_UNFINISHED) for name in present}):
+        for name in {str(number), f"{number}{_UNFINISHED}"} & present:
+            if not newest < number <= last:
+                continue
+            names = _names(root / name)
+            if not (own or _looks_ours(names) or names == {"_CHECKPOINT_METADATA"}):
+                raise UserError(
+                    f"{root / name} is not a checkpoint of this run, and round {number} needs "
+                    "its name. Choose another --checkpoint.directory."
+                )
+            _set_aside(root / name)
+
+
+def _set_aside(folder: epath.Path) -> None:
+    target = folder.parent / "damaged" / f"{folder.name}-{uuid.uuid4().hex[:8]}"
+    if not _in_bucket(folder):
+        target.parent.mkdir(exist_ok=True)
+        folder.rename(target)
+        return
+    # A flat bucket has no folders to rename.
+    for parent, _, files in folder.walk():
+        for name in filter(None, files):
+            (parent / name).copy(target / (parent / name).relative_to(folder))
+    folder.rmtree(missing_ok=True)
+
+
+def mark(root: epath.Path, number: int) -> None:
+    (root / f"{_MARK}{number}").write_bytes(b"")
+
+
+def unmark(root: epath.Path, number: int) -> None:
+    (root / f"{_MARK}{number}").unlink(missing_ok=True)
+
+
+def remove(root: epath.Path, number: int) -> None:
+    """The caller has the proof."""
+    mark(root, number)
+    for name in (str(number), f"{number}{_UNFINISHED}"):
+        (root / name).rmtree(missing_ok=True)
+    unmark(root, number)
