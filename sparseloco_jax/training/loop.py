@@ -54,7 +54,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
                 stack.enter_context(folder.claim(config, corpus))
         stack.enter_context(place.claim(config))
         signal = stack.enter_context(stop_requests())
-        run = Run(config, corpus, engine, lambda: bool(signal()))
+        run = Run(config, corpus, engine, signal)
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
         held_out = HeldOut(corpus, engine)

@@ -15,8 +15,8 @@ class Run(NamedTuple):
     config: Config
     corpus: Corpus
     engine: Engine
-    stop_requested: Callable[[], bool]
-    """Whether this process has had SIGTERM or Ctrl-C."""
+    stop_requested: Callable[[], int]
+    """The signal that this process has had, SIGTERM or Ctrl-C, or 0."""
 
 
 class Transport(Protocol):

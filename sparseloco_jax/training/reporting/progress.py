@@ -43,8 +43,8 @@ class ProgressBar:
         line = (
             f"step {step}/{self._steps}  loss {record['train_loss']:.3f}  "
             f"rate {record['learning_rate']:.2g}  grad {record.get('grad_norm', math.nan):.2g}  "
-            f"{speed:,.0f} tokens/s  MFU {record['mfu']:.0%}  {decimal(record['bytes_sent'])}/round  "
-            f"{left} left"
+            f"{speed:,.0f} tokens/s  MFU {record['mfu']:.0%}  "
+            f"{decimal(record['bytes_sent'])}/round  {left} left"
         )
         self._bar.update(self._task, completed=step, description=line)
         due = now - self._printed >= _SECONDS_BETWEEN_LINES or step >= self._steps
