@@ -1,26 +1,12 @@
-"""Checks on users' arguments, and the extra arguments that the parts pass to each other."""
+"""Checks on users' arguments."""
 
 import numbers
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparseloco_jax.compress.payload import is_compressed
-
-SENDS = "replica_sends"
-"""A boolean scalar. Where false, the replica sends nothing and keeps its error buffer."""
-DEFER = "defer_payloads"
-"""Set by `error_feedback`, which would rather run its whole compressor as one kernel."""
-LOCAL = "after_local_steps"
-"""Set by `local_steps`, whose replicas must each have parameters of their own."""
-SHARD_CHUNK = "shards_cut_for_chunks_of"
-"""Set by `per_shard`: the chunk size whose tiles its shards leave whole."""
-
-
-def sends(extra_args: Mapping[str, Any]) -> jax.Array:
-    return jnp.asarray(extra_args.get(SENDS, True))
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:

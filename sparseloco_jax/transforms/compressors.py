@@ -10,6 +10,7 @@ import optax
 from sparseloco_jax.compress import codes, encode
 from sparseloco_jax.compress.payload import Deferred, Format, Payload, is_compressed
 from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.context import context
 
 _DENSE_CHUNK = 4096
 _LARGEST_CHUNK = 2**26
@@ -28,14 +29,14 @@ def _emit(deferred: Deferred, extra_args: dict[str, Any]) -> Deferred | Payload:
             f"A leaf is sharded as {sharding.spec}. Pass param_specs to sl.sparseloco, or put the "
             "compressor and the gather inside sl.per_shard."
         )
-    cut_for = extra_args.get(arguments.SHARD_CHUNK, format.chunk_size)
+    cut_for = context(extra_args).shard_chunk or format.chunk_size
     if format.indices != "dense" and cut_for != format.chunk_size:
         raise ValueError(
             f"Pass the compressor's chunk_size={format.chunk_size} to sl.per_shard too."
         )
-    if extra_args.get(arguments.DEFER):
+    if context(extra_args).defer:
         return deferred
-    send = arguments.sends(extra_args)
+    send = context(extra_args).sends()
     return encode.encode(jnp.asarray(deferred.source), deferred.format, send, deferred.seed)
 
 

@@ -1,6 +1,5 @@
 """Error feedback: what a compressor drops is kept, and offered again."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from sparseloco_jax.compress.payload import Deferred
 from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.varying import varying_like
 from sparseloco_jax.transforms import arguments
-from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.context import context, telling
 from sparseloco_jax.transforms.payloads import decode
 
 
@@ -40,10 +39,7 @@ def error_feedback(
     [[1.0, 0.0], [3.0, 2.0]]
     """
     arguments.check_transformation("compressor", compressor, "sl.chunked_top_k()")
-    if not isinstance(decay, numbers.Real | jax.Array):
-        raise TypeError(f"decay must be a number from 0 to 1, not {decay!r}.")
-    if isinstance(decay, numbers.Real) and not 0 <= float(decay) <= 1:
-        raise ValueError(f"decay must be from 0 to 1, not {decay}.")
+    arguments.check_share("decay", decay)
     compress = optax.with_extra_args_support(compressor)
 
     def init(params: Any) -> ErrorFeedbackState:
@@ -53,7 +49,7 @@ def error_feedback(
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         fix = "Put the compressor inside it: sl.error_feedback(optax.chain(sl.chunked_top_k(), …))."
         arguments.check_dense(updates, "sl.error_feedback", fix)
-        send = arguments.sends({arguments.SENDS: all_finite(updates), **extra_args})
+        send = context(extra_args).sends(updates)
         beta = jnp.asarray(decay, jnp.float32)
         deltas, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         errors = structure.flatten_up_to(state.error)
@@ -62,7 +58,7 @@ def error_feedback(
             structure.unflatten(totals),
             state.compressor,
             params,
-            **{**extra_args, arguments.SENDS: send, arguments.DEFER: True},
+            **telling(extra_args, healthy=send, defer=True),
         )
 
         outputs = structure.flatten_up_to(outputs)

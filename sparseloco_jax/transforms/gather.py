@@ -14,7 +14,7 @@ from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.compress.varying import varying_axes
 from sparseloco_jax.transforms import arguments
-from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.context import context
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
@@ -92,14 +92,13 @@ def all_gather_average(
     axes = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if extra_args.get(arguments.DEFER):
+        if context(extra_args).defer:
             raise TypeError("sl.all_gather_average goes after sl.error_feedback, not inside it.")
         _check_bound(axes)
-        if extra_args.get(arguments.LOCAL) and jax.tree.leaves(params):
+        if context(extra_args).after_local_steps and jax.tree.leaves(params):
             _check_private(params, axes)
         flat, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
-        dense_finite = all_finite([leaf for leaf in flat if not is_compressed(leaf)])
-        send = arguments.sends({arguments.SENDS: dense_finite, **extra_args})
+        send = context(extra_args).sends([leaf for leaf in flat if not is_compressed(leaf)])
 
         def total(x: jax.Array) -> jax.Array:
             return functools.reduce(lax.psum, reversed(axes), x)

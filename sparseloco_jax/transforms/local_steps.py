@@ -11,6 +11,7 @@ from jax import lax
 
 from sparseloco_jax.compress.varying import varying_like
 from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.context import telling
 from sparseloco_jax.transforms.fragments import Fragment, Fragments
 from sparseloco_jax.transforms.method import (
     Method,
@@ -120,7 +121,7 @@ def local_steps(
                 params,
                 updates,
             )
-            told = {**extra_args, arguments.LOCAL: True}
+            told = telling(extra_args, after_local_steps=True)
             step, outer_state = method.propose(
                 anchor, arrived, outer_state, healthy, fragment, **told
             )

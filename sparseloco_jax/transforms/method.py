@@ -20,7 +20,7 @@ from jax import lax
 
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import MISPLACED, is_compressed, naming_the_fix
-from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.context import telling
 from sparseloco_jax.transforms.error_feedback import ErrorFeedbackState
 from sparseloco_jax.transforms.finite import choose, stayed_finite
 from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments
@@ -141,7 +141,7 @@ class Method(NamedTuple):
         """The sender's output and state. A replica that is not `healthy` sends nothing."""
         delta = jax.tree.map(lambda d: jnp.where(healthy, d, 0), delta)
         sender = optax.with_extra_args_support(self.sender)
-        return sender.update(delta, state, anchor, **{**extra, arguments.SENDS: healthy})
+        return sender.update(delta, state, anchor, **telling(extra, healthy=healthy))
 
     def propose(
         self,

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from sparseloco_jax.compress import tiling
 from sparseloco_jax.compress.payload import MISPLACED, is_compressed
 from sparseloco_jax.transforms import arguments
-from sparseloco_jax.transforms.finite import all_finite
+from sparseloco_jax.transforms.context import context, telling
 from sparseloco_jax.transforms.gather import is_tracked
 
 
@@ -117,11 +117,11 @@ def per_shard(
             updates,
         )
         # Whether to send is one decision for the whole replica, not one for each shard.
-        send = arguments.sends({arguments.SENDS: all_finite(updates), **extra_args})
+        send = context(extra_args).sends(updates)
 
         def on_shard(updates: Any, state: Any, params: Any, send: jax.Array) -> tuple[Any, Any]:
-            ours = {arguments.SENDS: send, arguments.SHARD_CHUNK: chunk_size}
-            result = inner.update(updates, state, params, **{**extra_args, **ours})
+            ours = telling(extra_args, healthy=send, shard_chunk=chunk_size)
+            result = inner.update(updates, state, params, **ours)
             if any(map(is_compressed, jax.tree.leaves(result[0], is_leaf=is_compressed))):
                 raise TypeError(MISPLACED)
             return result

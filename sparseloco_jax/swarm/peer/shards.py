@@ -7,7 +7,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress.payload import Chunks, Format, Payload, is_compressed
-from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.context import context
 from sparseloco_jax.transforms.method import Method
 from sparseloco_jax.transforms.per_shard import aligned_spec, map_shards, state_specs
 
@@ -57,7 +57,7 @@ def on_shards(method: Method, param_specs: Any) -> Method:
         return Payload(leaf.format, regions, table)
 
     def update(delta: Any, state: Any, anchor: Any = None, **extra: Any) -> tuple[Any, Any]:
-        like, healthy = method.payloads(delta), arguments.sends(extra)
+        like, healthy = method.payloads(delta), context(extra).sends()
         specs = jax.tree.map(aligned, param_specs, like)
 
         def arrange(spec: P, shard: Any, whole: Any) -> Any:
