@@ -3,7 +3,8 @@
 #
 #   scripts/check_install.sh [wheel | git]
 #
-# wheel builds the working tree; git installs its last commit by URL. Needs uv.
+# wheel builds the working tree; git installs its last commit by URL. Needs uv. With
+# UV_RESOLUTION=lowest-direct, it takes the oldest dependencies that are allowed.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -13,13 +14,15 @@ cd "$scratch"
 unset PYTHONPATH
 
 case "${1:-wheel}" in
-  wheel) uv build --quiet --out-dir dist "$root"; package=$(echo dist/*.whl) ;;
+  wheel) UV_RESOLUTION=highest uv build --quiet --out-dir dist "$root"; package=$(echo dist/*.whl) ;;
   git) package="git+file://$root@$(git -C "$root" rev-parse HEAD)" ;;
   *) echo "usage: $0 [wheel | git]" >&2; exit 2 ;;
 esac
 uv venv --quiet --python "${PYTHON:-python3}" env
-uv pip install --quiet --python env "$package"
+# Named here, the dependencies count as direct ones.
+uv pip install --quiet --python env --requirements "$root/pyproject.toml" "$package"
 
+env/bin/sparseloco plan llama-512m | grep -F Suggested
 env/bin/sparseloco train --steps 15 --log.sample-tokens 0
 grep -q val_loss runs/quickstart/metrics.jsonl
 
@@ -28,4 +31,5 @@ status=0
 env/bin/sparseloco export runs/quickstart --out model 2>refusal || status=$?
 test "$status" = 2
 grep -F '[hf]' refusal
-echo "Installed from ${1:-wheel}: it trains."
+echo "Installed from ${1:-wheel}, it trains on $(env/bin/python -c \
+  'import jax, platform; print("Python", platform.python_version(), "and JAX", jax.__version__)')."

@@ -18,7 +18,7 @@ _MARK = ".sparseloco-busy-"
 
 def _names(folder: epath.Path) -> set[str]:
     try:
-        return {path.name for path in folder.iterdir()} - {folder.name}
+        return {path.name for path in folder.iterdir() if path != folder}
     except (FileNotFoundError, NotADirectoryError):
         return set()
 
@@ -78,11 +78,16 @@ def _set_aside(folder: epath.Path) -> None:
         target.parent.mkdir(exist_ok=True)
         folder.rename(target)
         return
-    # A flat bucket has no folders to rename.
-    for parent, _, files in folder.walk():
-        for name in filter(None, files):
-            (parent / name).copy(target / (parent / name).relative_to(folder))
+    _copy(folder, target)  # A flat bucket has no folders to rename.
     folder.rmtree(missing_ok=True)
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    if not source.is_dir():
+        source.copy(target)
+        return
+    for name in _names(source):
+        _copy(source / name, target / name)
 
 
 def mark(root: epath.Path, number: int) -> None:
