@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +13,19 @@ import tyro
 
 from sparseloco_jax import swarm
 from sparseloco_jax.cli.settings import split_source
-from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import runs
-from sparseloco_jax.swarm.peer.demo import demo as run_demo
+from sparseloco_jax.errors import UserError, printable
+from sparseloco_jax.settings import Varies, flatten
+from sparseloco_jax.swarm.peer import demo, runs
 from sparseloco_jax.swarm.peer.exchange import PATIENCE
 from sparseloco_jax.swarm.peer.transport import PeerOptions
 from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.protocol.verdicts import Damaged
+from sparseloco_jax.swarm.store import repairs
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status as statuses
+from sparseloco_jax.swarm.views import verify as verification
 from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import Config
 
@@ -32,10 +37,13 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   admit STORE PUBLIC_KEY            let a peer take part
   revoke STORE PEER                 shut a peer out
   status STORE                      show the round, the peers and the exclusions
+  verify STORE                      check every object, and name the damaged ones
   demo [PRESET | FILE.toml]         run several peers on this machine
 
 STORE is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a directory."""
 _TRAIN_FLAGS = "It also takes the flags of `sparseloco train`"
+_STILL_USABLE = "Peers can join all the same. With --repair, running peers are asked to mend it."
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +69,16 @@ def _train_flags(base: Config, flags: list[str], command: str) -> Config:
     return tyro.cli(Config, default=base, args=flags, prog=f"sparseloco swarm {command}")
 
 
+def _warn_of_unused(config: Config, flags: list[str], names: list[str], why: str) -> None:
+    """Of those of these settings that a flag names, or that a preset or a file has changed."""
+    typed = {re.sub(r"^--|(?<=[-.])no-|=.*", "", flag).replace("-", "_") for flag in flags}
+    values, defaults = dict(flatten(config)), dict(flatten(Config()))
+    # Every preset names its directory and its replicas.
+    unused = [n for n in names if n in typed or ("." in n and values[n] != defaults[n])]
+    if unused:
+        _log.warning("Not used: %s. %s", ", ".join(f"--{n.replace('_', '-')}" for n in unused), why)
+
+
 def _store(argv: list[str], command: str) -> tuple[str, list[str]]:
     if argv and not argv[0].startswith("-"):
         return argv[0], argv[1:]
@@ -80,9 +98,13 @@ def _init(argv: list[str]) -> None:
     own, flags = _own_flags(_Founding, flags, "init STORE [PRESET | FILE.toml]", about)
     values = dataclasses.asdict(own)
     key = values.pop("key")
-    charter = runs.init(store, _train_flags(base, flags, "init"), swarm.Settings(**values), key)
+    config = _train_flags(base, flags, "init")
+    stored = {"init", *dict(flatten(config, without=Varies.BY_PEER))}
+    peers_own = [name for name, _ in flatten(config) if name not in stored]
+    _warn_of_unused(config, flags, peers_own, "Each peer gives its own to `swarm join`.")
+    charter = runs.init(store, config, swarm.Settings(**values), key)
     print(f"Started a swarm of {charter.terms.rounds} rounds. On this machine and each other, run:")
-    print(f"  sparseloco swarm join {shlex.quote(store)} --founder {charter.founder}")
+    print(f"  sparseloco swarm join {printable(shlex.quote(store))} --founder {charter.founder}")
 
 
 def _join(argv: list[str]) -> None:
@@ -106,7 +128,11 @@ def _demo(argv: list[str]) -> None:
     own, flags = _own_flags(_Demo, flags, "demo [PRESET | FILE.toml]", about)
     steps = base.steps if argv and not argv[0].startswith("-") else 300
     base = dataclasses.replace(base, out="runs/swarm-demo", steps=steps)
-    run_demo(_train_flags(base, flags, "demo"), own.peers, own.overlap)
+    config = _train_flags(base, flags, "demo")
+    unused = [name for name, _ in flatten(config) if name.startswith(demo.UNUSED)]
+    _warn_of_unused(config, flags, unused, "Each of the --peers is one replica, in one process.")
+    if signal := demo.run(config, own.peers, own.overlap):
+        raise SystemExit(128 + signal)
 
 
 def keygen(key: Path | None = None) -> None:
@@ -164,6 +190,29 @@ def status(store: str, /, rounds: int = 10, json: bool = False) -> None:
     (_print_json if json else statuses.show)(statuses.report(_charter(store), rounds))
 
 
+def verify(
+    store: str, /, founder: str | None = None, repair: bool = False, json: bool = False
+) -> None:
+    """Checks every object against its signature or hash. Exits with 2 if any is damaged.
+
+    Args:
+        store: The swarm.
+        founder: The public key that must have signed the run.
+        repair: Ask running peers to put damaged objects back. Nothing else is written.
+        json: Print JSON.
+    """
+    charter = _charter(store, founder and keys.parse_public(founder))
+    found = verification.verify(charter)
+    if json:
+        _print_json(dataclasses.asdict(found))
+    else:
+        verification.show(found)
+    if damaged := list(found.damaged):
+        if repair and repairs.post_to_all(charter, damaged):
+            raise Damaged(damaged, "Any running peer has been asked to mend it. Verify again soon.")
+        raise Damaged(damaged, _STILL_USABLE) if found.joinable else Damaged(damaged)
+
+
 def _print_json(report: dict[str, Any]) -> None:
     print(json.dumps(report, indent=2))
 
@@ -171,7 +220,7 @@ def _print_json(report: dict[str, Any]) -> None:
 def main(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     with_train_flags = {"init": _init, "join": _join, "demo": _demo}
-    plain: list[Callable[..., None]] = [keygen, admit, revoke, status]
+    plain: list[Callable[..., None]] = [keygen, admit, revoke, status, verify]
     if command in with_train_flags:
         with_train_flags[command](rest)
     elif function := next((f for f in plain if f.__name__ == command), None):

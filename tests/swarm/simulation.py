@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import random
+import re
 import threading
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -60,8 +61,30 @@ class Tally:
         self.updates = self.updates + new
 
 
+HARMS = "flip", "cut", "empty", "lose"
+
+
+def harm(objects, key, how, place=0.6):
+    data = objects.pop(key)
+    at = int(place * len(data))
+    if how != "lose":
+        flipped = data[:at] + bytes(byte ^ 1 for byte in data[at : at + 1]) + data[at + 1 :]
+        objects[key] = {"flip": flipped, "cut": data[:at], "empty": b""}[how]
+
+
 class Crash(BaseException):
     pass
+
+
+class Objects(dict):
+    """It remembers what peers wrote, for the checks, whatever happens to it later."""
+
+    def __init__(self):
+        self.written = []
+
+    def setdefault(self, key, data):
+        self.written.append((key, data))
+        return super().setdefault(key, data)
 
 
 class World:
@@ -70,10 +93,10 @@ class World:
     def __init__(self, seed=0, *, rounds=6, failures=0.0, stalls=0.0, crashes=0.0, **settings):
         self.random, self.rounds = random.Random(seed), rounds
         self.failures, self.stalls, self.crashes = failures, stalls, crashes
-        self.now, self.objects, self.outage, self.over = 0.0, {}, (0, 0), False
+        self.now, self.objects, self.outage, self.over = 0.0, Objects(), (0, 0), False
         self._queue, self._order, self._idle = [], itertools.count(), threading.Semaphore(0)
         self.errors, self.nodes, self.states = [], [], collections.defaultdict(set)
-        self.founder = key_of("p0")
+        self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
         store = Store(Direct(self.objects), Serial())
         settings = Settings(**{"grace": 10, "snapshot_every": 2} | settings)
         self.charter = founding.found(
@@ -82,6 +105,17 @@ class World:
 
     def at(self, time, action):
         heapq.heappush(self._queue, (time, next(self._order), action))
+
+    def decay(self):
+        """Harms any one object."""
+        key = self.random.choice(sorted(self.objects))
+        harm(self.objects, key, self.random.choice(HARMS), self.random.random())
+        self.harmed.add(key)
+        if match := re.match(r"(?:rounds|parts)/(\d+)/", key):
+            following = f"rounds/{int(match[1]) + 1}/present/"
+            proofs = {key for key, _ in self.objects.written if key.startswith(following)}
+            if len(proofs) < self.charter.terms.settings.quorum:
+                self.unproven.add(int(match[1]))
 
     def add(self, name, *, key=None, seals=True, admit=True, **options):
         node = Node(self, name, key_of(key or name), **options)
@@ -137,7 +171,7 @@ class World:
         """Those that were applied, found by following the hashes back from the last round."""
         ledger = next(node for node in self.nodes if node.finished).peer.ledger
         signed = {}
-        for key, data in self.objects.items():
+        for key, data in self.objects.written:
             if "/manifest." in key and data.startswith(b'{"format"'):
                 manifest = records.parse(records.parse(data, records.Signed).body, records.Manifest)
                 signed[manifest.hash] = manifest
@@ -164,6 +198,19 @@ class World:
             assert sorted(ours + node.buffer) == sorted(node.made)
         return self
 
+    def check_despite_damage(self):
+        """Nobody takes damage for history. Whoever stops names an object that was harmed."""
+        stopped = [node for node in self.nodes if node.refused]
+        for node in stopped:
+            assert any(key in node.refused for key in self.harmed), node.refused
+        # Until a quorum has signed that it left a round, the others may decide it anew.
+        for round in self.unproven:
+            self.states.pop(round + 1, None)
+        assert all(len(seen) == 1 for seen in self.states.values())
+        if any(node.finished for node in self.nodes) or not stopped:
+            self.check(but=stopped)
+        return self
+
 
 class Direct:
     def __init__(self, objects):
@@ -173,6 +220,9 @@ class Direct:
         absent = key not in self.objects
         self.objects.setdefault(key, data)
         return absent
+
+    def replace(self, key, data):
+        self.objects[key] = data
 
     def get(self, key, limit):
         data = self.objects.get(key)
@@ -186,10 +236,15 @@ class Direct:
 
 
 class Serial:
-    def now(self):
-        return 0.0
+    slept = 0.0
 
-    sleep = jitter = None
+    def now(self):
+        return self.slept
+
+    jitter = None
+
+    def sleep(self, seconds):
+        self.slept += seconds
 
     def parallel(self, function, items):
         return list(map(function, items))
@@ -254,6 +309,9 @@ class Node(Serial):
     def create(self, key, data):
         return self._request("create", key, data)
 
+    def replace(self, key, data):
+        return self._request("replace", key, data)
+
     def get(self, key, limit):
         return self._request("get", key, limit)
 
@@ -284,10 +342,10 @@ class Node(Serial):
                 self.buffer = self.buffer + [u for p in pending.parts for u in _updates(p)]
             agreement = peer.ledger.agreement
             self.world.states[agreement.round].add(agreement.hash)
+            peer.begin()
             if peer.ledger.finished:
                 self.finished = True
                 return
-            peer.begin()
             steps = self._train()
             update = next(self._names)
             # As with TOP-k, part of the buffer stays behind.

@@ -1,23 +1,28 @@
 """`sparseloco swarm`, with the real trainer."""
 
+import contextlib
 import json
 import os
 import re
 import signal
+import subprocess
+import types
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import tyro
 
 from sparseloco_jax import cli
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.training.batches import Batches
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import checkpoints, folder
 from tests.swarm import seaweed
 from tests.swarm.processes import Swarm, ended, wait_until
-from tests.training.tiny import SETTINGS, TEXT
+from tests.training.tiny import SETTINGS, TEXT, rounds_saved
 
 pytestmark = pytest.mark.xdist_group("swarm")
 TINY = SETTINGS, "--data.path", TEXT, "--steps", 11, "--compress.bits", 1
@@ -177,3 +182,46 @@ def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys
     capsys.readouterr()
     command("status", store)
     assert re.search("bob +revoked.*cdcdcdcdcdcd +away", capsys.readouterr().out, re.S)
+
+
+def test_flags_that_a_command_cannot_use_are_warned_of_or_passed_on(tmp_path, capsys, monkeypatch):
+    flags = "--log.eval-every=7", "--log.profile", "--replicas", 4, "--checkpoint.keep", 9
+    command("init", tmp_path / "store", *TINY, "--slots", 2, *flags)
+    [warning] = re.findall("Not used: .*", capsys.readouterr().err)
+    assert all(name in warning for name in ("eval-every", "profile", "--replicas", ".keep"))
+    assert "--out" not in warning
+
+    started = []
+
+    def popen(words, **_):
+        started.append(words[words.index("join") + 3 :])
+        return contextlib.nullcontext(types.SimpleNamespace(poll=int, terminate=int))
+
+    monkeypatch.setattr(subprocess, "Popen", popen)
+    places = "--out", tmp_path / "demo", "--checkpoint.directory", tmp_path / "kept"
+    command("demo", *TINY, "--peers", 2, *flags, *places, "--log.trackers", "tensorboard")
+    assert "Not used: --replicas. " in capsys.readouterr().err
+    second = tyro.cli(Config, args=started[1])
+    assert (second.log.eval_every, second.log.profile, second.checkpoint.keep) == (7, True, 9)
+    assert second.log.trackers == ("tensorboard",)
+    assert second.checkpoint.directory == str(tmp_path / "kept/peer-1")
+
+
+@pytest.mark.slow
+def test_a_peer_saves_as_it_goes_and_when_its_store_is_lost_and_sigterm_gives_143(tmp_path):
+    store, out = tmp_path / "store", tmp_path / "a"
+    rules = "--steps", 30000, "--slots", 2, "--quorum", 1, "--grace", 0.01
+    command("init", store, *TINY, *rules, "--key", tmp_path / "a.pem")
+    with Swarm(str(store), tmp_path) as swarm:
+        guest = swarm.run(peer, tmp_path / "b", (store, "--key", tmp_path / "b.pem"))
+        wait_until(lambda: any("swarm admit" in p.read_text() for p in tmp_path.glob("b.txt")))
+        guest.terminate()
+        assert ended(guest) == 128 + signal.SIGTERM
+        flags = "--key", tmp_path / "a.pem", "--checkpoint.every", 5, "--checkpoint.keep", 999
+        founder = swarm.run(peer, out, (store, *flags))
+        wait_until(lambda: (out / "checkpoints/10").exists() or not founder.is_alive())
+        store.rename(tmp_path / "gone")
+        store.touch()
+        assert ended(founder) == 2, (tmp_path / "a.txt").read_text()
+    assert rounds_saved(out)[:2] == [5, 10]
+    assert checkpoints.load_anchor(out)[2].round == folder.read_metrics(out)[-1]["round"]

@@ -1,6 +1,8 @@
 """The public class, with peers that share this process."""
 
 import contextlib
+import errno
+import os
 import runpy
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,9 @@ import pytest
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.verdicts import Pending
+from sparseloco_jax.swarm.state.journal import Journal
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
@@ -213,6 +218,45 @@ def test_mistakes_are_named(peers):
     journal.write_bytes(journal.read_bytes()[:-30])
     with pytest.raises(UserError, match="is damaged"):
         peers.open(0).join(np.zeros(3))
+
+
+def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypatch):
+    pending, private = Pending(3, 1, [b"part"]), [np.arange(5, dtype=np.float32)]
+    (tmp_path / "downloads").mkdir()
+    (tmp_path / "downloads/film.mp4").touch()
+    journal = Journal(tmp_path, "a" * 64, "b" * 64)
+    journal.spool[records.part_key(3, "b" * 64, "c" * 64)] = b"part"
+    journal.spool.clear()
+    assert [path.name for path in (tmp_path / "downloads").iterdir()] == ["film.mp4"]
+    journal.write(pending, private)
+    whole = (path := tmp_path / "journal.npz").read_bytes()
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(UserError, match=f"{path}: No space left"):
+            journal.write(pending._replace(round=4), private)
+    assert (path.read_bytes(), list(tmp_path.glob("*.partial"))) == (whole, [])
+
+    def read():
+        try:
+            found, arrays = journal.read(private)
+        except UserError as error:
+            return f"{path} is damaged (" in str(error)
+        return found == pending and arrays[0].tobytes() == private[0].tobytes()
+
+    for place in range(0, len(whole), 3):
+        flipped = whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
+        for data in flipped, whole[:place]:
+            path.write_bytes(data)
+            assert read(), place
+    journal.close()
+    for data in b"", b'{"run": "a', b"[" * 10**5, b"\xff":
+        (tmp_path / "peer.json").write_bytes(data)
+        with pytest.raises(UserError, match=f"{tmp_path}/peer.json is damaged"):
+            Journal(tmp_path, "a" * 64, "b" * 64)
 
 
 def test_a_store_and_a_journal_of_version_1_still_open(tmp_path):

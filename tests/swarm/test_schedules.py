@@ -5,7 +5,7 @@ import pytest
 from tests.swarm.simulation import World
 
 
-def chaos(seed):
+def chaos(seed, decays=0):
     quorum = 1 if seed % 5 == 0 else 2
     world = World(seed, rounds=5, failures=0.05, stalls=0.004, crashes=0.006, quorum=quorum, cap=3)
     pick = world.random
@@ -20,7 +20,9 @@ def chaos(seed):
             offset=pick.choice([-3600, 0, 3600]),
             seals=n == 0 or pick.random() < 0.7,
         )
-    return world.run()
+    for _ in range(decays):
+        world.at(pick.uniform(0, 40), world.decay)
+    return world.run(until=3000 if decays else 10**5)
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
@@ -30,6 +32,20 @@ def test_peers_agree_and_no_update_is_lost_or_applied_twice(first):
             chaos(seed).check()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (25, 50, 75))]
+)
+def test_rot_and_loss_are_mended_or_named_and_never_taken_for_history(first):
+    finished = 0
+    for seed in range(first, first + 25):
+        try:
+            world = chaos(seed, decays=5).check_despite_damage()
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        finished += all(node.finished for node in world.nodes)
+    assert finished >= 10
 
 
 def test_a_seed_replays_exactly():

@@ -87,3 +87,13 @@ def test_a_trainer_goes_on_from_its_journal_as_the_release_did(stored):
     cli.main(["swarm", "join", "store", "--key=key.pem", "--out=peer", "--log.sample-tokens=0"])
     rounds = list(map(json.loads, Path("peer/metrics.jsonl").read_text().splitlines()))[-2:]
     assert [r["train_loss"] for r in rounds] == pytest.approx([4.355332, 4.159271], abs=1e-3)
+
+
+def test_verify_and_eval_name_a_payload_that_has_rotted(stored, capsys):
+    assert printed(capsys, "swarm verify store --json")["damaged"] == {}
+    [path] = Path("store/rounds/4/payloads").iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    for words in "swarm verify store", "eval store":
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(words.split())
+        assert f"damaged or missing: {path.relative_to('store')}." in capsys.readouterr().err

@@ -1,12 +1,16 @@
 """Several peers on this machine, as real processes that share a directory."""
 
 import contextlib
+import dataclasses
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-from sparseloco_jax.errors import RunFailed, UserError
+from sparseloco_jax.errors import RunFailed, UserError, printable
+from sparseloco_jax.settings import flatten
 from sparseloco_jax.swarm.peer import key_files, runs
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.bucket import Bucket
@@ -15,7 +19,10 @@ from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.signals import stop_requests
 
+UNUSED = ("replicas", "cluster.", "mesh.offload")
+"""The settings that mean nothing here."""
 _JOIN = [sys.executable, "-c", "from sparseloco_jax.cli import main; main()", "swarm", "join"]
 
 
@@ -29,7 +36,7 @@ def _prepare(config: Config, peers: int) -> Charter:
         settings = Settings(quorum=peers, grace=600, cap=peers, slots=peers)
         runs.init(str(store), config, settings, keys[0])
     charter = Charter(Store(Bucket(str(store))))
-    found = config.differences(runs.config_of(charter))
+    found = dataclasses.replace(config, init=None).differences(runs.config_of(charter))
     if found or charter.terms.settings.slots != peers:
         cause = "; ".join(found) or f"it has {charter.terms.settings.slots} peers"
         raise UserError(f"{out} holds another demo: {cause}. Choose another --out.")
@@ -38,28 +45,56 @@ def _prepare(config: Config, peers: int) -> Charter:
     return charter
 
 
-def demo(config: Config, peers: int, overlap: bool) -> None:
-    """Shows the first peer's progress, and the swarm's status at the end. It resumes."""
+def _flag(name: str, value: Any) -> list[str]:
+    section, dot, field = name.replace("_", "-").rpartition(".")
+    if isinstance(value, bool):
+        return [f"--{section}{dot}{'no-' * (not value)}{field}"]
+    flag = f"--{section}{dot}{field}"
+    return [flag, *map(str, value)] if isinstance(value, tuple) else [f"{flag}={value}"]
+
+
+def _flags(config: Config, stored: Config, peer: int) -> list[str]:
+    """All that the peer would not get from the store."""
+    values, name = dict(flatten(config)), f"peer-{peer}"
+    values |= {"out": str(Path(config.out, name)), "init": None}
+    if config.checkpoint.directory:
+        values["checkpoint.directory"] = f"{config.checkpoint.directory}/{name}"
+    if peer:
+        values["log.sample_tokens"] = 0
+    differing = (n for n, value in flatten(stored) if values[n] != value)
+    return [word for n in differing if not n.startswith(UNUSED) for word in _flag(n, values[n])]
+
+
+def run(config: Config, peers: int, overlap: bool) -> int:
+    """Shows the first peer's progress, and the swarm's status at the end. It resumes.
+
+    Gives 0, or the signal that stopped it.
+    """
     if not 1 <= peers <= 64:
         raise UserError(f"--peers must be from 1 to 64, not {peers}.")
     config = origin.resolved(config)
     charter, out = _prepare(config, peers), Path(config.out)
-    print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {out / 'store'}")
+    store = printable(shlex.quote(str(out / "store")))
+    print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {store}")
     sys.stdout.flush()
     with contextlib.ExitStack() as stack:
-        processes = []
+        signal, processes = stack.enter_context(stop_requests()), []
         for n in range(peers):
             name = f"peer-{n}"
             command = [*_JOIN, str(out / "store"), f"--key={out / 'keys' / name}.pem"]
-            command += [f"--out={out / name}", *["--overlap"] * overlap]
-            command += [f"--log.sample-tokens={0 if n else config.log.sample_tokens}"]
+            command += [*["--overlap"] * overlap, *_flags(config, runs.config_of(charter), n)]
             log = stack.enter_context((out / f"{name}.log").open("ab")) if n else None
             processes.append(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log)))
             stack.callback(processes[-1].terminate)
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            if signal():
+                break
             time.sleep(0.2)
+        if signal():
+            return signal()
         for n, code in enumerate(codes):
             if code:
                 where = f"; see {out / f'peer-{n}.log'}" if n else ""
                 raise RunFailed(f"Peer {n} ended with status {code}{where}.")
     status.show(status.report(charter))
+    return 0

@@ -8,13 +8,18 @@ import statistics
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.protocol.records import Invalid, Offer
+from sparseloco_jax.swarm.protocol.records import Invalid, Offer, Presence
 from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
+from sparseloco_jax.swarm.store import repairs
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.inbox import ANOTHER_STATE, Pruned, Spool
+from sparseloco_jax.swarm.store.holdings import Spool
+from sparseloco_jax.swarm.store.inbox import ANOTHER_STATE, Pruned
 from sparseloco_jax.swarm.store.ledger import Ledger
+
+_AUDIT = 60
+"""Seconds between checks of run.json and the members, at least."""
 
 
 class Peer:
@@ -28,14 +33,22 @@ class Peer:
         self._refreshed: tuple[object, float] = (None, 0.0)
         self._said = ""
         self._displaced = 0
+        self._offer: Offer | None = None
+        self._audited = self._clock.now()
+
+    @property
+    def _round_seconds(self) -> float:
+        return statistics.median(self._durations or [0])
 
     @property
     def grace(self) -> float:
-        return max(self._settings.grace, statistics.median(self._durations or [0]) / 4)
+        return max(self._settings.grace, self._round_seconds / 4)
 
     @property
     def watch_interval(self) -> float:
-        return self.grace / 8
+        """During training. A first round's length is not known, so it is taken to be its age."""
+        age = self._clock.now() - (self._began or self._clock.now())
+        return min(max(self.grace / 8, age / 32), repairs.LONGEST_PAUSE)
 
     def join(self, where: str = "STORE") -> None:
         """Waits to be admitted, and reaches the present round."""
@@ -50,14 +63,15 @@ class Peer:
         self.ledger.reload()
 
     def begin(self) -> None:
-        """Tells the others to wait for this peer in the open round."""
+        """Tells the others to wait for this peer, and leaves proof that the last round ended."""
         now = self._clock.now()
         if self._began is not None:
             self._durations.append(now - self._began)
         self._began, self._since = now, {}
-        if not self.ledger.finished:
-            folder = records.round_folder(self.ledger.agreement.round)
-            self._store.create(f"{folder}/present/{self._key.public}", b"")
+        self.ledger.grace, agreement = self.grace, self.ledger.agreement
+        presence = Presence(self._charter.terms.id, agreement.round, agreement.manifest)
+        key = records.present_key(agreement.round, self._key.public)
+        self._store.create(key, records.sign(presence, self._key))
 
     def hurried(self) -> bool:
         """One look at the store during training: whether to send now what there is."""
@@ -82,29 +96,41 @@ class Peer:
         It may be called again with the same payload, after a crash at any point.
         """
         ledger, started, uploaded_for = self.ledger, self._clock.now(), None
+        patience = 4.0
         while True:
-            ledger.catch_up()
+            # A long wait may be for something that is lost. The checks thin out as it goes on.
+            if wary := self._clock.now() - started >= patience:
+                patience = min(2 * patience, patience + 600)
+                if unreadable := ledger.inbox.forget_unreadable():
+                    repairs.post(self._charter, ledger.agreement.round, unreadable)
+            ledger.catch_up(wary=wary)
             if ledger.agreement.round > pending.round or ledger.finished:
                 return self._was_used(pending)
             if ledger.agreement.round < pending.round:
-                raise UserError(
-                    f"This peer has reached round {pending.round}, but the store only round "
-                    f"{ledger.agreement.round}. Has it lost objects, or been restored?"
-                )
+                ledger.require_round(pending.round)
+                continue
             if uploaded_for != ledger.agreement.hash:
                 self._upload(pending)
                 started, uploaded_for = self._clock.now(), ledger.agreement.hash
                 continue
+            self._send_again_if_lost(pending)
             try:
                 if not self._decide(started):
                     self._pause(started)
             except Pruned:
                 ledger.skip()
 
+    def _send_again_if_lost(self, pending: Pending) -> None:
+        offer, listed = self._offer, self.ledger.listing.payloads.get(self._key.public, ())
+        if offer and offer.round == pending.round and offer.key not in listed:
+            self._charter.audit()
+            self._say(f"Round {offer.round}: this peer's payload has vanished. Sending it again.")
+            self.ledger.inbox.upload(offer, pending.parts, self._key)
+
     def _upload(self, pending: Pending) -> None:
         self._charter.refresh()
         self._require_admitted()
-        offer = Offer(
+        self._offer = offer = Offer(
             run=self._charter.terms.id,
             round=pending.round,
             parent=self.ledger.agreement.hash,
@@ -121,7 +147,14 @@ class Peer:
     def _open_round(self) -> OpenRound:
         # After the listing, so that every membership that an honest payload names is known.
         seen, when = self._refreshed
-        if seen != self.ledger.listing.payloads or self._clock.now() - when >= self.grace:
+        if self._clock.now() - self._audited >= max(
+            _AUDIT, self._round_seconds, 8 * self.watch_interval
+        ):
+            self._charter.audit()
+            self._audited = self._clock.now()
+        if seen != self.ledger.listing.payloads or self._clock.now() - when >= max(
+            self.grace, 4 * self.watch_interval
+        ):
             self._charter.refresh()
             self._refreshed = self.ledger.listing.payloads, self._clock.now()
         self._require_admitted()
@@ -150,7 +183,9 @@ class Peer:
         due = len(arrived) >= quorum and (not open_round.missing or waited >= self.grace)
         if due and members.table[self._key.public].seals and (manifest := self._draft(open_round)):
             data = records.sign(manifest, self._key)
-            key = records.manifest_key(round, ledger.attempt)
+            key = records.manifest_key(round, manifest.attempt)
+            if not ledger.still_open():
+                return True
             if (stored := self._store.create(key, data, records.LARGEST)) == data:
                 ledger.sealed = manifest.hash
             ledger.take(stored)
@@ -193,9 +228,10 @@ class Peer:
         return self._clock.now() - self._since.setdefault(name, self._clock.now())
 
     def _pause(self, started: float) -> None:
-        """An eighth of the wait so far, so that the requests grow with its logarithm."""
-        longest = min(self.grace / 4, 5.0)
-        self._clock.sleep(min(max((self._clock.now() - started) / 8, 0.02), longest))
+        """An eighth of the wait so far, up to a limit that follows the round's length."""
+        waited = self._clock.now() - started
+        longest = max(min(self.grace / 4, 5.0), self._round_seconds / 32, waited / 32)
+        self._clock.sleep(min(max(waited / 8, 0.02), longest, repairs.LONGEST_PAUSE))
 
     def _say(self, message: str) -> None:
         if message != self._said:

@@ -15,7 +15,6 @@ from sparseloco_jax.settings import Varies, flatten, nested
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.exchange import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
-from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor
 from sparseloco_jax.swarm.state.journal import DiskSpool
@@ -115,7 +114,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
         )
 
     def check(corpus: data.Corpus) -> None:
-        if corpus.fingerprint != charter.terms.config["corpus"]:
+        if corpus.fingerprint != charter.terms.config.get("corpus"):
             source = ", ".join(config_of(charter).data.path) or "their Python's standard library"
             raise UserError(
                 f"This peer's data is not the founder's, which is {source}. Give --data.path a "
@@ -140,13 +139,15 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
 
 def is_swarm(location: str) -> bool:
     """Whether this names a swarm's store, rather than a run's directory or a model."""
-    path = Path(location, RUN).expanduser()
-    return "://" in location or (path.is_file() and bool(records.format_of(path.read_bytes())))
+    # A run's directory has a run.json too, and a store's may be damaged or lost.
+    path = Path(location).expanduser()
+    signs = (path / RUN, path / "members", path / "snapshots")
+    return "://" in location or sum(sign.exists() for sign in signs) >= 2
 
 
 def load_anchor(url: str) -> tuple[Config, Any, int]:
     """The config, the newest anchor in NumPy arrays, and its round. It needs no key."""
-    charter = Charter(Store(Bucket(url), patience=PATIENCE), writes=False)
+    charter = Charter(Store(Bucket(url), say=_log.warning, patience=PATIENCE), writes=False)
     config = config_of(charter)
     anchor = _anchor(config)
     with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:

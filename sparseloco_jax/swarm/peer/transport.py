@@ -1,5 +1,6 @@
 """The swarm as a transport of the one training loop. A peer is one replica on all its devices."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -13,6 +14,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
+from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.peer import shards
@@ -126,6 +128,8 @@ class Swarm:
             say=_log.info,
         )
         self.position = Position()
+        self._checkpoints = Checkpoints(engine, run.corpus.fingerprint)
+        self._saved = 0
         try:
             del state
             self._join(slots)
@@ -150,7 +154,7 @@ class Swarm:
         self._inner, self._sender = self._connection.join(private)
         outcome = self._connection.wait(self._stopping)
         if outcome is None:
-            raise KeyboardInterrupt
+            raise SystemExit(128 + max(from_all(int(self._run.stop_requested()))))
         run = self._run
         self._batches = Batches(run.corpus, run.config, run.engine.mesh, outcome.slot, slots)
         self._sent: Any = None
@@ -214,6 +218,19 @@ class Swarm:
         return metrics
 
     def round(self) -> dict[str, Any] | None:
+        try:
+            return self._round()
+        except UserError:
+            # The store may be gone for good, and with it every other copy of the anchor.
+            try:
+                self._write_checkpoint()
+                self._checkpoints.close()
+                _log.info("The anchor of round %d is saved in %s.", self._saved, self._config.out)
+            except (OSError, UserError, RunFailed) as error:
+                _log.warning("The anchor could not be saved: %s", error)
+            raise
+
+    def _round(self) -> dict[str, Any] | None:
         start, round = time.perf_counter(), self.position.round
         computing = self._train(round, self._hurried)
         if self._stopping():
@@ -242,18 +259,27 @@ class Swarm:
         return self._held_out.loss_on(params, self.position.round, SCORE_BATCHES)
 
     def save(self) -> None:
-        """A restart needs nothing more: `send` has saved it. But once the peer is done, an
-        ordinary checkpoint lets `eval`, `generate` and `export` read the anchor from --out."""
-        if self.position.step < self._config.steps and not self._stopping():
-            return
-        saved = (directory(self._config) / str(self.position.round)).exists()
-        if any(from_all(saved)) or not self.position.round:
-            return
-        checkpoints = Checkpoints(self._run.engine, self._run.corpus.fingerprint)
-        state = self._programs.zeros()[0]
-        state = state._replace(anchor=self.anchor, inner=self._inner, sender=self._sender)
-        checkpoints.save(state, self.position)
-        checkpoints.close()
+        """An ordinary checkpoint, from which `eval`, `generate` and `export` read the anchor.
+
+        A restart does not need it: `send` has saved all that does.
+        """
+        if self.position.round != self._saved:
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        round, engine = self.position.round, self._run.engine
+        found = self._saved == round != 0 or (directory(self._config) / str(round)).exists()
+        if not any(from_all(found)):
+            held = {"anchor": self.anchor, "inner": self._inner, "sender": self._sender}
+            shapes, shardings = (
+                tree._replace(**dict.fromkeys(held)) for tree in (engine.shapes, engine.shardings)
+            )
+            rest = jax.tree.map(
+                lambda x, s: jnp.zeros(x.shape, x.dtype, device=s), shapes, shardings
+            )
+            self._checkpoints.save(rest._replace(**held), self.position)
+        self._saved = round
 
     def close(self) -> None:
-        self._connection.close()
+        with contextlib.closing(self._connection):
+            self._checkpoints.close()

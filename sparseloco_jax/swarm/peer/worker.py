@@ -103,6 +103,7 @@ class Worker(threading.Thread):
         while True:
             used = pending is not None and peer.exchange(pending)
             if peer.ledger.finished:
+                peer.begin()
                 peer.ledger.wait_for_snapshot()
             self._seconds, self.hurried = self._clock.now() - started, False
             self.events.put(self._decided(pending, used, self._seconds))

@@ -1,6 +1,8 @@
 """The records in the store, their names, and their signatures. docs/swarm.md lists them."""
 
+import contextlib
 import hashlib
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +14,11 @@ from sparseloco_jax.swarm.protocol.settings import Settings
 FORMAT = 1
 LARGEST = 2**23
 """Bytes in a record."""
+MOST_WANTED = 32
+_MOST_CONTAINERS = 10**4
+_DEEPEST = 16
+LARGEST_PART = 2**28
+"""For readers that do not know the model, which gives the real limit."""
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -21,6 +28,14 @@ R = TypeVar("R", bound="Record")
 
 class Invalid(Exception):
     """An object breaks the rules. The message is the reason that is recorded."""
+
+
+class Unreadable(Invalid):
+    """Objects are missing, or are not what was signed. They are junk, or they were damaged."""
+
+    def __init__(self, reason: str, keys: Iterable[str]) -> None:
+        super().__init__(reason)
+        self.keys = list(keys)
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -87,6 +102,21 @@ class Agreement(Record, frozen=True):
     turns: dict[Hex, Turn]
     tokens: int = 0
     """That all peers together have trained on, by their own account."""
+
+
+class Presence(Record, frozen=True):
+    """What a peer signs when it starts a round, or finds the run finished."""
+
+    run: Hex
+    round: Count
+    previous: Hex
+    """The hash of the manifest that brought it here."""
+
+
+class Wanted(Record, frozen=True):
+    """A request to put these objects back."""
+
+    keys: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_WANTED)]
 
 
 class Offer(Record, frozen=True):
@@ -215,6 +245,35 @@ def open_signed(data: bytes, kind: type[R]) -> tuple[R, str]:
     return parse(signed.body, kind), signed.signer
 
 
+def signed_as_now(data: bytes, kind: type[Record]) -> bool:
+    """Whether its signature is one of this version of the protocol, whatever its label says."""
+    try:
+        signed = parse(data, Signed)
+    except Invalid:
+        return False
+    return verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature)
+
+
+def remains_of(data: bytes, kind: type[Record], signer: str) -> bool:
+    """Whether this looks like a record by `signer` that has rotted, or was cut short."""
+    with contextlib.suppress(Invalid):
+        open_signed(data, kind)
+        return False
+    start = b'{"format":%d,"signer":"%b"' % (FORMAT, signer.encode())
+    return signer.encode() in data or start.startswith(data) or not data.strip(b"\0")
+
+
+def check_nesting(data: bytes) -> None:
+    """Refuses JSON that is far larger, or deeper, as objects than any settings are."""
+    depth = count = 0
+    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    for match in re.finditer(rb'"[^"]*"|([\[{])|([\]}])', bare):
+        count += bool(match[1])
+        depth += bool(match[1]) - bool(match[2])
+        if not 0 <= depth <= _DEEPEST or count > _MOST_CONTAINERS:
+            raise Invalid("its JSON has too many lists and tables, or nests them too deeply")
+
+
 def exclusion(peer: str | None, reason: str) -> Exclusion:
     return Exclusion(peer, "".join(c if " " <= c <= "~" else "?" for c in reason[:200]))
 
@@ -229,3 +288,11 @@ def manifest_key(round: int, attempt: int) -> str:
 
 def part_key(round: int, peer: str, part: str) -> str:
     return f"parts/{round}/{peer}-{part}"
+
+
+def present_key(round: int, peer: str) -> str:
+    return f"{round_folder(round)}/present/{peer}"
+
+
+def members_key(version: int) -> str:
+    return f"members/{version}"

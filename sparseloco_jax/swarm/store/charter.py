@@ -1,10 +1,11 @@
 """What the founder signs: the run, and the log of who may take part."""
 
+import contextlib
 import json
 import re
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
@@ -14,63 +15,134 @@ from sparseloco_jax.swarm.protocol.records import (
     Members,
     Terms,
 )
+from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store.retries import Store
 
 RUN = "run.json"
+COPIES = "copies/"
+"""Each version of the log lies here too. Nothing else would show that a revocation was lost."""
+_WITHOUT_A_VERSION = (
+    "It may have revoked a peer. Restore it from a backup. Or delete it and any copy of it under "
+    f"{COPIES}, and have the founder repeat the last `admit` or `revoke`."
+)
+
+
+def _open_terms(data: bytes) -> tuple[Terms, str]:
+    version = records.format_of(data)
+    if version not in (None, records.FORMAT) and not records.signed_as_now(data, Terms):
+        raise UserError(
+            f"The swarm uses version {version} of the protocol, and this release version "
+            f"{records.FORMAT}. Install the release that its founder uses."
+        )
+    try:
+        records.check_nesting(data)
+        terms, founder = records.open_signed(data, Terms)
+    except Invalid as error:
+        raise UserError(
+            f"The swarm's {RUN} is damaged or altered: {error}. A running peer will put it back "
+            "within a round or two. If none runs, restore it from a backup."
+        ) from None
+    if json.loads(data)["body"]["settings"].keys() - vars(terms.settings).keys():
+        raise UserError("The swarm has rules that this release does not know. Upgrade.")
+    return terms, founder
 
 
 class Charter:
-    """A run and its members, as read from the store."""
+    """A run's terms and its members, as read from the store."""
 
     def __init__(self, store: Store, founder: str | None = None, *, writes: bool = True) -> None:
+        self.store, self.writes = store, writes
         data = store.get(RUN, records.LARGEST)
+        if data is None and self.listed():
+            raise Damaged([RUN])
         if data is None:
             raise UserError("This store holds no swarm. Start one with: sparseloco swarm init")
-        version = records.format_of(data)
-        if version not in (None, records.FORMAT):
-            raise UserError(
-                f"The swarm uses version {version} of the protocol, and this release version "
-                f"{records.FORMAT}. Install the release that its founder uses."
-            )
-        try:
-            self.terms, self.founder = records.open_signed(data, Terms)
-        except Invalid as error:
-            raise UserError(f"The swarm's {RUN} is damaged or altered: {error}.") from None
-        if json.loads(data)["body"]["settings"].keys() - vars(self.terms.settings).keys():
-            raise UserError("The swarm has rules that this release does not know. Upgrade.")
+        self.terms, self.founder = _open_terms(data)
         if founder not in (None, self.founder):
             raise UserError(f"This swarm was founded by {self.founder}, not by {founder}.")
-        self.store, self.writes = store, writes
+        self.held = {RUN: data}
+        """The good bytes of all that has been read here."""
         self.members = Members(self.terms.id, 0, {})
-        self._versions: dict[int, Members | None] = {}
-        self.refresh()
+        self._versions: dict[int, Members] = {}
+        self._copies = self.listed(COPIES)
+        self.keeps_proofs = 1 in self._copies
+        """False if it was founded by a release that wrote no copies and signed no presences."""
+        if not self.refresh().version:
+            raise Damaged([records.members_key(1)])
 
     @property
     def genesis(self) -> Agreement:
         return Agreement(0, self.terms.state, self.terms.id, 0, {})
 
+    def listed(self, inside: str = "") -> set[int]:
+        """The versions of the log that have an object, valid or not."""
+        keys = self.store.keys(f"{inside}members")
+        found = (re.fullmatch(inside + r"members/([1-9][0-9]{0,8})", key) for key in keys)
+        return {int(match[1]) for match in found if match}
+
     def refresh(self) -> Members:
         """The newest version of the log."""
-        found = [re.fullmatch(r"members/([1-9][0-9]{0,8})", k) for k in self.store.keys("members")]
-        for version in sorted((int(match[1]) for match in found if match), reverse=True):
+        listed = self.listed()
+        if self.members.version and self.members.version not in listed:
+            self.audit()
+        for version in sorted(listed | self._copies, reverse=True):
             if version <= self.members.version:
                 break
-            if members := self._version(version):
+            if members := self.version(version):
                 self.members = members
+            elif self.was_the_founders(version):  # It may have revoked someone.
+                raise Damaged([records.members_key(version)], _WITHOUT_A_VERSION)
         return self.members
 
-    def _version(self, version: int) -> Members | None:
+    def audit(self) -> None:
+        """Puts back run.json and the newest members, unless the whole swarm is gone."""
+        store, newest = self.store, records.members_key(self.members.version)
+        self._copies = self.listed(COPIES)
+        if all(store.get(key, records.LARGEST) == self.held[key] for key in (RUN, newest)):
+            return
+        store.clock.sleep(2)  # Someone may be in the middle of deleting it all.
+        found = store.get(RUN, records.LARGEST)
+        if found is None and not self.listed():
+            raise UserError(
+                f"The store has been emptied: {RUN} and members/ are missing. Restore it from a "
+                "backup, or start a new swarm from this peer's weights."
+            )
+        with contextlib.suppress(Invalid):
+            if records.open_signed(found or b"", Terms)[0].id != self.terms.id:
+                raise UserError(f"The store holds another swarm now: its {RUN} was replaced.")
+        for key in (RUN, newest) if self.writes else ():
+            store.put_back(key, self.held[key])
+
+    def read_members(self, version: int, inside: str = "") -> tuple[Members, bytes] | None:
+        """None unless that object is the founder's."""
+        data = self.store.get(inside + records.members_key(version), records.LARGEST) or b""
+        with contextlib.suppress(Invalid):
+            members, signer = records.open_signed(data, Members)
+            if (signer, members.run, members.version) == (self.founder, self.terms.id, version):
+                return members, data
+        return None
+
+    def version(self, version: int) -> Members | None:
+        """A version of the log, from its copy if need be."""
         if version not in self._versions:
-            read = self.store.settle if self.writes else self.store.get
-            data = read(f"members/{version}", records.LARGEST) or b""
-            try:
-                members, signer = records.open_signed(data, Members)
-            except Invalid:
+            key, first = records.members_key(version), self.read_members(version)
+            found = first or self.read_members(version, COPIES) or self.read_members(version)
+            if found is None:
                 return None
-            if (signer, members.run, members.version) != (self.founder, self.terms.id, version):
-                return None
-            self._versions[version] = members
+            self._versions[version], self.held[key] = found
+            if not first and self.writes:
+                self.store.put_back(key, self.held[key])
         return self._versions[version]
+
+    def was_the_founders(self, version: int) -> bool:
+        """Whether a version that is not valid is damaged, rather than junk that anyone wrote."""
+        if self.keeps_proofs and version not in self._copies:
+            return False
+        found = [
+            self.store.get(inside + records.members_key(version), records.LARGEST)
+            for inside in ("", COPIES)
+        ]
+        return any(records.remains_of(data or b"", Members, self.founder) for data in found)
 
     def admit(
         self, key: Key, peer: str, name: str | None = None, *, seals: bool | None = None
@@ -131,36 +203,12 @@ class Charter:
             version += 1
             members = Members(self.terms.id, version, {**self.members.table, peer: member})
             data = records.sign(members, key)
-            stored = self.store.create(f"members/{version}", data, records.LARGEST)
-            if self._version(version):
+            stored = self.store.create(records.members_key(version), data, records.LARGEST)
+            if stored == data:
+                self.store.put_back(COPIES + records.members_key(version), data)
+            if self.version(version):
                 self.refresh()
                 return stored == data
 
     def attested(self, data: bytes, round: int, attempt: int) -> Manifest:
-        """A manifest whose signatures hold: a sealer's, and a quorum's over its parent.
-
-        This needs no payload, so it can be checked for ever.
-        """
-        manifest, sealer = records.open_signed(data, Manifest)
-        if (manifest.run, manifest.round, manifest.attempt) != (self.terms.id, round, attempt):
-            raise Invalid("made for another run, round or attempt")
-        members = self._version(manifest.members)
-        if members is None:
-            raise Invalid("names a membership that does not exist")
-        if not (members.admits(sealer) and members.table[sealer].seals):
-            raise Invalid("its signer may not seal")
-        peers = [c.offer.peer for c in manifest.contributions]
-        if peers != sorted(set(peers)) or not all(map(members.admits, peers)):
-            raise Invalid("counts a peer twice, or one that is not admitted")
-        if not self.terms.settings.quorum <= len(peers) <= self.terms.settings.cap:
-            raise Invalid("below the quorum or above the cap")
-        for contribution in manifest.contributions:
-            offer = contribution.offer
-            if (offer.run, offer.round, offer.parent) != (self.terms.id, round, manifest.parent):
-                raise Invalid("counts a payload of another round or state")
-            # So a revoked sealer cannot hold on to the membership that admitted it.
-            if offer.members > manifest.members:
-                raise Invalid("names an outdated membership")
-            if not offer.signed_with(contribution.signature):
-                raise Invalid("counts a forged payload")
-        return manifest
+        return judging.attested(self.terms, self.version, data, round, attempt)

@@ -13,7 +13,7 @@ _PASSING = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, er
 _PASSING |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN, errno.ETIMEDOUT}
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -29,7 +29,7 @@ def make(folder: Path, inside: Path | None = None) -> None:
     if folder != inside and not folder.is_dir():
         make(folder.parent, inside)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync_folder(folder.parent)
 
 
 def write(root: Path, key: str, data: bytes, *, replace: bool) -> bool:
@@ -47,7 +47,7 @@ def write(root: Path, key: str, data: bytes, *, replace: bool) -> bool:
             (os.replace if replace else os.link)(partial, path)
         except FileExistsError:
             return False
-        _sync(path.parent)
+        sync_folder(path.parent)
         return True
     except OSError as error:
         kind = StoreDown if error.errno in _PASSING else UserError

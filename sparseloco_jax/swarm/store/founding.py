@@ -11,7 +11,7 @@ from sparseloco_jax.swarm.protocol.records import Agreement, Member, Members, Te
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.store import snapshots
-from sparseloco_jax.swarm.store.charter import RUN, Charter
+from sparseloco_jax.swarm.store.charter import COPIES, RUN, Charter
 from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.swarm.store.retries import Store
 
@@ -19,10 +19,14 @@ from sparseloco_jax.swarm.store.retries import Store
 def require_empty(store: Store) -> None:
     if store.get(RUN, 0) is not None:
         raise UserError("This store holds a swarm already. Join it, or choose another path.")
-    if store.keys("members") or "snapshots/0/index" in store.keys("snapshots"):
+    # Pruning would take them for its own.
+    remains = store.keys("members") + store.keys(f"{COPIES}members")
+    remains += [key for key in store.keys("snapshots") if snapshots.is_index(key)]
+    remains += [key for key in store.keys("rounds") if "/manifest." in key]
+    if remains:
         raise UserError(
-            "This store holds the remains of a swarm, but no run.json. Delete its members/ and "
-            "snapshots/, or choose another path."
+            f"This store holds no run.json, but {remains[0]} looks like the remains of a swarm. "
+            "If it is, delete its members/, copies/, rounds/ and snapshots/, or choose another."
         )
 
 
@@ -63,7 +67,8 @@ def found(
     id, state = id or secrets.token_hex(32), records.root(shared.hashes())
     terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config or {})
     members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
-    objects = {"members/1": records.sign(members, key), RUN: records.sign(terms, key)}
+    objects = dict.fromkeys(["members/1", f"{COPIES}members/1"], records.sign(members, key))
+    objects[RUN] = records.sign(terms, key)
     genesis = Agreement(0, state, id, 0, {})
     if not (
         snapshots.write(store, genesis, 0, shared.hashes(), shared.freeze())

@@ -1,27 +1,47 @@
 """Following a swarm: from a snapshot, through every manifest, to the present round."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import records, weighing
-from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Invalid, Manifest, Turn
+from sparseloco_jax.swarm.protocol import judging, records
+from sparseloco_jax.swarm.protocol.judging import Evidence
+from sparseloco_jax.swarm.protocol.records import (
+    Agreement,
+    Exclusion,
+    Invalid,
+    Manifest,
+    Unreadable,
+)
 from sparseloco_jax.swarm.protocol.shared_state import Share, SharedState
-from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
-from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.protocol.verdicts import Damaged, Delivery, Listing
+from sparseloco_jax.swarm.store import evidence, repairs, snapshots
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.inbox import Inbox, Pruned, Spool
+from sparseloco_jax.swarm.store.holdings import Holdings, Spool
+from sparseloco_jax.swarm.store.inbox import Inbox, Pruned
+
+T = TypeVar("T")
+_SMALLEST_BUDGET = 2**28
 
 
 class _Mismatch(Exception):
     """A quorum has signed another agreement than ours."""
 
 
+class _Valid(NamedTuple):
+    data: bytes
+    manifest: Manifest
+    deliveries: list[Delivery]
+
+
 class Ledger:
     """One copy of the shared state, and the agreement that it stands at.
 
     Whether a manifest is valid depends only on objects that never change, so all peers pass over
-    the same attempts and apply the same one.
+    the same attempts and apply the same one. Damage does change objects, so an attempt that cannot
+    be read is passed over only if nothing shows that the round was decided.
     """
 
     agreement: Agreement
@@ -37,12 +57,18 @@ class Ledger:
                 "This peer's parameters, compressor or outer optimizer are not the swarm's. Use "
                 "the founder's settings, and the same release of sparseloco-jax."
             )
-        self.charter, self.shared, self._store = charter, shared, charter.store
-        self._spool, self._me = spool, me
-        self.reloaded_in = -1
+        self.charter, self.shared, self._store, self._me = charter, shared, charter.store, me
+        settings = charter.terms.settings
+        budget = max(sum(shared.snapshot_limits), _SMALLEST_BUDGET)
+        self._holdings = Holdings(spool, 2 * settings.snapshot_every if me else 0, budget)
+        self._repairs = repairs.Repairs(charter, self._holdings, me)
+        self._publisher = snapshots.Publisher(charter, shared)
+        self.wait_for_snapshot = self._publisher.wait
+        self.grace = settings.grace
+        self.reloaded_in = self._asked_in = -1
         self.sealed: str | None = None
         """The hash of the last manifest that this peer wrote."""
-        self.wait_for_snapshot = lambda: None
+        self._quorums_choice: dict[int, str] = {}
 
     @property
     def finished(self) -> bool:
@@ -51,43 +77,55 @@ class Ledger:
 
     def reload(self) -> None:
         """Builds the state afresh, from the newest snapshot that is whole."""
-        tried: set[str] = set()
-        while True:
-            untried = (s for s in snapshots.trusted(self.charter) if s.hash not in tried)
-            snapshot = next(untried, None)
-            if snapshot is None:
-                raise UserError(
-                    "The swarm has no whole snapshot with all the payloads after it. If a peer is "
-                    "still training, try again after its next snapshot."
-                )
-            tried.add(snapshot.hash)
-            with self._lease(snapshot.position.round), contextlib.suppress(Pruned):
-                if snapshots.load(self._store, snapshot, self.shared):
-                    self._enter(snapshot.position)
-                    self._replay()
-                    return
+        self._with_repairs(self._reload)
 
-    def catch_up(self) -> None:
-        """Applies every manifest that there is, and lists the round that is open."""
-        try:
-            self._replay()
-        except Pruned:
-            self.skip()
+    def catch_up(self, *, wary: bool = False) -> None:
+        """Applies every manifest that there is, and lists the round that is open.
+
+        If `wary`, it also makes sure that this round is open, and has not lost its manifest.
+        """
+
+        def replay() -> None:
+            try:
+                self._replay(wary)
+            except Pruned:
+                self._skip()
+
+        self._with_repairs(replay)
+
+    def still_open(self) -> bool:
+        """Asked before sealing, which would otherwise write over the place of a lost manifest."""
+        before = self.agreement, self.attempt
+        if self._store.keys(records.round_folder(self.agreement.round + 1)):
+            self.catch_up(wary=True)
+        return (self.agreement, self.attempt) == before
+
+    def require_round(self, round: int) -> None:
+        """Catches up with a round that this peer has been in, so all before it were decided."""
+
+        def reach() -> None:
+            self.catch_up(wary=True)
+            if (now := self.agreement.round) < round:
+                advice = (
+                    f"This peer has reached round {round}. Was the store restored from a backup?"
+                )
+                raise Damaged([records.manifest_key(now, self.attempt)], advice)
+
+        self._with_repairs(reach)
 
     def take(self, data: bytes) -> None:
         """Applies this attempt's manifest, already in hand. `catch_up` deals with a bad one."""
-        try:
-            judged = self._judge(data)
-        except (Invalid, _Mismatch):
-            return
-        self._apply(*judged)
+        with contextlib.suppress(Invalid, _Mismatch, Damaged):
+            self._apply(self._judge(data, self.attempt))
 
     def skip(self) -> None:
-        self._store.say(f"Round {self.agreement.round} was pruned; loading a newer snapshot.")
-        self.reload()
+        self._with_repairs(self._skip)
 
     def look(self) -> None:
+        """Lists the open round, and helps those who ask for it there."""
         self.listing = Listing.of(self._store.keys(records.round_folder(self.agreement.round)))
+        if self._me:
+            self._publisher.make_up_for(self._repairs.serve(self.listing.wanted), self.agreement)
 
     def doubt(self) -> None:
         """Reloads, as the state may have been damaged here."""
@@ -95,116 +133,199 @@ class Ledger:
         self.reloaded_in = self.agreement.round
         self.reload()
 
+    def _with_repairs(self, action: Callable[[], T]) -> T:
+        """Repeats `action` for as long as the damage that it meets is being mended."""
+        in_vain = None
+        while True:
+            try:
+                return action()
+            except Damaged as damage:
+                if damage.final or not self._me or damage.keys == in_vain:
+                    damage.final = True
+                    raise
+                # Once more even if nothing is seen to change: it may have, before we looked.
+                in_vain = None if self._repairs.ask(damage.keys) else damage.keys
+
+    def _skip(self) -> None:
+        self._store.say(
+            f"Round {self.agreement.round} was pruned or is damaged; loading a newer snapshot."
+        )
+        self._reload()
+
+    def _reload(self) -> None:
+        tried: set[str] = set()
+        damaged: list[str] = []
+        while True:
+            whole = snapshots.trusted(self.charter, damaged=damaged)
+            snapshot = next((s for s in whole if s.hash not in tried), None)
+            if snapshot is None:
+                raise Damaged(damaged or [snapshots.index_key(0)])
+            tried.add(snapshot.hash)
+            try:
+                with self._lease(snapshot.position.round):
+                    snapshots.load(self._store, snapshot, self.shared)
+                    self._enter(snapshot.position)
+                    self._replay(wary=True, joining=True)
+            except (Pruned, Unreadable) as error:
+                damaged += error.keys
+            else:
+                if damaged:
+                    self._store.say(f"Passed over {damaged[0]}, which is damaged or incomplete.")
+                return
+
     @contextlib.contextmanager
     def _lease(self, round: int) -> Iterator[None]:
-        if self._me:
-            self._store.create(snapshots.lease_key(round, self._me), b"")
-        yield
-        if self._me:
-            self._store.delete(snapshots.lease_key(round, self._me))
+        if not self._me:
+            yield
+            return
+        self._store.create(key := snapshots.lease_key(round, self._me), b"")
+        try:
+            yield
+        except (Pruned, Unreadable, Damaged):
+            self._store.delete(key)
+            raise
+        self._store.delete(key)
 
     def _enter(self, agreement: Agreement) -> None:
         self.agreement, self.attempt, self.passed_over = agreement, 0, []
-        self.inbox = Inbox(self.charter, agreement, self.shared, self._spool, self._left_behind)
+        self._holdings.trim(agreement.round)
+        self.inbox = Inbox(self.charter, agreement, self.shared, self._holdings, self._left_behind)
 
     def _left_behind(self) -> bool:
         """Only the rounds before a snapshot are ever pruned."""
         return next(snapshots.trusted(self.charter, after=self.agreement.round), None) is not None
 
-    def _replay(self) -> None:
+    def _replay(self, wary: bool, joining: bool = False) -> None:
         while not self.finished:
             self.look()
             try:
-                if not self._apply_first_valid():
-                    return
+                valid = self._first_valid(joining) or (wary and self._lost_manifest(joining))
             except _Mismatch:
                 self.doubt()
+                continue
+            if not valid:
+                return
+            self._apply(valid)
 
-    def _apply_first_valid(self) -> bool:
-        round, doubts = self.agreement.round, 0
+    def _first_valid(self, joining: bool) -> _Valid | None:
+        round = self.agreement.round
+        if (choice := self._quorums_choice.pop(round, None)) and len(self.listing.attempts) > 1:
+            return self._decided(Evidence(True, frozenset([choice]), 0))
         while self.attempt in self.listing.attempts:
-            data = self._store.get(records.manifest_key(round, self.attempt), records.LARGEST)
             try:
-                manifest, deliveries = self._judge(data or b"")
+                try:
+                    return self._read(self.attempt)
+                except Unreadable as error:
+                    return self._despite(error, joining)
             except Invalid as error:
-                if (doubts := doubts + 1) < 2:  # The download may have been damaged.
-                    continue
                 note = f"manifest {self.attempt} was invalid: {error}"
                 self._store.say(f"Round {round}: {note}.")
                 self.passed_over.append(records.exclusion(None, note))
-                self.attempt, doubts = self.attempt + 1, 0
-            else:
-                self._apply(manifest, deliveries)
-                return True
-        return False
+                self.attempt += 1
+        return None
 
-    def _judge(self, data: bytes) -> tuple[Manifest, list[Delivery]]:
+    def _evidence(self, joining: bool) -> Evidence:
+        return evidence.gather(self.charter, self.agreement.round, self._me, everywhere=joining)
+
+    def _despite(self, error: Unreadable, joining: bool) -> _Valid:
+        """The round's manifest, though this attempt cannot be read. `Invalid` if it never could."""
+        found, superseded = self._evidence(joining), self.attempt + 1 in self.listing.attempts
+        likely = not superseded and evidence.may_be_decided(self.charter, found, unreadable=True)
+        if found.decided or (joining and likely):
+            return self._decided(found)
+        if self._left_behind():
+            raise Pruned(error.keys)
+        if not superseded:
+            self._ask_once(error.keys)
+        if self.charter.writes:  # So that what is missing now is missing for all, and for good.
+            for key in error.keys:
+                self._store.settle(key, 0)
+        return self._read(self.attempt)
+
+    def _lost_manifest(self, joining: bool) -> _Valid | None:
+        """The manifest of a round that seemed open, if later rounds show that it has one."""
+        found = self._evidence(joining)
+        likely = evidence.may_be_decided(self.charter, found, unreadable=False)
+        if found.decided or (joining and likely):
+            return self._decided(found)
+        if not found.hints:
+            return None
+        self.look()
+        if self.attempt not in self.listing.attempts:
+            self._ask_once([records.manifest_key(self.agreement.round, self.attempt)])
+            self.look()
+        return self._first_valid(joining)
+
+    def _ask_once(self, keys: Sequence[str]) -> None:
+        """Fewer than a quorum may have applied what we cannot read. They may also be lying."""
+        if self._asked_in != self.agreement.round:
+            self._asked_in = self.agreement.round
+            self._repairs.ask(keys, min(2 * self.grace, repairs.PATIENCE))
+
+    def _decided(self, found: Evidence) -> _Valid:
+        """The manifest that the swarm went on from. Any other would split it."""
+        self.look()
+        damaged: list[str] = []
+        for attempt in sorted(self.listing.attempts):
+            try:
+                valid = self._read(attempt)
+            except Unreadable as error:
+                damaged += error.keys
+            except Invalid:
+                continue
+            else:
+                if valid.manifest.hash in found.manifests or not found.manifests:
+                    return valid
+        lost = records.manifest_key(self.agreement.round, self.listing.free_attempt)
+        raise (Pruned if self._left_behind() else Damaged)(damaged or [lost])
+
+    def _read(self, attempt: int) -> _Valid:
+        key = records.manifest_key(self.agreement.round, attempt)
+        with contextlib.suppress(Unreadable):  # The first download may be damaged.
+            return self._judge(self._store.get(key, records.LARGEST) or b"", attempt)
+        return self._judge(self._store.get(key, records.LARGEST) or b"", attempt)
+
+    def _judge(self, data: bytes, attempt: int) -> _Valid:
         agreement = self.agreement
-        manifest = self.charter.attested(data, agreement.round, self.attempt)
-        contributions = manifest.contributions
+        manifest = self.charter.attested(data, agreement.round, attempt)
         if manifest.members < agreement.members:
             raise Invalid("names an outdated membership")
         if manifest.parent != agreement.hash:
-            if self.reloaded_in != agreement.round:
-                raise _Mismatch
-            raise UserError(
-                f"In round {agreement.round} this peer computes another state than a quorum does, "
-                "even after reloading. Check its memory and its release, or join again after the "
-                "swarm's next snapshot."
-            )
+            raise self._mismatch(manifest)
         if manifest.previous != agreement.manifest:
             raise Invalid("follows another manifest")
+        self.inbox.forget_unreadable()
+        self.inbox.fetch(keys := [c.offer.key for c in manifest.contributions])
+        verdicts = [self.inbox.verdicts[key] for key in keys]
+        return _Valid(data, manifest, judging.deliveries(self.charter.terms, manifest, verdicts))
 
-        self.inbox.fetch(c.offer.key for c in contributions)
-        deliveries = []
-        for contribution in contributions:
-            verdict = self.inbox.verdicts[contribution.offer.key]
-            if isinstance(verdict, Rejection):
-                # Asked after the verdict: it may rest on an object that was pruned meanwhile.
-                if self._left_behind():
-                    raise Pruned
-                raise Invalid(f"counts a payload that is {verdict.reason}")
-            deliveries.append(verdict)
-
-        tokens, measures = [c.offer.tokens for c in contributions], [d.measure for d in deliveries]
-        weights, clips = zip(*((c.weight, c.clip) for c in contributions), strict=True)
-        usable = weighing.weigh(self.charter.terms, tokens, measures).weights
-        dropped = [n for n, weight in enumerate(weights) if usable[n] and not weight]
-        allowed = weighing.most_dropped(len(weights)) if self.charter.terms.settings.score else 0
-        expected = weighing.weigh(self.charter.terms, tokens, measures, dropped)
-        if len(dropped) > allowed or (weights, clips, manifest.exponents) != expected:
-            raise Invalid("wrong weights, clip factors or exponents")
-        return manifest, deliveries
-
-    def _apply(self, manifest: Manifest, deliveries: Sequence[Delivery]) -> None:
-        before = self.agreement
-        every = self.charter.terms.settings.snapshot_every
-        if manifest.hash == self.sealed and before.round and before.round % every == 0:
-            self._publish_snapshot()
-        pairs = zip(manifest.contributions, deliveries, strict=True)
-        shares = [Share(d.read, c.weight, c.clip) for c, d in pairs if c.weight]
-        self.shared.apply(shares, manifest.exponents)
-        turns = dict(before.turns)
-        for c in manifest.contributions:
-            count = turns[c.offer.peer].count if c.offer.peer in turns else 0
-            turns[c.offer.peer] = Turn(before.round, c.offer.content, c.weight > 0, count + 1)
-        state = records.root(self.shared.hashes())
-        most = self.charter.terms.round_tokens or 2**32
-        tokens = before.tokens + sum(min(c.offer.tokens, most) for c in manifest.contributions)
-        self._enter(
-            Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
+    def _mismatch(self, manifest: Manifest) -> Exception:
+        round, same_past = self.agreement.round, manifest.previous == self.agreement.manifest
+        if self.reloaded_in != round:
+            if not same_past:
+                self._quorums_choice[round - 1] = manifest.previous
+            return _Mismatch()
+        if round and not same_past:
+            return Damaged([records.manifest_key(round - 1, 0)])
+        return UserError(
+            f"In round {round} this peer computes another state than a quorum does, even after "
+            "reloading. Check its memory and its release, or join again after the swarm's next "
+            "snapshot."
         )
 
-    def _publish_snapshot(self) -> None:
-        """Of the state before this round, which the round's manifest vouches for."""
-        arguments = self.agreement, self.attempt, self.shared.hashes(), self.shared.freeze()
-
-        def publish() -> None:
-            if snapshots.write(self._store, *arguments):
-                snapshots.prune(self.charter, arguments[0].round)
-
-        self.wait_for_snapshot()
-        self.wait_for_snapshot = self._store.clock.background(publish)
+    def _apply(self, valid: _Valid) -> None:
+        before, manifest = self.agreement, valid.manifest
+        self._publisher.passing(before, manifest.attempt, sealed=manifest.hash == self.sealed)
+        pairs = zip(manifest.contributions, valid.deliveries, strict=True)
+        shares = [Share(d.read, c.weight, c.clip) for c, d in pairs if c.weight]
+        try:
+            self.shared.apply(shares, manifest.exponents)
+        except Unreadable as error:  # Both on this peer's disk and in the store.
+            raise Damaged(error.keys) from None
+        key = records.manifest_key(before.round, manifest.attempt)
+        self._holdings.keep(before.round, key, valid.data)
+        state = records.root(self.shared.hashes())
+        self._enter(judging.after(self.charter.terms, before, manifest, state))
 
     def turn(self, peer: str, round: int) -> tuple[str, bool] | None:
         """Which payload a past round had of a peer, and if it was used. Pruning hides neither."""
@@ -213,16 +334,20 @@ class Ledger:
             return (last.content, last.used) if last and last.round == round else None
         wanted = self.agreement.manifest
         for earlier in range(self.agreement.round - 1, round - 1, -1):
-            manifest = self._manifest(earlier, wanted)
+            manifest = self._with_repairs(functools.partial(self._manifest, earlier, wanted))
             wanted = manifest.previous
         found = (c for c in manifest.contributions if c.offer.peer == peer)
         return next(((c.offer.content, c.weight > 0) for c in found), None)
 
     def _manifest(self, round: int, hash: str) -> Manifest:
-        for attempt in sorted(Listing.of(self._store.keys(records.round_folder(round))).attempts):
-            data = self._store.get(records.manifest_key(round, attempt), records.LARGEST)
-            with contextlib.suppress(Invalid):
+        listing, damaged = Listing.of(self._store.keys(records.round_folder(round))), []
+        for key in (records.manifest_key(round, n) for n in sorted(listing.attempts)):
+            data = self._holdings.get(key) or self._store.get(key, records.LARGEST)
+            try:
                 manifest, _ = records.open_signed(data or b"", Manifest)
+            except Invalid:
+                damaged.append(key)
+            else:
                 if manifest.hash == hash:
                     return manifest
-        raise UserError(f"The manifest of round {round} has been removed from the store.")
+        raise Damaged(damaged or [records.manifest_key(round, listing.free_attempt)])

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from sparseloco_jax import buckets
 from sparseloco_jax.buckets import StoreDown
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.store.clock import Clock
 
 T = TypeVar("T")
@@ -79,3 +80,17 @@ class Store:
 
     def delete(self, key: str) -> None:
         self._insist(lambda: self.backend.delete(key))
+
+    def put_back(self, key: str, data: bytes) -> bool:
+        """Makes the object hold `data`, which must be the only right content for that name.
+
+        False if the store does not let this peer write over an object.
+        """
+        if self.create(key, data) != data:
+            try:
+                self._insist(lambda: self.backend.replace(key, data))
+            except UserError as error:
+                self.say(f"{key} is damaged, and could not be put back. {error}")
+                return False
+            self.say(f"{key} was damaged, and has been put back.")
+        return True

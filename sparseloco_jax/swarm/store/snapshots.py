@@ -1,18 +1,33 @@
 """Snapshots of the shared state, and the pruning of what they make unnecessary."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot
+from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.shared_state import Read, SharedState
-from sparseloco_jax.swarm.protocol.verdicts import Listing
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
 
 LEASE = 8
 """Snapshots for which a joiner's lease holds. Counted so, since there is no shared clock."""
+_PRUNED = re.compile(
+    r"rounds/\d+/(present|wanted)/H|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
+        "H", "[0-9a-f]{64}"
+    )
+)
+
+
+def index_key(round: int) -> str:
+    return f"snapshots/{round}/index"
+
+
+def part_key(round: int, part: str) -> str:
+    return f"snapshots/{round}/{part}"
+
+
+def is_index(key: str) -> bool:
+    return bool(re.fullmatch(r"snapshots/\d+/index", key))
 
 
 def write(
@@ -20,70 +35,128 @@ def write(
 ) -> bool:
     """The index goes last, so a snapshot that can be seen is complete."""
 
-    def put(name: str, data: bytes) -> bool:
-        return store.create(f"snapshots/{agreement.round}/{name}", data) == data
+    def put(n: int) -> bool:
+        return store.put_back(part_key(agreement.round, parts[n]), read(n))
 
-    index = Snapshot(records.FORMAT, agreement, attempt, tuple(parts))
-    written = store.clock.parallel(lambda n: put(parts[n], read(n)), range(len(parts)))
-    return all(written) and put("index", index.encode())
+    index = Snapshot(records.FORMAT, agreement, attempt, tuple(parts)).encode()
+    written = store.clock.parallel(put, range(len(parts)))
+    return all(written) and store.create(index_key(agreement.round), index) == index
 
 
-def _by_round(store: Store) -> dict[int, list[str]]:
+def by_round(store: Store) -> dict[int, list[str]]:
+    """Only names that a swarm writes: the folder may hold someone else's files too."""
     found: dict[int, list[str]] = {}
     for key in store.keys("snapshots"):
-        if match := re.match(r"snapshots/(0|[1-9][0-9]{0,8})/", key):
+        if match := re.fullmatch(r"snapshots/(0|[1-9][0-9]{0,8})/(index|[0-9a-f]{64})", key):
             found.setdefault(int(match[1]), []).append(key)
     return found
 
 
-def trusted(charter: Charter, after: int = -1) -> Iterator[Snapshot]:
+def trusted(
+    charter: Charter, after: int = -1, damaged: list[str] | None = None
+) -> Iterator[Snapshot]:
     """Snapshots, newest first, of agreements that a quorum has signed; the first is the founder's.
 
-    So whoever uploads one need not be trusted.
+    So whoever uploads one need not be trusted. What is in the way of others is added to `damaged`.
     """
     before, given = None, set[int]()
     # Until two listings agree: all that one shows may be pruned before it is read.
-    while (rounds := {n for n in _by_round(charter.store) if n > after}) != before:
+    while (rounds := {n for n in by_round(charter.store) if n > after}) != before:
         before = rounds
         for round in sorted(rounds - given, reverse=True):
-            for _ in range(2):  # The first download may be damaged.
-                with contextlib.suppress(Invalid):
-                    yield _vouched_for(charter, round)
+            for last_try in False, True:  # The first download may be damaged.
+                try:
+                    snapshot = vouched_for(charter, round)
+                except Unreadable as error:
+                    if last_try and damaged is not None:
+                        damaged += error.keys
+                else:
+                    yield snapshot
                     given.add(round)
                     break
 
 
-def _vouched_for(charter: Charter, round: int) -> Snapshot:
-    data = charter.store.get(f"snapshots/{round}/index", records.LARGEST)
-    snapshot = records.parse(data or b"", Snapshot)
-    agreement, signed = snapshot.position, charter.genesis.hash
-    if round:
-        data = charter.store.get(records.manifest_key(round, snapshot.attempt), records.LARGEST)
-        signed = charter.attested(data or b"", round, snapshot.attempt).parent
-    found = snapshot.format, agreement.hash, agreement.round, records.root(snapshot.parts)
-    if found != (records.FORMAT, signed, round, agreement.state):
-        raise Invalid
+def vouched_for(charter: Charter, round: int) -> Snapshot:
+    """The index of a snapshot, or else `Unreadable`."""
+    try:
+        data = charter.store.get(index_key(round), records.LARGEST)
+        snapshot = records.parse(data or b"", Snapshot)
+        agreement, signed = snapshot.position, charter.genesis.hash
+        if round:
+            key = records.manifest_key(round, snapshot.attempt)
+            data = charter.store.get(key, records.LARGEST)
+            if data is None:  # It is lost, or the index names the wrong one.
+                raise Unreadable("missing", [key, index_key(round)])
+            signed = charter.attested(data, round, snapshot.attempt).parent
+        found = snapshot.format, agreement.hash, agreement.round, records.root(snapshot.parts)
+        if found != (records.FORMAT, signed, round, agreement.state):
+            raise Invalid("not what a quorum signed")
+    except Unreadable:
+        raise
+    except Invalid as error:
+        raise Unreadable(str(error), [index_key(round)]) from None
     return snapshot
 
 
-def load(store: Store, snapshot: Snapshot, shared: SharedState) -> bool:
-    """False, with nothing changed, if a part is damaged or has been pruned."""
+def load(store: Store, snapshot: Snapshot, shared: SharedState) -> None:
+    """Raises `Unreadable`, with nothing changed, if a part is damaged or has been pruned."""
+    round = snapshot.position.round
 
     def read(n: int) -> bytes:
-        key = f"snapshots/{snapshot.position.round}/{snapshot.parts[n]}"
+        key = part_key(round, snapshot.parts[n])
         for _ in range(2):
             data = store.get(key, shared.snapshot_limits[n])
             if data is not None and records.sha256(data) == snapshot.parts[n]:
                 return data
-        raise Invalid
+        raise Unreadable("missing or altered", [key])
 
     try:
         if len(snapshot.parts) != len(shared.snapshot_limits):
-            raise Invalid
+            raise Invalid("made for another model")
         shared.restore(read)
-    except Invalid:
-        return False
-    return True
+    except Unreadable:
+        raise
+    except Invalid as error:
+        raise Unreadable(str(error), [index_key(round)]) from None
+
+
+class Publisher:
+    """Writes the snapshots that fall to one peer, in the background."""
+
+    def __init__(self, charter: Charter, shared: SharedState) -> None:
+        self._charter, self._store, self._shared = charter, charter.store, shared
+        self._wait: Callable[[], None] = lambda: None
+        self._wanted = False
+
+    def wait(self) -> None:
+        self._wait()
+
+    def passing(self, agreement: Agreement, attempt: int, *, sealed: bool) -> None:
+        """Is told of the state before a round, which the round's manifest vouches for."""
+        due = self._wanted or agreement.round % self._charter.terms.settings.snapshot_every == 0
+        self._wanted = False
+        if not (sealed and due and agreement.round):
+            return
+        arguments = agreement, attempt, self._shared.hashes(), self._shared.freeze()
+
+        def publish() -> None:
+            if write(self._store, *arguments):
+                prune(self._charter, agreement.round)
+
+        self.wait()
+        self._wait = self._store.clock.background(publish)
+
+    def make_up_for(self, lost: Iterable[str], agreement: Agreement) -> None:
+        """Objects that nobody can put back are not needed once a snapshot comes after them."""
+        found = (re.match(r"(?:rounds|parts|snapshots)/([0-9]{1,9})/", key) for key in lost)
+        rounds = [int(match[1]) for match in found if match]
+        if rounds and agreement.round == 0:  # The state is still that of the founder's snapshot.
+            hashes = self._shared.hashes()
+            index = Snapshot(records.FORMAT, agreement, 0, tuple(hashes)).encode()
+            write(self._store, agreement, 0, hashes, self._shared.freeze())
+            self._store.put_back(index_key(0), index)
+        elif rounds and max(by_round(self._store), default=0) <= max(rounds) < agreement.round:
+            self._wanted = True
 
 
 def lease_key(round: int, peer: str) -> str:
@@ -101,13 +174,12 @@ def prune(charter: Charter, newest: int) -> None:
         match = re.fullmatch(r"leases/([0-9]{1,9})-([0-9a-f]{64})", key)
         if match and int(match[1]) >= oldest_lease and charter.members.admits(match[2]):
             floor = min(floor, int(match[1]))
-        else:
+        elif match:
             doomed.append(key)
-    old = {round: keys for round, keys in _by_round(store).items() if round < floor}
+    old = {round: keys for round, keys in by_round(store).items() if round < floor}
     for round in range(min(old, default=floor), floor):
-        keys = store.keys(records.round_folder(round))
-        manifests = {records.manifest_key(round, n) for n in Listing.of(keys).attempts}
-        doomed += [key for key in keys if key not in manifests] + store.keys(f"parts/{round}")
+        keys = store.keys(records.round_folder(round)) + store.keys(f"parts/{round}")
+        doomed += filter(_PRUNED.fullmatch, keys)
     store.clock.parallel(store.delete, doomed)
     # These go last: they tell the next pruner where to start, should this one die.
     store.clock.parallel(store.delete, [key for keys in old.values() for key in keys])

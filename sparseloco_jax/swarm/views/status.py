@@ -1,43 +1,41 @@
 """What a swarm is doing, read from its store alone."""
 
-import contextlib
 from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.records import Invalid, Manifest
+from sparseloco_jax.swarm.protocol.records import Manifest
 from sparseloco_jax.swarm.protocol.sealing import waiting
 from sparseloco_jax.swarm.protocol.shared_state import ONE
-from sparseloco_jax.swarm.protocol.verdicts import Listing
-from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.protocol.verdicts import Damaged, Listing
+from sparseloco_jax.swarm.store import evidence, snapshots
 from sparseloco_jax.swarm.store.charter import Charter
 
 
-def _manifests(charter: Charter, round: int) -> tuple[Listing, list[Manifest]]:
-    listing, found = Listing.of(charter.store.keys(records.round_folder(round))), []
-    for attempt in sorted(listing.attempts):
-        data = charter.store.get(records.manifest_key(round, attempt), records.LARGEST)
-        with contextlib.suppress(Invalid):
-            found.append(charter.attested(data or b"", round, attempt))
-    return listing, found
+def _open_round(charter: Charter) -> tuple[int, Listing]:
+    round = next((s.position.round for s in snapshots.trusted(charter)), 0)
+    while True:
+        found = evidence.attempts(charter, round)
+        if not found.manifests:
+            if not evidence.suspects_loss(charter, round, unreadable=bool(found.unreadable)):
+                return round, found.listing
+            found = evidence.attempts(charter, round)  # It may have been sealed meanwhile.
+            if not found.manifests:
+                raise Damaged(found.lost)
+        round += 1
 
 
 def _history(charter: Charter, rounds: int) -> tuple[int, Listing, list[Manifest]]:
     """The open round, its folder, and the manifests before it, newest first."""
-    round = next((s.position.round for s in snapshots.trusted(charter)), 0)
-    seen = {round: _manifests(charter, round)}
-    while seen[round][1]:
-        round += 1
-        seen[round] = _manifests(charter, round)
+    round, listing = _open_round(charter)
     chain: list[Manifest] = []
     for earlier in range(round - 1, max(round - 1 - rounds, -1), -1):
         # No payload is read here, so of several attempts the next round must name the valid one.
-        attempts = (seen.get(earlier) or _manifests(charter, earlier))[1]
+        attempts = evidence.attempts(charter, earlier).manifests
         chain += [m for m in attempts if not chain or m.hash == chain[-1].previous][-1:]
-    return round, seen[round][0], chain
+    return round, listing, chain
 
 
 def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
