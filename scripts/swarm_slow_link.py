@@ -19,8 +19,7 @@ from typing import Any
 
 import tyro
 
-from sparseloco_jax import swarm
-from sparseloco_jax.models.config import param_shapes
+from sparseloco_jax import models, swarm
 from sparseloco_jax.settings import updated
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.training.config import Config
@@ -117,7 +116,7 @@ def main(
             return describe(name, run(folder, updated(base, changes), peers, kbit, *flags))
 
         print(
-            f"{count(param_shapes(base.model)):,} weights, {peers} peers, each on {kbit} kbit/s "
+            f"{count(models.build(base.model).shapes):,} weights, {peers} peers, each on {kbit} kbit/s "
             f"each way, {sync_every} steps a round"
         )
         slow, _ = measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})

@@ -15,6 +15,7 @@ import pytest
 import tyro
 
 from sparseloco_jax import cli
+from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.training.batches import Batches
@@ -46,11 +47,11 @@ def peer(out, arguments, fatal=None):
         return created
 
     def noting(batches, start, steps):
-        tokens = read(batches, start, steps)
+        batch = read(batches, start, steps)
         if start:
-            rows = np.concatenate([s.data for s in tokens.addressable_shards], axis=3)
+            rows = np.concatenate([s.data for s in batch.tokens.addressable_shards], axis=3)
             os.write(2, f"read {start} {rows.reshape(-1, 17).tolist()}\n".encode())
-        return tokens
+        return batch
 
     Bucket.create, Batches.read = dying, noting
     command("join", *arguments, "--out", out)
@@ -190,6 +191,7 @@ def test_flags_that_a_command_cannot_use_are_warned_of_or_passed_on(tmp_path, ca
     [warning] = re.findall("Not used: .*", capsys.readouterr().err)
     assert all(name in warning for name in ("eval-every", "profile", "--replicas", ".keep"))
     assert "--out" not in warning
+    assert runs.tokenizer_files(str(tmp_path / "store")) == load_tokenizer("bytes").files()
 
     started = []
 

@@ -160,6 +160,17 @@ def test_a_running_peer_makes_up_for_a_damaged_snapshot(starts):
     assert "p1" in contributors(world)[10]
 
 
+def test_a_swarm_that_waits_for_a_peer_gives_it_a_snapshot():
+    world, nodes = swarm(2, snapshot_every=100)
+
+    def strike(_):
+        del world.objects["snapshots/0/index"]
+        raise Crash
+
+    nodes[1].hook = once("create", "rounds/3/payloads", strike)
+    assert "snapshots/3/index" in world.run(until=1000).check().objects
+
+
 def test_verify_can_ask_for_repairs():
     world, _ = swarm(2, rounds=15, snapshot_every=100)
 
@@ -222,7 +233,7 @@ def test_a_bad_peer_cannot_make_an_open_round_look_damaged():
     bad = world.add("bad", starts=10**6).key
     run, late = world.charter.terms.id, world.add("late", starts=3, step=0.2)
     for round in 2, 3, 50:
-        claim = records.sign(records.Presence(run, round, "a" * 64), bad)
+        claim = records.sign(records.Presence(run, round, "a" * 64, "a" * 64), bad)
         world.objects[records.manifest_key(round - 1, 0)] = b"junk"
         world.objects |= {records.present_key(round, n.key.public): claim for n in world.nodes[2:]}
     world.objects["members/5"] = world.objects["members/4"].replace(b'"version":4', b'"version":5')

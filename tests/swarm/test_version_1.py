@@ -18,6 +18,7 @@ from sparseloco_jax import cli
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
 from sparseloco_jax.swarm.state.anchor import Anchor
+from tests.swarm import processes
 from tests.swarm.simulation import key_of
 
 
@@ -84,7 +85,8 @@ def test_status_and_eval_read_a_trainers_bucket(stored, capsys):
 
 @pytest.mark.slow
 def test_a_trainer_goes_on_from_its_journal_as_the_release_did(stored):
-    cli.main(["swarm", "join", "store", "--key=key.pem", "--out=peer", "--log.sample-tokens=0"])
+    words = ["swarm", "join", "store", "--key=key.pem", "--out=peer", "--log.sample-tokens=0"]
+    assert processes.ended(processes.start(cli.main, words)) == 0
     rounds = list(map(json.loads, Path("peer/metrics.jsonl").read_text().splitlines()))[-2:]
     assert [r["train_loss"] for r in rounds] == pytest.approx([4.355332, 4.159271], abs=1e-3)
 

@@ -17,7 +17,6 @@ from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
-from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.signals import stop_requests
 
@@ -72,7 +71,7 @@ def run(config: Config, peers: int, overlap: bool) -> int:
     """
     if not 1 <= peers <= 64:
         raise UserError(f"--peers must be from 1 to 64, not {peers}.")
-    config = origin.resolved(config)
+    config = runs.resolved(config)
     charter, out = _prepare(config, peers), Path(config.out)
     store = printable(shlex.quote(str(out / "store")))
     print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {store}")

@@ -69,7 +69,9 @@ class Peer:
             self._durations.append(now - self._began)
         self._began, self._since = now, {}
         self.ledger.grace, agreement = self.grace, self.ledger.agreement
-        presence = Presence(self._charter.terms.id, agreement.round, agreement.manifest)
+        presence = Presence(
+            self._charter.terms.id, agreement.round, agreement.manifest, agreement.hash
+        )
         key = records.present_key(agreement.round, self._key.public)
         self._store.create(key, records.sign(presence, self._key))
 
@@ -193,6 +195,8 @@ class Peer:
 
         long = self._clock.now() - started >= self.grace
         if len(arrived) < quorum:
+            if self._clock.now() - started >= min(self.grace, 10):
+                ledger.stalled()
             disputed = Rejection(ANOTHER_STATE, owned=True) in ledger.inbox.verdicts.values()
             if long and disputed and ledger.reloaded_in != round:
                 ledger.doubt()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ import jax
 
 from sparseloco_jax import data, models
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.config import param_shapes
 from sparseloco_jax.settings import Varies, flatten, nested
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.exchange import PATIENCE
@@ -37,7 +37,7 @@ def _shared(config: Config) -> dict[str, Any]:
 
 
 def _anchor(config: Config) -> Anchor:
-    method, shapes = build_method(config), param_shapes(config.model)
+    method, shapes = build_method(config), models.build(config.model).shapes
     if method.every_step:
         raise UserError(
             f"{config.method} exchanges at every step, which is too often for a swarm. Use "
@@ -46,12 +46,20 @@ def _anchor(config: Config) -> Anchor:
     return Anchor(shapes, method.payloads(shapes), method.receiver, method.over)
 
 
+def resolved(config: Config) -> Config:
+    """With nothing left unset. A run that happens to lie in `out` has no say in that."""
+    if config.branch or config.branch_round:
+        raise UserError("A swarm cannot be a branch. To start from a run's weights, use --init.")
+    nowhere = dataclasses.replace(config, out=os.devnull)
+    return dataclasses.replace(origin.resolved(nowhere), out=str(Path(config.out).expanduser()))
+
+
 def init(url: str, config: Config, settings: Settings, key: Path | None = None) -> Charter:
     """Checks the config and the data, and writes the swarm and its first anchor."""
-    config = origin.resolved(config)
-    anchor = _anchor(config)
+    config = resolved(dataclasses.replace(config, out=os.devnull, checkpoint=Config().checkpoint))
+    model, anchor = models.build(config.model), _anchor(config)
     corpus = data.open_corpus(config.data)
-    corpus.check_model(config.model.vocab_size, pretrained=origin.tokenizer_of(config))
+    corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
     try:
         data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
     except UserError as error:
@@ -67,8 +75,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
             f"{epochs:.1f} times. If fewer peers will ever join, lower --slots."
         )
     if config.init is None:
-        make = jax.jit(models.init_params, static_argnums=0)
-        anchor.start(make(config.model, jax.random.key(config.seed)))
+        anchor.start(jax.jit(model.init)(jax.random.key(config.seed)))
     else:
         anchor.start(origin.first_weights(config))
     return founding.found(
@@ -80,6 +87,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         rounds=-(-config.steps // config.sync_every),
         round_tokens=config.sync_every * step_tokens,
         config={"trainer": _shared(config), "corpus": corpus.fingerprint},
+        files=corpus.tokenizer.files(),
     )
 
 
@@ -143,6 +151,12 @@ def is_swarm(location: str) -> bool:
     path = Path(location).expanduser()
     signs = (path / RUN, path / "members", path / "snapshots")
     return "://" in location or sum(sign.exists() for sign in signs) >= 2
+
+
+def tokenizer_files(url: str) -> dict[str, bytes] | None:
+    """The founder's tokenizer, by file name. None for a swarm that stored only its name."""
+    charter = Charter(Store(Bucket(url), patience=PATIENCE), writes=False)
+    return {name: charter.file(name) for name in charter.file_hashes} or None
 
 
 def load_anchor(url: str) -> tuple[Config, Any, int]:

@@ -154,7 +154,7 @@ class Swarm:
         self._inner, self._sender = self._connection.join(private)
         outcome = self._connection.wait(self._stopping)
         if outcome is None:
-            raise SystemExit(128 + max(from_all(int(self._run.stop_requested()))))
+            raise SystemExit(128 + max(from_all(self._run.stop_requested())))
         run = self._run
         self._batches = Batches(run.corpus, run.config, run.engine.mesh, outcome.slot, slots)
         self._sent: Any = None

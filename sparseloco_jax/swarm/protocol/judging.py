@@ -140,8 +140,7 @@ def followed(
             found.add(manifest.previous)
     votes = collections.Counter[str]()
     for signer, presence in presences.items():
-        if signer in members.table and (presence.run, presence.round) == here:
-            votes[presence.previous] += quorum if signer in trusted else 1
+        votes[presence.previous] += quorum if signer in trusted else 1
     return found | {previous for previous, count in votes.items() if count >= quorum}
 
 

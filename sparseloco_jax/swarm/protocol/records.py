@@ -22,6 +22,7 @@ LARGEST_PART = 2**28
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Name = Annotated[str, msgspec.Meta(pattern=NAME)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 R = TypeVar("R", bound="Record")
 
@@ -63,7 +64,7 @@ class Terms(Record, frozen=True):
 
 
 class Member(Record, frozen=True):
-    name: Annotated[str, msgspec.Meta(pattern=NAME)]
+    name: Name
     slot: Count
     seals: bool
     revoked: bool = False
@@ -111,6 +112,8 @@ class Presence(Record, frozen=True):
     round: Count
     previous: Hex
     """The hash of the manifest that brought it here."""
+    parent: Hex
+    """The hash of the agreement that it stands at."""
 
 
 class Wanted(Record, frozen=True):
@@ -296,3 +299,7 @@ def present_key(round: int, peer: str) -> str:
 
 def members_key(version: int) -> str:
     return f"members/{version}"
+
+
+def file_key(hash: str) -> str:
+    return f"files/{hash}"

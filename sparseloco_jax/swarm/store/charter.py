@@ -4,6 +4,8 @@ import contextlib
 import json
 import re
 
+import msgspec
+
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.keys import Key
@@ -73,6 +75,23 @@ class Charter:
     @property
     def genesis(self) -> Agreement:
         return Agreement(0, self.terms.state, self.terms.id, 0, {})
+
+    @property
+    def file_hashes(self) -> dict[str, str]:
+        """Of the files that the founder stored with the run, by names that are safe to write."""
+        try:
+            return msgspec.convert(
+                self.terms.config.get("files", {}), dict[records.Name, records.Hex]
+            )
+        except msgspec.ValidationError:
+            raise UserError(f"The swarm's {RUN} names its files wrongly.") from None
+
+    def file(self, name: str) -> bytes:
+        key = records.file_key(hash := self.file_hashes[name])
+        data = self.store.get(key, records.LARGEST_PART) or b""
+        if records.sha256(data) != hash:
+            raise Damaged([key], f"It is the founder's {name}. Restore it from a backup.")
+        return data
 
     def listed(self, inside: str = "") -> set[int]:
         """The versions of the log that have an object, valid or not."""

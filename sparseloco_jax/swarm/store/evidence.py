@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.judging import Evidence
-from sparseloco_jax.swarm.protocol.records import Invalid, Manifest, Presence, Unreadable
+from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Manifest, Presence, Unreadable
 from sparseloco_jax.swarm.protocol.verdicts import Listing
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
@@ -54,21 +54,41 @@ def attempts(charter: Charter, round: int, listing: Listing | None = None) -> At
     return found
 
 
-def followed(charter: Charter, round: int, listing: Listing, me: str | None = None) -> set[str]:
-    """The manifests of the round before that `round` is proved to follow."""
-    store, manifests, presences = charter.store, [], {}
-    for attempt in sorted(listing.attempts):
-        data = store.get(records.manifest_key(round, attempt), records.LARGEST)
-        with contextlib.suppress(Invalid):
-            manifests.append(records.open_signed(data or b"", Manifest)[0])
+def presences(charter: Charter, round: int, listing: Listing) -> dict[str, Presence]:
+    """Those that members have signed for this round, by signer."""
+    store, found = charter.store, {}
     peers = sorted(listing.present & charter.members.table.keys())
     marks = store.clock.parallel(lambda p: store.get(records.present_key(round, p), 1024), peers)
     for data in marks:
         with contextlib.suppress(Invalid):
             presence, signer = records.open_signed(data or b"", Presence)
-            presences[signer] = presence
+            if signer in peers and (presence.run, presence.round) == (charter.terms.id, round):
+                found[signer] = presence
+    return found
+
+
+def quorum_stands_at(charter: Charter, agreement: Agreement) -> bool:
+    listing = Listing.of(charter.store.keys(records.round_folder(agreement.round)))
+    signed = presences(charter, agreement.round, listing).values()
+    return sum(p.parent == agreement.hash for p in signed) >= charter.terms.settings.quorum
+
+
+def followed(charter: Charter, round: int, listing: Listing, me: str | None = None) -> set[str]:
+    """The manifests of the round before that `round` is proved to follow."""
+    store, manifests = charter.store, []
+    for attempt in sorted(listing.attempts):
+        data = store.get(records.manifest_key(round, attempt), records.LARGEST)
+        with contextlib.suppress(Invalid):
+            manifests.append(records.open_signed(data or b"", Manifest)[0])
     trusted = {charter.founder, me}
-    return judging.followed(charter.terms, charter.members, round, manifests, presences, trusted)
+    return judging.followed(
+        charter.terms,
+        charter.members,
+        round,
+        manifests,
+        presences(charter, round, listing),
+        trusted,
+    )
 
 
 def gather(charter: Charter, round: int, me: str | None, *, everywhere: bool) -> Evidence:

@@ -2,6 +2,7 @@
 
 import secrets
 import uuid
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from sparseloco_jax.errors import UserError
@@ -59,15 +60,19 @@ def found(
     rounds: int | None = None,
     round_tokens: int | None = None,
     config: dict[str, Any] | None = None,
+    files: Mapping[str, bytes] | None = None,
     id: str | None = None,
 ) -> Charter:
     """Snapshot 0, the founder's own admission, and last run.json, which makes it a swarm."""
     require_empty(store)
     probe(store)
     id, state = id or secrets.token_hex(32), records.root(shared.hashes())
-    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config or {})
+    hashes = {name: records.sha256(data) for name, data in (files or {}).items()}
+    config = (config or {}) | ({"files": hashes} if hashes else {})
+    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config)
     members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
     objects = dict.fromkeys(["members/1", f"{COPIES}members/1"], records.sign(members, key))
+    objects |= {records.file_key(records.sha256(data)): data for data in (files or {}).values()}
     objects[RUN] = records.sign(terms, key)
     genesis = Agreement(0, state, id, 0, {})
     if not (

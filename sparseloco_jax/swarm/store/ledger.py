@@ -127,6 +127,10 @@ class Ledger:
         if self._me:
             self._publisher.make_up_for(self._repairs.serve(self.listing.wanted), self.agreement)
 
+    def stalled(self) -> None:
+        """Is told that the round has been below its quorum for a while."""
+        self._publisher.stalled(self.agreement, self.attempt)
+
     def doubt(self) -> None:
         """Reloads, as the state may have been damaged here."""
         self._store.say(f"Round {self.agreement.round}: other peers hold another state; reloading.")

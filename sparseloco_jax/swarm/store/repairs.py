@@ -64,6 +64,8 @@ class Repairs:
         if match := re.fullmatch(r"(rounds/\d+/manifest\.)\d+", key):
             # Whoever asks cannot know which attempt was applied.
             key = next(iter(self._holdings.starting_with(match[1])), key)
+        if match := re.fullmatch(f"(?:{COPIES})?members/([1-9][0-9]{{0,8}})", key):
+            self._charter.version(int(match[1]))
         data = self._charter.held.get(key.removeprefix(COPIES)) or self._holdings.get(key)
         return data is not None and self._store.put_back(key, data)
 

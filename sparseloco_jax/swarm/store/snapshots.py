@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.shared_state import Read, SharedState
+from sparseloco_jax.swarm.store import evidence
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
 
@@ -85,9 +86,12 @@ def vouched_for(charter: Charter, round: int) -> Snapshot:
         if round:
             key = records.manifest_key(round, snapshot.attempt)
             data = charter.store.get(key, records.LARGEST)
-            if data is None:  # It is lost, or the index names the wrong one.
+            if data is not None:
+                signed = charter.attested(data, round, snapshot.attempt).parent
+            elif evidence.quorum_stands_at(charter, agreement):
+                signed = agreement.hash
+            else:  # The manifest is lost, or the index names the wrong one.
                 raise Unreadable("missing", [key, index_key(round)])
-            signed = charter.attested(data, round, snapshot.attempt).parent
         found = snapshot.format, agreement.hash, agreement.round, records.root(snapshot.parts)
         if found != (records.FORMAT, signed, round, agreement.state):
             raise Invalid("not what a quorum signed")
@@ -135,8 +139,16 @@ class Publisher:
         """Is told of the state before a round, which the round's manifest vouches for."""
         due = self._wanted or agreement.round % self._charter.terms.settings.snapshot_every == 0
         self._wanted = False
-        if not (sealed and due and agreement.round):
-            return
+        if sealed and due and agreement.round:
+            self._publish(agreement, attempt)
+
+    def stalled(self, agreement: Agreement, attempt: int) -> None:
+        """The round may be waiting for the very peer that needs a snapshot."""
+        if self._wanted and evidence.quorum_stands_at(self._charter, agreement):
+            self._publish(agreement, attempt)
+            self._wanted = False
+
+    def _publish(self, agreement: Agreement, attempt: int) -> None:
         arguments = agreement, attempt, self._shared.hashes(), self._shared.freeze()
 
         def publish() -> None:

@@ -31,8 +31,10 @@ class _Check:
         self._broken = -1
         """The last round that cannot be replayed."""
 
-    def members(self) -> None:
+    def founders_objects(self) -> None:
         charter = self._charter
+        hashes = charter.file_hashes.values()
+        self.found.damaged |= self._faults({records.file_key(hash): hash for hash in hashes})
         copies = charter.listed(COPIES)
         listed = charter.listed()
         for version in sorted({*listed, *copies, *range(1, charter.members.version)}):
@@ -151,7 +153,7 @@ class _Check:
 def verify(charter: Charter) -> Findings:
     """It downloads all that is kept, and writes nothing. It does not compute the average."""
     check = _Check(charter)
-    check.members()
+    check.founders_objects()
     applied = check.history()
     for round in range(check.kept_from(), check.found.round + 1):
         check.round(round, applied.get(round))
