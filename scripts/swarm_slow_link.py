@@ -116,7 +116,8 @@ def main(
             return describe(name, run(folder, updated(base, changes), peers, kbit, *flags))
 
         print(
-            f"{count(models.build(base.model).shapes):,} weights, {peers} peers, each on {kbit} kbit/s "
+            f"{count(models.build(base.model).shapes):,} weights, {peers} peers, "
+            f"each on {kbit} kbit/s "
             f"each way, {sync_every} steps a round"
         )
         slow, _ = measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})

@@ -199,17 +199,21 @@ class World:
         return self
 
     def check_despite_damage(self):
-        """Nobody takes damage for history. Whoever stops names an object that was harmed."""
+        """Nobody takes damage for history. Whoever stops names an object that was harmed.
+
+        Says whether all finished as if nothing had happened.
+        """
         stopped = [node for node in self.nodes if node.refused]
         for node in stopped:
             assert any(key in node.refused for key in self.harmed), node.refused
         # Until a quorum has signed that it left a round, the others may decide it anew.
-        for round in self.unproven:
-            self.states.pop(round + 1, None)
-        assert all(len(seen) == 1 for seen in self.states.values())
-        if any(node.finished for node in self.nodes) or not stopped:
+        split = {round + 1 for round in self.unproven if len(self.states[round + 1]) > 1}
+        assert {round for round, seen in self.states.items() if len(seen) > 1} == split
+        if finished := [node for node in self.nodes if node.finished]:
+            assert len({node.peer.ledger.agreement.hash for node in finished}) == 1
+        if (finished or not stopped) and not split:
             self.check(but=stopped)
-        return self
+        return not split and len(finished) == len(self.nodes)
 
 
 class Direct:

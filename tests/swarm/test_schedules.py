@@ -41,10 +41,9 @@ def test_rot_and_loss_are_mended_or_named_and_never_taken_for_history(first):
     finished = 0
     for seed in range(first, first + 25):
         try:
-            world = chaos(seed, decays=5).check_despite_damage()
+            finished += chaos(seed, decays=5).check_despite_damage()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
-        finished += all(node.finished for node in world.nodes)
     assert finished >= 10
 
 
