@@ -46,4 +46,5 @@ class Holdings:
         for key, entry in sorted(self._entries.items(), key=lambda item: -item[1].round):
             size += entry.size
             if entry.round < open_round - self._rounds or size > self._budget:
-                del self._entries[key], self._spool[key]
+                del self._entries[key]
+                del self._spool[key]

@@ -55,7 +55,7 @@ class Inbox:
 
     def forget_unreadable(self) -> list[str]:
         """Drops the verdicts that a repair would change, and gives the objects concerned."""
-        keys = []
+        keys: list[str] = []
         for key, verdict in list(self.verdicts.items()):
             if isinstance(verdict, Rejection) and verdict.unreadable:
                 keys += verdict.unreadable
