@@ -18,6 +18,7 @@ import tokenizers
 import tyro
 
 from sparseloco_jax.data import load_tokenizer
+from sparseloco_jax.data.documents import Job
 from sparseloco_jax.data.files import standard_library
 from sparseloco_jax.data.prepare import write_shards
 
@@ -50,7 +51,7 @@ def whole_job(source: Path, name: str) -> Measurement:
     """All that `prepare` does once the tokenizer is loaded: read, parse, encode, hash, write."""
     tokenizer = load_tokenizer(name)
     with tempfile.TemporaryDirectory() as out:
-        return measured(lambda: write_shards([source], Path(out), tokenizer, "text"))
+        return measured(lambda: write_shards(Job([source], tokenizer), Path(out)))
 
 
 def in_process(job: Callable[[Path, str], Measurement], source: Path, name: str) -> Measurement:

@@ -4,23 +4,35 @@ import dataclasses
 import json
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import jax
+import numpy as np
 import tyro
 from rich.console import Console
 from rich.progress import track
 
 from sparseloco_jax import models
 from sparseloco_jax.cli.saved import Saved, load_saved
-from sparseloco_jax.data import Corpus, DataConfig, open_corpus, validation_sequences
-from sparseloco_jax.data.files import expand
-from sparseloco_jax.data.shards import INDEX
-from sparseloco_jax.errors import UserError
+from sparseloco_jax.data import Corpus, DataConfig, open_corpus
+from sparseloco_jax.data.config import SpecialTokens
+from sparseloco_jax.data.corpus import is_prepared
+from sparseloco_jax.data.rows import Row
+from sparseloco_jax.data.sequences import row_shape, validation_rows
+from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.training.storage import folder
 
+_DATA_FLAGS = (
+    "text_field",
+    "token_dtype",
+    "sequence_length",
+    "special_tokens",
+    "isolate_documents",
+    "cache_gb",
+)
 _log = logging.getLogger(__name__)
 
 
@@ -29,23 +41,31 @@ class _Flags:
     """Measures a model's loss, on its run's held-out data or on other text."""
 
     model: tyro.conf.Positional[str]
-    """A run, a swarm, an exported folder, or a Hugging Face Llama by name."""
+    """A run, a swarm, an exported folder, or a Hugging Face model by name."""
     data: tuple[str, ...] = ()
     """Anything that `train --data.path` takes, or a run, for its data. Default: the model's run."""
     split: Literal["validation", "all"] | None = None
     """Default: validation for a run's data and for prepared folders, and all for files."""
     sequences: int = 512
-    """At most this many sequences, evenly spaced."""
+    """At most this many sequences of each corpus, evenly spaced."""
     sequence_length: int | None = None
     """Default: the run's, or the model's context up to 1024."""
     batch_size: int = 8
     """Sequences at once."""
     text_field: str | None = None
-    """The field of a JSON or Parquet record that holds its text. Default: the run's, or text."""
+    """The field of a record with its text, messages or tokens. Default: the run's, or text."""
     token_dtype: Literal["auto", "uint8", "uint16", "uint32"] | None = None
-    """The type of the tokens in .bin files. Default: the run's, or auto."""
+    """The type of the tokens in files that do not state it. Default: the run's, or auto."""
     tokenizer: str | None = None
     """A tokenizer by name or path, for a model that holds none, such as a swarm's."""
+    special_tokens: SpecialTokens | None = None
+    """What the spelling of a special token is inside a document. Default: the run's, or auto."""
+    isolate_documents: bool | None = None
+    """Whether documents that share a sequence are kept apart. Default: as in the run, or no."""
+    cache_gb: float | None = None
+    """The most that data from a bucket or the hub takes on this disk. Default: the run's, or 20."""
+    factory: Annotated[str | None, tyro.conf.arg(name="model.factory")] = None
+    """The run's --model.factory, which is imported only if it is named here."""
     json: bool = False
     """Print one JSON object, for scripts."""
 
@@ -67,38 +87,58 @@ def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
         raise UserError(f"{flags.model} is no run, so it has no data of its own. Give --data.")
     length = min(saved.model.context or 1024, 1024)
     config = run.data if run else DataConfig(sequence_length=length)
-    config = dataclasses.replace(
-        config,
-        path=paths or config.path,
-        text_field=flags.text_field or config.text_field,
-        token_dtype=flags.token_dtype or config.token_dtype,
-        sequence_length=flags.sequence_length or config.sequence_length,
-    )
-    has_split = all((path / INDEX).exists() for path in expand(paths))
-    split = flags.split or ("validation" if has_split else "all")
+    if paths and paths != config.path:
+        # Other files than the run's are one corpus, and are read by today's rules.
+        config = dataclasses.replace(
+            config, path=paths, weights=(), reweight=(), names=(), reading=None
+        )
+    given = {name: getattr(flags, name) for name in _DATA_FLAGS}
+    config = dataclasses.replace(config, **{k: v for k, v in given.items() if v is not None})
+    split = flags.split or ("validation" if not paths or is_prepared(config) else "all")
     corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
     if split == "validation" and fingerprint not in (None, corpus.fingerprint):
         _log.warning("These tokens differ from the run's, so they may not have been held out.")
     return corpus, config, split
 
 
+def _measure(loss: Callable[[models.Batch], Any], rows: Row, size: int) -> tuple[float, int]:
+    """The mean loss, and the number of predictions that it is the mean of."""
+    console, total, tokens = Console(stderr=True), 0.0, 0
+    starts = range(0, len(rows.tokens), size)
+    for at in track(starts, "", console=console, transient=True, disable=not console.is_terminal):
+        batch = models.Batch(*(None if x is None else x[at : at + size] for x in rows))
+        count = int(batch.predictions)
+        total, tokens = total + float(loss(batch)) * count, tokens + count
+    return total / tokens, tokens
+
+
 def main(argv: list[str]) -> None:
     flags = tyro.cli(_Flags, args=argv, prog="sparseloco eval")
-    saved = load_saved(flags.model, flags.tokenizer)
+    saved = load_saved(flags.model, flags.tokenizer, flags.factory)
     corpus, config, split = _open(flags, saved)
-    rows = validation_sequences(corpus, config, flags.sequences)
-    batches = [rows[i : i + flags.batch_size] for i in range(0, len(rows), flags.batch_size)]
-    of_batch, console = jax.jit(partial(models.loss, saved.model)), Console(stderr=True)
-    shown = track(batches, "", console=console, transient=True, disable=not console.is_terminal)
-    loss = sum(float(of_batch(saved.params, batch)) * len(batch) for batch in shown) / len(rows)
+    model, shape = models.build(saved.model), row_shape(corpus, config)
 
-    tokens, perplexity = len(rows) * config.sequence_length, math.exp(min(loss, 700))
+    @jax.jit
+    def loss_of(params: Any, batch: models.Batch) -> jax.Array:
+        total, scalars = model.loss(params, batch)
+        return scalars.get("loss", total)
+
+    losses, tokens = {}, 0
+    for name, part in (corpus.mixed or {"": corpus}).items():
+        rows = validation_rows(part, shape, flags.sequences)
+        corpus.check_token(int(rows.tokens.max()), model.vocab_size, pretrained=True)
+        losses[name], count = _measure(partial(loss_of, saved.params), rows, flags.batch_size)
+        tokens += count
+    loss = float(np.average([*losses.values()], weights=config.weights or None))
+    perplexity = math.exp(min(loss, 700))
     if flags.json:
-        print(
-            json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "split": split})
-        )
+        result = {"loss": loss, "perplexity": perplexity, "tokens": tokens, "split": split}
+        print(json.dumps(result | ({"losses": losses} if corpus.mixed else {})))
         return
-    part = "held-out tokens" if split == "validation" else "tokens"
+    kind = "held-out tokens" if split == "validation" else "tokens"
     print(f"Loss: {loss:.4f} nats per token ({loss / math.log(2):.3f} bits)")
+    for name in corpus.mixed:
+        print(f"  {printable(name, keep='')}: {losses[name]:.4f}")
     print(f"Perplexity: {perplexity:.5g}")
-    print(f"Measured on {tokens:,} of {len(corpus.validation):,} {part}")
+    where = ", in the first files" if corpus.streamed else ""
+    print(f"Measured on {tokens:,} of {len(corpus.validation):,} {kind}{where}")

@@ -4,27 +4,19 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sparseloco_jax.data import flat
-from sparseloco_jax.data.config import DEFAULT_VALIDATION_FRACTION, DataConfig
-from sparseloco_jax.data.documents import token_batches
-from sparseloco_jax.data.files import expand, find_files, kind, standard_library
-from sparseloco_jax.data.prepare import job_digest, write_shards
-from sparseloco_jax.data.shards import INDEX, Index, map_shards
+from sparseloco_jax.data.config import DataConfig
+from sparseloco_jax.data.remote.streamed import Streamed
+from sparseloco_jax.data.sources import Source
 from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
 from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 
-IN_MEMORY_BYTES = 2**25
-"""Raw files up to this total are tokenized at each start; more only once, into the cache."""
-
+_SCAN = 2**22
 _log = logging.getLogger(__name__)
 
 
@@ -33,34 +25,109 @@ class Corpus:
     """Tokens to train on, and others that are held out."""
 
     train: Tokens
+    """If the corpus is streamed, only a sample."""
     validation: Tokens
     tokenizer: Tokenizer
     fingerprint: str
     """Depends on the tokens and the split, and not on where the files are."""
+    mixed: Mapping[str, "Corpus"] = dataclasses.field(default_factory=dict)
+    """The corpora of a mixture, by name."""
+    remote: bool = False
+    """Reading it may have to wait for the network."""
+    streamed: Streamed | None = None
+    largest_token: int | None = None
+    """If it is known without reading."""
+
+    @property
+    def masked(self) -> bool:
+        """Whether only some tokens count in the loss."""
+        return self.train.masked or self.validation.masked
+
+    @property
+    def train_tokens(self) -> int:
+        """How many there are to train on. Of a streamed corpus, an estimate."""
+        if self.mixed:
+            return sum(corpus.train_tokens for corpus in self.mixed.values())
+        return self.streamed.about_tokens if self.streamed else len(self.train)
 
     def check_model(self, vocab_size: int, pretrained: str | None = None) -> None:
         """Refuses a model that these tokens do not fit. `pretrained` names where it came from."""
-        if pretrained is not None and model_file(pretrained, "tokenizer.json"):
-            own = load_tokenizer(pretrained)
-            if own.fingerprint != self.tokenizer.fingerprint:
-                raise UserError(
-                    f"The data uses the tokenizer {self.tokenizer.name!r}, which is not that of "
-                    f"the model. Prepare it with --tokenizer {pretrained}, or give raw files with "
-                    f"--data.tokenizer {pretrained}."
-                )
-        if vocab_size < self.tokenizer.vocab_size:
+        tokenizer = self.tokenizer
+        has_own = pretrained is not None and model_file(pretrained, "tokenizer.json")
+        if has_own and not load_tokenizer(str(pretrained), tokenizer.rules).agrees_with(tokenizer):
             raise UserError(
-                f"The tokenizer {self.tokenizer.name!r} has {self.tokenizer.vocab_size} tokens, "
-                f"and the model only {vocab_size}. Set --model.vocab-size "
-                f"{self.tokenizer.vocab_size}."
+                f"The data uses the tokenizer {tokenizer.name!r}, which is not that of "
+                f"the model. Prepare it with --tokenizer {pretrained}, or give raw files with "
+                f"--data.tokenizer {pretrained}."
+            )
+        if vocab_size < tokenizer.base_size:
+            advice = f"Set --model.vocab-size {tokenizer.vocab_size}."
+            raise UserError(
+                f"The tokenizer {tokenizer.name!r} has {tokenizer.vocab_size} tokens, and the "
+                f"model only {vocab_size}. {advice if pretrained is None else _RESIZE}"
+            )
+        # Many a tokenizer has a padding token that its model lacks, and that no text uses.
+        if vocab_size < tokenizer.vocab_size:
+            for corpus in self.mixed.values() or [self]:
+                self.check_token(corpus._largest(), vocab_size, pretrained is not None)
+
+    def check_token(self, token: int, vocab_size: int, pretrained: bool) -> None:
+        if token >= vocab_size:
+            spelled = self.tokenizer.special.get(token) or self.tokenizer.decode([token])
+            advice = (
+                _RESIZE if pretrained else f"Set --model.vocab-size {self.tokenizer.vocab_size}."
+            )
+            raise UserError(
+                f"The data holds the added token {spelled!r} ({token}), and the model has only "
+                f"{vocab_size} tokens. {advice} Or take that token out of the data."
             )
 
+    def _largest(self) -> int:
+        if self.largest_token is not None:
+            return self.largest_token
+        both = (self.train, self.validation)
+        return max(int(t[i : i + _SCAN].max()) for t in both for i in range(0, len(t), _SCAN))
 
-class _Source(NamedTuple):
-    parts: list[np.ndarray]
-    digests: list[str]
-    tokenizer: Tokenizer
-    validation_fraction: float = DEFAULT_VALIDATION_FRACTION
+
+_RESIZE = (
+    "In transformers, call `model.resize_token_embeddings(len(tokenizer))` and save the model."
+)
+
+
+def _sources(config: DataConfig) -> dict[str, Source]:
+    """Each corpus of a mixture by its name, or else the only one."""
+    if not config.weights:
+        return {"": Source(config.path, config)}
+    if len(config.weights) != len(config.path):
+        raise UserError(
+            f"data.weights has {len(config.weights)} weights, and data.path {len(config.path)} "
+            "paths. Give one for each, and put patterns in quotes."
+        )
+    names = config.names or _names(config.path)
+    return {name: Source([path], config) for name, path in zip(names, config.path, strict=True)}
+
+
+def _names(paths: Sequence[str]) -> list[str]:
+    """The last part of each path that is no pattern, numbered if two are alike."""
+    plain = ([p for p in path.split("/") if p and not set(p) & set("*?[")] for path in paths)
+    names = [parts[-1].split(".")[0] or parts[-1] if parts else "corpus" for parts in plain]
+    return [f"{n}-{i}" if names.count(n) > 1 else n for i, n in enumerate(names, 1)]
+
+
+def _tokenizer(config: DataConfig, sources: Sequence[Source]) -> Tokenizer:
+    if config.tokenizer != "bytes":
+        return load_tokenizer(config.tokenizer, config.rules)
+    brought = filter(None, map(Source.own_tokenizer, sources))
+    return next(brought, None) or load_tokenizer("bytes", config.rules)
+
+
+def tokenizer_of(config: DataConfig) -> Tokenizer:
+    """The tokenizer that the settings name, or else the one that their data brings."""
+    return _tokenizer(config, [*_sources(config).values()] if config.tokenizer == "bytes" else [])
+
+
+def is_prepared(config: DataConfig) -> bool:
+    return all(source.prepared for source in _sources(config).values())
 
 
 def open_corpus(
@@ -71,92 +138,76 @@ def open_corpus(
     For evaluating a model, `tokenizer` replaces the config's, and `hold_out_all` makes every token
     a validation token.
     """
-    if tokenizer is None and config.tokenizer != "bytes":
-        tokenizer = load_tokenizer(config.tokenizer)
-    paths = expand(config.path)
-    if any(os.path.isfile(path / INDEX) for path in paths):
-        source = _open_prepared(paths, tokenizer)
-    else:
-        files = find_files(config.path) if paths else standard_library()
-        tokenizer = tokenizer or load_tokenizer("bytes")
-        if files and all(kind(file) == "tokens" for file in files):
-            source = _open_flat(files, tokenizer, config.token_dtype)
-        else:
-            source = _open_raw(files, tokenizer, config)
+    sources = _sources(config)
+    tokenizer = tokenizer or _tokenizer(config, [*sources.values()])
+    corpora = {name: _open(s, config, tokenizer, hold_out_all) for name, s in sources.items()}
+    if not config.weights:
+        return corpora[""]
+    parts = corpora.values()
+    return Corpus(
+        Tokens.joined(part.train for part in parts),
+        Tokens.joined(part.validation for part in parts),
+        tokenizer,
+        _digest([part.fingerprint for part in parts]),
+        mixed=corpora,
+        remote=any(part.remote for part in parts),
+    )
 
-    fraction = config.validation_fraction or source.validation_fraction
-    tokens, name = Tokens(source.parts), ", ".join(config.path) or "The standard library's source"
+
+def _digest(facts: list[object]) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _open(source: Source, config: DataConfig, tokenizer: Tokenizer, hold_out_all: bool) -> Corpus:
+    opened, name, length = source.open(tokenizer), source.name, config.sequence_length
+    tokens, own, streamed = opened.tokens, opened.held_out, opened.streamed
+    # A row of whole documents is filled up, and so needs only one token to predict.
+    needed = length if tokens.starts is None else 1
     if not len(tokens):
         raise UserError(f"{name} is empty. Give some text.")
-    if len(tokens) <= config.sequence_length:
+    if len(tokens) + len(own) <= needed:
         raise UserError(
             f"{name} is too short: its {len(tokens):,} tokens do not fill one sequence of "
-            f"{config.sequence_length}. Give more text, or a shorter sequence length."
+            f"{length}. Give more text, or a shorter sequence length."
         )
-    train, validation = (Tokens([]), tokens) if hold_out_all else tokens.split(fraction)
-    if not hold_out_all and min(len(train), len(validation)) <= config.sequence_length:
+    has_split = streamed or (len(own) and not config.validation_fraction)
+    if hold_out_all:
+        train, validation = Tokens([]), tokens if streamed else Tokens.joined([tokens, own])
+    elif has_split:
+        train, validation = tokens, own
+    else:
+        train, validation = tokens.split(config.validation_fraction or opened.validation_fraction)
+    if not hold_out_all and min(len(train), len(validation)) <= needed:
         raise UserError(
             f"{name} is too short: {len(train):,} training and {len(validation):,} validation "
-            f"tokens, where each needs more than data.sequence_length ({config.sequence_length}). "
+            f"tokens, where each needs more than data.sequence_length ({length}). "
             "Give more text, or change data.sequence_length or data.validation_fraction."
         )
-    identity = json.dumps([source.digests, len(validation)]).encode()
-    return Corpus(train, validation, source.tokenizer, hashlib.sha256(identity).hexdigest())
+    facts: list[object] = [opened.digests, len(validation), *[len(own)] * bool(len(own))]
+    if tokens.starts is not None:
+        facts.append(hashlib.sha256(tokens.starts.astype("<i8").data).hexdigest())
+    corpus = Corpus(
+        train,
+        validation,
+        tokenizer,
+        _digest(facts),
+        {},
+        source.remote,
+        streamed,
+        opened.largest_token,
+    )
+    _warn_of_documents(corpus, name, config)
+    return corpus
 
 
-def cache_folder() -> Path:
-    """`$SPARSELOCO_CACHE`, or `sparseloco` in the user's cache folder."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("SPARSELOCO_CACHE") or user_cache / "sparseloco").expanduser()
-
-
-def _open_prepared(folders: Sequence[Path], tokenizer: Tokenizer | None) -> _Source:
-    parts, digests, indexes = [], [], []
-    for folder in folders:
-        if not (folder / INDEX).is_file():
-            raise UserError(f"{folder} is not prepared, and other paths are. Prepare it too.")
-        indexes.append(index := Index.read(folder))
-        if index.next_piece is not None:
-            raise UserError(f"{folder} is unfinished. Run the same `sparseloco prepare` again.")
-        parts += map_shards(folder, index)
-        digests += index.shard_sha256
-    if tokenizer is None:
-        tokenizer = load_tokenizer(folders[0])
-        tokenizer.name = indexes[0].tokenizer
-    for folder, index in zip(folders, indexes, strict=True):
-        if index.tokenizer_fingerprint != tokenizer.fingerprint:
-            raise UserError(
-                f"{folder} was prepared with the tokenizer {index.tokenizer!r}, which differs from "
-                f"{tokenizer.name!r}. Prepare it again with --tokenizer {tokenizer.name}."
+def _warn_of_documents(corpus: Corpus, name: str, config: DataConfig) -> None:
+    if (starts := corpus.train.starts) is not None:
+        lengths = np.diff(starts, append=len(corpus.train))
+        if cut := np.count_nonzero(lengths > config.sequence_length + 1):
+            _log.warning(
+                "%d of the %d records in %s are cut, so that their ends lose their beginnings. "
+                "--data.sequence-length %d would hold the longest.",
+                *(cut, len(lengths), name, lengths.max() - 1),
             )
-    return _Source(parts, digests, tokenizer, indexes[0].validation_fraction)
-
-
-def _open_flat(files: Sequence[Path], tokenizer: Tokenizer, token_dtype: str) -> _Source:
-    parts = [flat.map_tokens(file, tokenizer, token_dtype) for file in files]
-    digests = [
-        flat.checked_digest(file, part, tokenizer, cache_folder() / "digests")
-        for file, part in zip(files, parts, strict=True)
-    ]
-    return _Source(parts, digests, tokenizer)
-
-
-def _open_raw(files: Sequence[Path], tokenizer: Tokenizer, config: DataConfig) -> _Source:
-    text_field = config.text_field
-    if sum(file.stat().st_size for file in files) <= IN_MEMORY_BYTES:
-        parts, digest, size, empty = [], hashlib.sha256(), 0, 0
-        for batch in token_batches(files, tokenizer, text_field):
-            parts.append(batch.tokens)
-            digest.update(batch.tokens.data)
-            empty += batch.empty_documents
-            if (size := size + len(batch.tokens)) > 4 * IN_MEMORY_BYTES:
-                break  # The files were small only because they are compressed.
-        else:
-            if empty and size and config.path:
-                _log.info("Empty documents in the data: %d.", empty)
-            return _Source(parts, [digest.hexdigest()], tokenizer)
-    folder = cache_folder() / "shards" / job_digest(files, tokenizer, text_field)[:32]
-    if not (folder / INDEX).exists():
-        _log.warning("Tokenizing into %s, once. `sparseloco prepare` does this ahead.", folder)
-    index = write_shards(files, folder, tokenizer, text_field, wait=True)
-    return _Source(map_shards(folder, index), index.shard_sha256, tokenizer)
+    elif config.isolate_documents and corpus.tokenizer.end_token not in corpus.validation[:_SCAN]:
+        _log.warning("No end token was found in %s, so its documents cannot be told apart.", name)

@@ -3,13 +3,16 @@
 import glob
 import logging
 import os
-import re
 import sysconfig
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from sparseloco_jax.data.config import READING
+from sparseloco_jax.data.formats import layouts
+from sparseloco_jax.data.remote.cache import Cache
+from sparseloco_jax.data.remote.files import RemoteFile, is_remote, list_files
 from sparseloco_jax.data.shards import INDEX
-from sparseloco_jax.data.text import head, is_binary
+from sparseloco_jax.data.text import File, head, is_binary
 from sparseloco_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -20,14 +23,16 @@ _KINDS = {
     **dict.fromkeys([".bin", ".npy"], "tokens"),
     **dict.fromkeys([".txt", ".md", ".rst"], "text"),
 }
-_HELD_OUT_NAME = re.compile(r"(^|[-_.])(val|valid|validation|test)[-_.\d]", re.IGNORECASE)
+_KINDS_SINCE_RULES_2 = {".arrow": "arrow", ".feather": "arrow", ".ds": "tokens"}
+RECORDS = ("json", "parquet", "arrow")
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
-def kind(path: Path) -> str:
-    """By extension: "json", "parquet", "tokens", "text", or "other", which is read as text."""
-    name = Path(path.name.lower())
-    return _KINDS.get((Path(name.stem) if name.suffix in _PACKED else name).suffix, "other")
+def kind(path: File, rules: int = READING) -> str:
+    """By extension: one of `RECORDS`, "tokens", "text", or "other", which is read as text."""
+    name = PurePath(path.name.lower())
+    suffix = (PurePath(name.stem) if name.suffix in _PACKED else name).suffix
+    return _KINDS.get(suffix) or (rules > 1 and _KINDS_SINCE_RULES_2.get(suffix)) or "other"
 
 
 def standard_library() -> list[Path]:
@@ -40,66 +45,145 @@ def standard_library() -> list[Path]:
     return files
 
 
-def expand(paths: Sequence[str | Path]) -> list[Path]:
+Found = Path | list[RemoteFile]
+"""A file or a folder here, or the files of a URL."""
+
+
+def expand(paths: Sequence[str | Path], cache: Cache | None = None) -> list[Found]:
     """The paths, with each pattern replaced by its matches."""
-    found: list[Path] = []
+    found: list[Found] = []
     for given in paths:
+        if is_remote(given):
+            found.append(list_files(str(given), cache or Cache()))
+            continue
         path = Path(given).expanduser()
-        matches = [path] if path.exists() else sorted(glob.glob(str(path), recursive=True))
+        matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
+        if not matches and os.path.isfile(f"{path}.idx"):  # As Megatron names its pairs of files.
+            matches = [f"{path}.bin"]
         if not matches:
             raise UserError(f"{given} does not exist. Give a file, a folder or a pattern.")
         found += map(Path, matches)
     return found
 
 
-def find_files(paths: Sequence[str | Path], *, ignore: Path | None = None) -> list[Path]:
+def find_files(
+    paths: Sequence[str | Path],
+    *,
+    ignore: Path | None = None,
+    rules: int = READING,
+    found: Sequence[Found] | None = None,
+) -> list[File]:
     """Expands folders and patterns, in sorted order. Warns of what it leaves out."""
-    files: list[Path] = []
-    skipped: list[Path] = []
-    for path in expand(paths):
-        if path.is_dir():
-            files += _walk(path, skipped, {ignore.resolve()} if ignore else set())
+    files: list[File] = []
+    skipped: list[File] = []
+    for path in found or expand(paths):
+        if isinstance(path, list):
+            if prepared := [file for file in path if file.name == INDEX]:
+                raise _prepared_already(str(prepared[0]).rpartition("/")[0])
+            # Only fetching a file could tell that it is binary.
+            records = any(kind(file, rules) in RECORDS for file in path)
+            for one in path:
+                (skipped if records and kind(one, rules) == "other" else files).append(one)
+        elif path.is_dir():
+            files += _walk(path, skipped, {ignore.resolve()} if ignore else set(), rules)
         elif path.is_file():
-            files.append(path)
+            is_index = rules > 1 and path.suffix == ".idx" and path.with_suffix(".bin").is_file()
+            alone = is_index and path.with_suffix(".bin") not in files
+            files += [path.with_suffix(".bin"), path] if alone else [path]
         else:
             raise UserError(f"{path} is not a regular file. Save the data to a file first.")
+    if rules > 1:
+        files, skipped = _data_alone(files, skipped, named=set(map(PurePath, paths)))
     # Read twice, a file would be both held out and trained on.
-    unique: dict[Path, Path] = {}
+    unique: dict[str, File] = {}
     for file in files:
-        if unique.setdefault(file.resolve(), file) is not file:
+        if unique.setdefault(_place(file), file) is not file:
             skipped.append(file)
     _warn("Hidden, binary or repeated files are left out", skipped)
     if not unique:
         raise UserError(f"There is no text in {', '.join(map(str, paths))}.")
-    _warn_of_likely_mistakes(files := list(unique.values()))
+    _warn_of_likely_mistakes(files := list(unique.values()), rules)
     return files
 
 
-def _warn(message: str, files: Sequence[Path]) -> None:
+def _name(file: File) -> PurePath:
+    return PurePath(str(file))
+
+
+def _place(file: File) -> str:
+    return str(file.resolve() if isinstance(file, Path) else file)
+
+
+def _data_alone(
+    files: list[File], skipped: list[File], named: set[PurePath]
+) -> tuple[list[File], list[File]]:
+    """Both lists without the files that other tools keep beside their data."""
+    present = set(map(_name, files + skipped))
+    files, skipped = (
+        [file for file in some if not layouts.describes_others(_name(file), present)]
+        for some in (files, skipped)
+    )
+    if all(kind(file) in ("text", "other") for file in files):
+        return files, skipped
+    folders = {folder for name in present for folder in name.parents}
+    aside = {name for name in present - named if layouts.is_aside(name, present, folders)}
+    _warn(
+        "Files that are not the data set's own are left out",
+        [f for f in files if _name(f) in aside],
+    )
+    return [file for file in files if _name(file) not in aside], skipped
+
+
+def by_split(files: Sequence[File], rules: int) -> tuple[list[File], list[File]]:
+    """The files to train on, and those that the data set holds out for validation."""
+    named: dict[str, list[File]] = {"train": [], "validation": [], "test": []}
+    for file, split in zip(files, layouts.splits(list(map(_name, files))), strict=True):
+        named[split].append(file)
+    train, validation, test = named.values()
+    if not train:
+        return list(files), []
+    # Among plain files, such as a program's source, these names mean something else.
+    if rules == 1 or any(kind(file) in ("text", "other") for file in files):
+        known = [file for file in validation + test if kind(file) != "other"]
+        _warn("Files named as held out join the one corpus, and would be trained on", known)
+        return list(files), []
+    if validation:
+        _warn("The test split is left out", test)
+    if held_out := validation or test:
+        _log.info("The data's own validation files are not trained on: %s", _listed(held_out))
+    return train, held_out
+
+
+def _listed(files: Sequence[File]) -> str:
+    return ", ".join(repr(str(path)) for path in files[:5]) + ", ..." * (len(files) > 5)
+
+
+def _warn(message: str, files: Sequence[File]) -> None:
     if files:
-        names = ", ".join(repr(str(path)) for path in files[:5]) + ", ..." * (len(files) > 5)
-        _log.warning("%s (%d): %s", message, len(files), names)
+        _log.warning("%s (%d): %s", message, len(files), _listed(files))
 
 
-def _warn_of_likely_mistakes(files: Sequence[Path]) -> None:
-    splits = [f for f in files if kind(f) != "other" and _HELD_OUT_NAME.search(f.name)]
-    if len(splits) < len(files):
-        _warn("Files named as held out join the one corpus, and would be trained on", splits)
-    plain = [f for f in files if kind(f) in ("text", "other")]
+def _warn_of_likely_mistakes(files: Sequence[File], rules: int) -> None:
+    plain = [f for f in files if kind(f, rules) in ("text", "other")]
     if len(plain) < len(files):
         _warn("Files beside the records are read as plain text", plain)
     else:
-        tables = [f for f in plain if {".csv", ".tsv"} & {s.lower() for s in f.suffixes}]
-        tables += [f for f in plain if kind(f) == "other" and head(f).startswith('{"')]
+        tables = [f for f in plain if {".csv", ".tsv"} & {s.lower() for s in _name(f).suffixes}]
+        unknown = [f for f in plain if isinstance(f, Path) and kind(f) == "other"]
+        tables += [f for f in unknown if head(f).startswith('{"')]
         _warn("Records are read as plain text, syntax and all. Save them as .jsonl", tables)
 
 
-def _walk(folder: Path, skipped: list[Path], seen: set[Path]) -> Iterator[Path]:
+def _prepared_already(folder: object) -> UserError:
+    return UserError(f"{folder} is prepared already. Give it to `train` by its own path.")
+
+
+def _walk(folder: Path, skipped: list[File], seen: set[Path], rules: int) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     if os.path.isfile(folder / INDEX):
-        raise UserError(f"{folder} is prepared already. Give it to `train` by its own path.")
+        raise _prepared_already(folder)
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
@@ -108,13 +192,20 @@ def _walk(folder: Path, skipped: list[Path], seen: set[Path]) -> Iterator[Path]:
         if entry.name.startswith("."):
             skipped.append(entry)
         elif entry.is_dir():
-            yield from _walk(entry, skipped, seen)
-        elif entry.is_file() and not (kind(entry) == "other" and is_binary(entry)):
+            yield from _walk(entry, skipped, seen, rules)
+        elif entry.is_file() and not (kind(entry, rules) == "other" and is_binary(entry)):
             yield entry
         else:
             skipped.append(entry)
 
 
-def stamps(files: Sequence[Path]) -> list[tuple[str, int, int]]:
+def size_of(file: File) -> int:
+    return file.entry.size if isinstance(file, RemoteFile) else os.stat(file).st_size
+
+
+def stamps(files: Sequence[File]) -> list[tuple[str, int, int | str]]:
     """Path, size and modification time: what tells that a file changed, without reading it."""
-    return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    changed = (
+        f.entry.version if isinstance(f, RemoteFile) else os.stat(f).st_mtime_ns for f in files
+    )
+    return list(zip(map(_place, files), map(size_of, files), changed, strict=True))

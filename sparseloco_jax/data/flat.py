@@ -1,34 +1,88 @@
-"""Token files that other tools made: headerless .bin, and .npy."""
+"""Token files that other tools made, memory-mapped."""
 
 import contextlib
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.files import stamps
+from sparseloco_jax.data.formats import token_files
 from sparseloco_jax.data.shards import map_file
 from sparseloco_jax.data.tokenizer import Tokenizer
+from sparseloco_jax.data.tokens import UNCOUNTED, Tokens
 from sparseloco_jax.errors import UserError
 
 _STEP = 2**22
 
 
-def map_tokens(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.ndarray:
-    """The tokens of one file, memory-mapped. The rows of a matrix follow one another."""
-    tokens: np.ndarray
-    if path.suffix.lower() == ".npy":
-        try:
-            tokens = np.lib.format.open_memmap(path, mode="r")
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read {path} as an array of tokens: {error}") from error
-        if tokens.dtype.kind not in "iu":
-            raise UserError(f"{path} holds {tokens.dtype}, and tokens must be integers.")
-        return tokens.reshape(-1)
-    if path.suffix.lower() != ".bin":
+class _Masked:
+    """Tokens, and a flag for each in another file."""
+
+    def __init__(self, tokens: np.ndarray, counted: np.ndarray) -> None:
+        self._tokens, self._counted = tokens, counted
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return self._tokens[span] + np.where(self._counted[span], 0, UNCOUNTED)
+
+
+def open_tokens(
+    path: Path, tokenizer: Tokenizer, token_dtype: str, notes: Path
+) -> tuple[Tokens, str]:
+    """The tokens of one file, and their digest. The rows of a matrix follow one another."""
+    suffix, newer = path.suffix.lower(), tokenizer.rules > 1
+    if suffix not in (".bin", ".npy", ".ds"):
         raise UserError(f"Unpack {path} first: token files are memory-mapped.")
+    stored, counted = None, None
+    if _has_numpy_header(path) if newer else suffix == ".npy":
+        tokens = _map_array(path)
+    elif newer and (stored := token_files.describe(path)):
+        if token_dtype != "auto" and np.dtype(token_dtype).itemsize != stored.dtype.itemsize:
+            raise UserError(
+                f"{path} states its type, {stored.dtype}. Leave out --data.token-dtype."
+            )
+        tokens = map_file(path, stored.dtype, stored.offset)
+        counted = map_file(stored.counted, np.dtype("u1")) if stored.counted else None
+    else:
+        tokens = _map_headerless(path, tokenizer, token_dtype)
+    try:
+        digest = _checked_digest(path, tokens, tokenizer, notes)
+    except UserError as error:
+        if stored and stored.tokenizer:
+            raise UserError(f"{error} Its metadata names {stored.tokenizer[:200]!r}.") from None
+        raise
+    if counted is None:
+        return Tokens([tokens]), digest
+    return Tokens([_Masked(tokens, counted)], True), digest + hashlib.sha256(
+        counted.data
+    ).hexdigest()
+
+
+def _has_numpy_header(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(6) == np.lib.format.MAGIC_PREFIX
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def _map_array(path: Path) -> np.ndarray:
+    try:
+        tokens = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as an array of tokens: {error}") from error
+    if tokens.dtype.kind not in "iu":
+        raise UserError(f"{path} holds {tokens.dtype}, and tokens must be integers.")
+    return tokens.reshape(-1)
+
+
+def _map_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.ndarray:
     guess = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
     dtype = np.dtype(guess if token_dtype == "auto" else token_dtype).newbyteorder("<")
     if not (size := path.stat().st_size) or size % dtype.itemsize:
@@ -45,12 +99,12 @@ def map_tokens(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.ndarray
     return tokens
 
 
-def checked_digest(path: Path, tokens: np.ndarray, tokenizer: Tokenizer, cache: Path) -> str:
+def _checked_digest(path: Path, tokens: np.ndarray, tokenizer: Tokenizer, cache: Path) -> str:
     """A digest of the tokens, all of which are in the vocabulary. A large file is read once."""
     key = json.dumps([stamps([path]), tokens.dtype.str, tokenizer.vocab_size, tokenizer.dtype.str])
-    note = cache / f"v1-{hashlib.sha256(key.encode()).hexdigest()}.sha256"
-    if note.is_file():
-        return note.read_text()
+    note = cache / f"v{tokenizer.rules}-{hashlib.sha256(key.encode()).hexdigest()}.sha256"
+    if note.is_file() and re.fullmatch(b"[0-9a-f]{64}", known := note.read_bytes()):
+        return known.decode()
     digest = hashlib.sha256()
     for start in range(0, len(tokens), _STEP):
         block = tokens[start : start + _STEP]

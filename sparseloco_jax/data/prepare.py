@@ -1,18 +1,27 @@
 """Tokenizes files into a folder of shards, and picks up where an interrupted job stopped."""
 
 import hashlib
-import json
+import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
-from sparseloco_jax.data.config import DEFAULT_VALIDATION_FRACTION
-from sparseloco_jax.data.documents import Batch, token_batches
-from sparseloco_jax.data.files import find_files, stamps
-from sparseloco_jax.data.shards import INDEX, Index, map_shards, shard_path
-from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.data.config import (
+    DEFAULT_CACHE_GB,
+    DEFAULT_VALIDATION_FRACTION,
+    READING,
+    SpecialTokens,
+)
+from sparseloco_jax.data.documents import Batch, Job, token_batches
+from sparseloco_jax.data.files import by_split, expand, find_files, size_of
+from sparseloco_jax.data.remote.cache import Cache
+from sparseloco_jax.data.shards import INDEX, Index, in_blocks, map_shards, shard_name
+from sparseloco_jax.data.tokenizer import load_tokenizer
+from sparseloco_jax.data.tokens import UNCOUNTED
 from sparseloco_jax.errors import UserError
 
 SHARD_TOKENS = 2**28
@@ -31,6 +40,8 @@ def prepare(
     validation_fraction: float = DEFAULT_VALIDATION_FRACTION,
     shard_tokens: int = SHARD_TOKENS,
     on_progress: OnProgress | None = None,
+    special_tokens: SpecialTokens = "auto",
+    cache_gb: float = DEFAULT_CACHE_GB,
 ) -> Index:
     """Writes the tokens of `inputs` to `out`, a shard each time `shard_tokens` are reached."""
     if not 0 < validation_fraction < 1:
@@ -39,31 +50,31 @@ def prepare(
         )
     if shard_tokens < 1:
         raise UserError(f"--shard-tokens must be positive, not {shard_tokens}.")
-    if out.exists() and not (out / INDEX).is_file() and _holds_other_files(out):
+    if not 0 < cache_gb < math.inf:
+        raise UserError(f"--cache-gb must be positive, not {cache_gb}.")
+    if re.match(r"[a-z0-9]{2,}:/", str(out)):
+        raise UserError("--out must be a folder on this machine. Copy it to the bucket afterwards.")
+    rules = _rules_in(out)
+    files = find_files(inputs, ignore=out, rules=rules, found=expand(inputs, Cache(cache_gb)))
+    train, held_out = by_split(files, rules)
+    loaded = load_tokenizer(tokenizer, rules)
+    job = Job(train + held_out, loaded, text_field, special_tokens, len(held_out))
+    return write_shards(job, out, validation_fraction, shard_tokens, on_progress)
+
+
+def _rules_in(out: Path) -> int:
+    """Those of the job that `out` holds. Refuses a folder that is neither ours nor empty."""
+    if (out / INDEX).is_file():
+        index = Index.read(out)
+        return index.version if index.shard_tokens else READING
+    if out.exists() and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
         raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
-    files, loaded = find_files(inputs, ignore=out), load_tokenizer(tokenizer)
-    return write_shards(
-        files, out, loaded, text_field, validation_fraction, shard_tokens, on_progress
-    )
-
-
-def _holds_other_files(out: Path) -> bool:
-    return not out.is_dir() or any(not path.name.startswith(".") for path in out.iterdir())
-
-
-def job_digest(files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> str:
-    """Changes when the tokens of these files may have."""
-    digest = hashlib.sha256(json.dumps([stamps(files), text_field]).encode())
-    for content in tokenizer.files().values():
-        digest.update(content)
-    return digest.hexdigest()
+    return READING
 
 
 def write_shards(
-    files: Sequence[Path],
+    job: Job,
     out: Path,
-    tokenizer: Tokenizer,
-    text_field: str,
     validation_fraction: float = DEFAULT_VALIDATION_FRACTION,
     shard_tokens: int = SHARD_TOKENS,
     on_progress: OnProgress | None = None,
@@ -71,38 +82,42 @@ def write_shards(
     wait: bool = False,
 ) -> Index:
     """`prepare` for a list of files. With `wait`, another process at the same job is waited for."""
-    fresh = Index(
-        tokenizer=tokenizer.name,
-        tokenizer_fingerprint=tokenizer.fingerprint,
-        dtype=tokenizer.dtype.name,
-        validation_fraction=validation_fraction,
-        inputs=job_digest(files, tokenizer, text_field),
-        next_piece=[0, 0],
-    )
     try:
         out.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(out / _LOCK, timeout=-1 if wait else 0):
-            index = _resume(out, fresh, files, tokenizer, text_field)
+            index = _resume(out, job, validation_fraction)
             if index.next_piece is not None:
                 index.write(out)
-                tokenizer.save(out)
-                _fill(out, index, files, tokenizer, text_field, shard_tokens, on_progress)
+                job.tokenizer.save(out)
+                _fill(out, index, job, shard_tokens, on_progress)
             return index
     except filelock.Timeout as error:
         raise UserError(f"Another process is preparing {out}. Wait for it.") from error
     except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}. The same command resumes.") from error
+        raise UserError(
+            f"Cannot write {out}: {error.strerror or error}. The same command resumes."
+        ) from error
 
 
-def _resume(
-    out: Path, fresh: Index, files: Sequence[Path], tokenizer: Tokenizer, text_field: str
-) -> Index:
+def _digest_so_far(job: Job, index: Index) -> str:
+    # Files that were not reached may change: mending a broken line loses no finished work.
+    return job.digest(None if index.next_piece is None else index.next_piece[0] + 1)
+
+
+def _resume(out: Path, job: Job, validation_fraction: float) -> Index:
     if not (out / INDEX).exists() or not (index := Index.read(out)).shard_tokens:
-        return fresh
-    # Files that were not reached may have changed: mending a broken line loses no finished work.
-    read = files if index.next_piece is None else files[: index.next_piece[0] + 1]
-    same = index.inputs == job_digest(read, tokenizer, text_field)
-    if not same or index.validation_fraction != fresh.validation_fraction:
+        return Index(
+            tokenizer=job.tokenizer.name,
+            tokenizer_fingerprint=job.tokenizer.fingerprint,
+            dtype=job.dtype.name,
+            validation_fraction=validation_fraction,
+            inputs=job.digest(),
+            next_piece=[0, 0],
+            version=job.tokenizer.rules,
+            masked=job.masked,
+        )
+    same = index.inputs == _digest_so_far(job, index)
+    if not same or index.validation_fraction != validation_fraction:
         raise UserError(
             f"{out} was prepared from other files or settings, or a file has changed since. "
             "Choose another --out, or delete this one."
@@ -112,21 +127,15 @@ def _resume(
 
 
 def _fill(
-    out: Path,
-    index: Index,
-    files: Sequence[Path],
-    tokenizer: Tokenizer,
-    text_field: str,
-    shard_tokens: int,
-    on_progress: OnProgress | None,
+    out: Path, index: Index, job: Job, shard_tokens: int, on_progress: OnProgress | None
 ) -> None:
     assert index.next_piece is not None
-    sizes = [file.stat().st_size for file in files]
+    sizes = list(map(size_of, job.files))
     file, piece = index.next_piece
 
     def reported() -> Iterator[Batch]:
         tokens = sum(index.shard_tokens)
-        for batch in token_batches(files, tokenizer, text_field, (file, piece)):
+        for batch in token_batches(job, (file, piece)):
             yield batch
             tokens += len(batch.tokens)
             if on_progress:
@@ -136,29 +145,47 @@ def _fill(
     while index.next_piece is not None:
         _write_shard(out, index, batches, shard_tokens)
         if not index.shard_tokens:
-            raise UserError(f"There is no text in {files[0]}{' or the rest' * (len(files) > 1)}.")
-        read = files if index.next_piece is None else files[: index.next_piece[0] + 1]
-        index.inputs = job_digest(read, tokenizer, text_field)
+            raise UserError(
+                f"There is no text in {job.files[0]}{' or the rest' * (len(sizes) > 1)}."
+            )
+        index.inputs = _digest_so_far(job, index)
         index.write(out)
 
 
 def _write_shard(out: Path, index: Index, batches: Iterator[Batch], size: int) -> None:
     """Writes the next shard and enters it in `index`. Until that is saved, it does not count."""
-    path, digest, count = shard_path(out, len(index.shard_tokens)), hashlib.sha256(), 0
+    number, count, starts = len(index.shard_tokens), 0, []
     index.next_piece = None
-    with open(path, "wb") as shard:
+
+    def content() -> Iterator[bytes]:
+        nonlocal count
         for batch in batches:
-            shard.write(batch.tokens.data)
-            digest.update(batch.tokens.data)
-            index.documents += batch.documents
+            yield batch.tokens.tobytes()
+            plain = batch.tokens & (UNCOUNTED - 1) if index.masked else batch.tokens
+            index.largest_token = int(plain.max(initial=index.largest_token or 0))
+            index.documents += len(batch.starts)
             index.empty_documents += batch.empty_documents
+            index.held_out_tokens += batch.held_out
+            starts.append((batch.starts + count).astype("<i8").tobytes() * index.masked)
             if (count := count + len(batch.tokens)) >= size:
                 index.next_piece = list(batch.next_piece)
-                break
+                return
+
+    path, digest, sums = out / shard_name(number), hashlib.sha256(), []
+    path.unlink(missing_ok=True)  # Left by an interruption. Were it a link, its target is not ours.
+    with open(path, "xb") as shard:
+        for block in in_blocks(content()):
+            shard.write(block)
+            digest.update(block)
+            sums.append(hashlib.sha256(block).digest())
         shard.flush()
         os.fsync(shard.fileno())
-    if count:
-        index.shard_tokens.append(count)
-        index.shard_sha256.append(digest.hexdigest())
-    else:
+    if not count:
         path.unlink()
+        return
+    index.shard_tokens.append(count)
+    index.shard_sha256.append(digest.hexdigest())
+    others = {"sums": sums} | ({"starts": starts} if index.masked else {})
+    for extension, parts in others.items() if index.version > 1 else ():
+        write_atomically(out / (name := shard_name(number, extension)), data := b"".join(parts))
+        index.other_sha256[name] = hashlib.sha256(data).hexdigest()

@@ -1,151 +1,176 @@
-"""The text field of each record in JSON Lines, a JSON array or Parquet."""
+"""What a record holds: a text, a conversation, or tokens."""
 
+import functools
 import json
 import re
-import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+import reprlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
-from sparseloco_jax.data.text import byte_blocks, text_blocks
-from sparseloco_jax.errors import UserError, require
+import numpy as np
 
-MAX_RECORD = 2**26
-"""Characters in one record: 64 Mi, some twenty times War and Peace."""
+from sparseloco_jax.data.formats import json_stream
+from sparseloco_jax.data.formats.tables import table_rows
+from sparseloco_jax.data.text import File
+from sparseloco_jax.errors import UserError
 
-# A byte-order mark counts as space: joining files with `cat` leaves them between records.
-_CONTENT = re.compile(r"[^ \t\n\ufeff]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_IN_PLACE_OF_TEXT = (("messages",), ("completion", "prompt"), ("input_ids",))
+_MASKS = ("assistant_masks", "completion_mask")
+_EXTRAS = ("tools", "chat_template_kwargs", "attention_mask", "labels", *_MASKS)
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
-class _JsonStream:
-    """Reads JSON values one by one, holding little more than the current one."""
+class Conversation(NamedTuple):
+    """Messages, of which the assistant's are learnt."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.line = path, 1
-        self._blocks, self._decoder = text_blocks(path), json.JSONDecoder()
-        self._buffer, self._at = "", 0
-
-    def where(self) -> str:
-        return f"{self.path}, line {self.line}"
-
-    def _advance(self, to: int) -> None:
-        self.line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        # Doubling keeps the repeated parsing of one long record linear in its length.
-        held, more = len(self._buffer) - self._at, []
-        wanted = min(held, MAX_RECORD - held)
-        for block in self._blocks:
-            more.append(block)
-            if (wanted := wanted - len(block)) < 0:
-                break
-        if more:
-            self._buffer, self._at = "".join([self._buffer[self._at :], *more]), 0
-        return bool(more)
-
-    def peek(self) -> str:
-        """The next character that is not space, or "" at the end of the file."""
-        while not (match := _CONTENT.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
-            if not self._read_more():
-                return ""
-        self._advance(match.start())
-        return match.group()
-
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._at += 1
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so more text cannot mend an error before a line end.
-                mendable = self._buffer.find("\n", error.pos) < 0
-                if mendable and len(self._buffer) - self._at > MAX_RECORD:
-                    raise _too_long(self.where()) from None
-                if not (mendable and self._read_more()):
-                    raise UserError(
-                        f"{self.where()}: the record that starts here is not valid JSON "
-                        f"({error.msg.removesuffix(' at')}). Mend or remove it."
-                    ) from error
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{self.where()}: cannot read this record: {error}") from error
-            else:
-                if end - self._at > MAX_RECORD:
-                    raise _too_long(self.where())
-                self._advance(end)
-                return value
+    where: str
+    messages: list[dict[str, Any]]
+    first: int
+    """The messages before this one are a prompt, whoever speaks them. -1 asks for an answer."""
+    variables: dict[str, Any]
+    """For the template: tools, and the like."""
+    size: int
+    """In characters, roughly."""
+    plain: bool = False
+    """It is a prompt and a completion that were given as two strings."""
 
 
-def json_texts(path: Path, field: str) -> Iterator[str]:
-    """Texts from records that follow one another, or that stand in one array."""
-    stream = _JsonStream(path)
-    in_array = stream.take("[")
-    while stream.peek() not in ("", "]" if in_array else ""):
-        where, record = stream.where(), stream.value()
-        if isinstance(record, dict):
-            _check_field(field, record, where)
-            record = record[field]
-        text = _checked(record, where)
-        if not text.isascii() and _SURROGATE.search(text):
-            raise UserError(
-                f"{where}: the text has half of a \\u surrogate pair. Mend or remove it."
-            )
-        yield text
-        if in_array and not stream.take(",") and stream.peek() not in ("]", ""):
-            raise UserError(f"{stream.where()}: a comma is missing between two records.")
-    if in_array and not stream.take("]"):
-        raise UserError(f"{stream.where()}: the file ends inside its array. Was it cut short?")
-    if stream.peek():
-        raise UserError(f"{stream.where()}: more follows the array. Give one object per line.")
+class Tokenized(NamedTuple):
+    """A document that another program has tokenized."""
+
+    where: str
+    tokens: np.ndarray
+    counted: np.ndarray
 
 
-def parquet_texts(path: Path, field: str) -> Iterator[str]:
-    """Texts from one column, a few rows at a time."""
-    arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
-    row = 0
-    try:
-        with open(path, "rb") as file, tempfile.TemporaryFile() as unpacked:
-            if (
-                packed := file.read(4) != b"PAR1"
-            ):  # Parquet is read from its end, so not as a stream.
-                unpacked.writelines(byte_blocks(path))
-            table = parquet.ParquetFile(
-                unpacked if packed else file, buffer_size=2**20, pre_buffer=False
-            )
-            _check_field(field, table.schema_arrow.names, str(path))
-            for batch in table.iter_batches(batch_size=64, columns=[field], use_threads=False):
-                for text in batch.column(0).to_pylist():
-                    row += 1
-                    yield _checked(text, f"{path}, row {row}")
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} as Parquet, after {row} rows: {error}") from error
+Record = str | Conversation | Tokenized
 
 
-def _check_field(field: str, found: Iterable[str], where: str) -> None:
-    if field not in found:
-        names = ", ".join(repr(name[:60]) for name in list(found)[:50]) or "none"
-        raise UserError(
-            f"{where}: no field {field!r}. Fields found: {names}. Choose one with --text-field "
-            "(in `train`, --data.text-field)."
-        )
+def read_records(path: File, kind: str, field: str, rules: int) -> Iterator[Record]:
+    """The records of a file of the kind "json", "parquet" or "arrow"."""
+    choose = functools.partial(_fields, field, rules)
+
+    def columns(names: Collection[str], where: str) -> list[str]:
+        return [*choose(names, where), *(n for n in _EXTRAS if n in names and n != field)]
+
+    if kind == "json":
+        rows = json_stream.json_records(path, rules)
+    else:
+        rows = table_rows(path, kind, columns, rules)
+    for where, row in rows:
+        if not isinstance(row, dict):
+            yield _text(row, where)
+            continue
+        name, *prompt = choose(row, where)
+        value = row[name]
+        if prompt:
+            yield _completion(row, where)
+        elif rules == 1 or not isinstance(value, list):
+            yield _text(value, where)
+        elif not value:
+            yield ""
+        elif isinstance(value[0], int):
+            yield _tokenized(value, row, where)
+        else:
+            yield _conversation(_messages(value, where), 0, row, where)
 
 
-def _checked(text: Any, where: str) -> str:
+def _fields(field: str, rules: int, found: Collection[str], where: str) -> tuple[str, ...]:
+    if field in found:
+        return (field,)
+    if rules > 1:
+        asked = field.split(",")
+        for names in [(name,) for name in asked] + [*_IN_PLACE_OF_TEXT] * ("text" in asked):
+            if all(name in found for name in names):
+                return names
+    listed = ", ".join(repr(name[:60]) for name in list(found)[:50]) or "none"
+    raise UserError(
+        f"{where}: no field {field!r}. Fields found: {listed}. Choose one with --text-field "
+        "(in `train`, --data.text-field)."
+    )
+
+
+def _text(text: Any, where: str) -> str:
     if not isinstance(text, str):
-        raise UserError(f"{where}: the text must be a string, not {text!r:.60}.")
-    if len(text) > MAX_RECORD:
-        raise _too_long(where)
+        raise UserError(f"{where}: the text must be a string, not {reprlib.repr(text):.60}.")
+    if len(text) > json_stream.MAX_RECORD:
+        raise json_stream.too_long(where)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise UserError(f"{where}: the text has half of a \\u surrogate pair. Mend or remove it.")
     return text
 
 
-def _too_long(where: str) -> UserError:
-    return UserError(
-        f"{where}: this record is over the limit of {MAX_RECORD:,} characters. Split it, or save "
-        "it as a plain text file, which may have any size."
-    )
+def _tokenized(ids: list[Any], row: dict[str, Any], where: str) -> Tokenized:
+    def numbers(name: str, values: Any) -> np.ndarray:
+        fits = isinstance(values, list) and len(values) == len(ids)
+        if fits and {*map(type, values)} <= {int, bool} and max(map(abs, values)) < 2**62:
+            return np.array(values, np.int64)
+        raise UserError(f"{where}: {name} must be a list of integers, one for each token.")
+
+    tokens, counted = numbers("the tokens' field", ids), np.ones(len(ids), bool)
+    given = {name: row[name] for name in _EXTRAS if row.get(name) is not None}
+    # A single label is a class to predict, and says nothing of the tokens.
+    if isinstance(given.get("labels"), list):
+        counted = (labels := numbers("labels", given["labels"])) != -100
+        if (labels != tokens)[counted].any():
+            raise UserError(
+                f"{where}: each label must be its own token or -100, as transformers' causal "
+                "models take them. Remove the field labels, or do not shift it."
+            )
+    for name in given.keys() & _MASKS:
+        counted &= numbers(name, given[name]) != 0
+    if "attention_mask" in given:
+        real = numbers("attention_mask", given["attention_mask"]) != 0
+        tokens, counted = tokens[real], counted[real]
+    return Tokenized(where, tokens, counted)
+
+
+def _decoded(value: Any) -> Any:
+    """`datasets` stores objects whose fields vary as JSON text."""
+    if not isinstance(value, str) or sum(map(value.count, ",[{")) > json_stream.MAX_VALUES:
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _messages(values: Any, where: str) -> list[dict[str, Any]]:
+    messages = []
+    for value in map(_decoded, values if isinstance(values, list) else [values]):
+        if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+            raise UserError(
+                f'{where}: each message must be an object with "role" and "content", not '
+                f"{reprlib.repr(value):.80}."
+            )
+        # As in transformers: a null is an absent field, and reasoning goes by several names.
+        message = {key: item for key, item in value.items() if item is not None}
+        if (thought := next((message[k] for k in _REASONING if k in message), None)) is not None:
+            message = {"thinking": thought, **message, "reasoning_content": thought}
+        messages.append(message)
+    return messages
+
+
+def _completion(row: dict[str, Any], where: str) -> Conversation:
+    def turns(value: Any, role: str) -> list[dict[str, Any]]:
+        if isinstance(value, list):
+            return _messages(value, where)
+        return [{"role": role, "content": _text(value, where)}]
+
+    prompt, completion = turns(row["prompt"], "user"), turns(row["completion"], "assistant")
+    plain = isinstance(row["prompt"], str) and isinstance(row["completion"], str)
+    return _conversation(prompt + completion, len(prompt), row, where)._replace(plain=plain)
+
+
+def _conversation(messages: list[Any], first: int, row: dict[str, Any], where: str) -> Conversation:
+    tools, variables = _decoded(row.get("tools")), _decoded(row.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict):
+        raise UserError(f"{where}: chat_template_kwargs must be an object.")
+    if isinstance(tools, list) and tools:
+        variables = variables | {"tools": list(map(_decoded, tools))}
+    try:
+        size = len(_text(json.dumps([messages, variables], ensure_ascii=False), where))
+    except (TypeError, RecursionError) as error:
+        raise UserError(f"{where}: the messages must be plain JSON: {error}") from error
+    return Conversation(where, messages, first, variables, size)

@@ -1,85 +1,111 @@
-"""Which tokens each replica reads, and when. There is no iterator state to save."""
+"""The sequences that each replica trains on, and those that are held out."""
 
-import functools
+import importlib.util
 import sys
+from collections.abc import Callable
+from typing import Any
 
-import grain
 import numpy as np
 
+from sparseloco_jax.data import order
 from sparseloco_jax.data.config import DataConfig
 from sparseloco_jax.data.corpus import Corpus
-from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.data.rows import Row, Rows, Shape, stacked
 from sparseloco_jax.errors import UserError
 
-_TABLE_LIMIT = 2**18
+
+def row_shape(corpus: Corpus, config: DataConfig) -> Shape:
+    if not config.isolate_documents:
+        return Shape(config.sequence_length, corpus.masked)
+    return Shape(config.sequence_length, corpus.masked, True, corpus.tokenizer.end_token)
 
 
-def _count(tokens: Tokens, length: int) -> int:
-    return (len(tokens) - 1) // length
+class Stream:
+    """One replica's endless rows, at random access. Replicas never share one."""
+
+    def __init__(
+        self, corpus: Corpus, config: DataConfig, *, seed: int, replica: int, replicas: int
+    ) -> None:
+        if not 0 <= replica < replicas:
+            raise ValueError(f"replica must be from 0 to {replicas - 1}, not {replica}.")
+        shape = row_shape(corpus, config)
+        self._corpora = [
+            _share(f"The corpus {name}".strip(), part, config, shape, seed, replica, replicas)
+            for name, part in (corpus.mixed or {"": corpus}).items()
+        ]
+        schedule = [(step * config.batch_size, weights) for step, weights in config.schedule()]
+        self._turns = order.Turns(schedule, seed, replica) if corpus.mixed else None
+        self._weights = config.weights
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.row(index).tokens
+
+    def row(self, index: int, ahead: int = 0) -> Row:
+        """The row after `index` others.
+
+        A run that has changed its number of replicas is `ahead` of its steps by so many rows, or
+        behind them. A mixture's weights still change at their step.
+        """
+        if self._turns is None:
+            return self._corpora[0](index)
+        corpus, had = self._turns[index - ahead]
+        return self._corpora[corpus](
+            had + round(ahead * self._weights[corpus] / sum(self._weights))
+        )
 
 
-def _window(tokens: Tokens, length: int, number: int) -> np.ndarray:
-    # Neighbours share one token, the last target of one and the first input of the next.
-    return tokens[number * length : (number + 1) * length + 1]
-
-
-@functools.lru_cache(maxsize=128)
-def _table(size: int, seed: int) -> np.ndarray:
-    # RandomState, because NumPy promises that its stream never changes.
-    return np.random.RandomState(seed).permutation(size).astype(np.int32)
-
-
-@functools.lru_cache(maxsize=128)
-def _derive(*numbers: int) -> int:
-    return int(np.random.SeedSequence([n % 2**64 for n in numbers]).generate_state(1)[0])
-
-
-def _shuffled(index: int, size: int, seed: int) -> int:
-    """Entry `index` of a seeded permutation of `range(size)`."""
-    # grain's shuffle needs no table, but takes milliseconds a call on a short range.
-    if size <= _TABLE_LIMIT:
-        return int(_table(size, seed)[index])
-    # It also repeats an entry if max_index is a power of two, so an odd size keeps its last.
-    even = size - size % 2
-    if index == even:
-        return index
-    return grain.experimental.index_shuffle(index, max_index=even - 1, seed=seed, rounds=4)
+def _share(
+    name: str,
+    corpus: Corpus,
+    config: DataConfig,
+    shape: Shape,
+    seed: int,
+    replica: int,
+    replicas: int,
+) -> Callable[[int], Row]:
+    if corpus.streamed:
+        return corpus.streamed.share(shape, seed, replica, replicas)
+    rows = Rows(corpus.train, shape)
+    if len(rows) // replicas < config.batch_size:
+        raise UserError(
+            f"{name} is too short: its {len(rows)} training sequences of {shape.length} tokens do "
+            f"not give each of {replicas} replicas one batch of {config.batch_size}. Give more "
+            "text, or lower data.batch_size, data.sequence_length or the number of replicas."
+        )
+    block = 1 if config.rules == 1 else order.block_rows(len(rows), shape.length, replicas)
+    share = order.Share(len(rows), block, seed, replica, replicas, config.rules)
+    return lambda index: rows[share[index]]
 
 
 def replica_sequences(
     corpus: Corpus, config: DataConfig, *, seed: int, replica: int, replicas: int
-) -> grain.MapDataset:
+) -> Any:
     """One replica's endless stream. Item i is int32[sequence_length + 1], at random access.
 
-    The replica owns `order[replica::replicas]` of one seeded shuffle of the corpus's windows, so
-    replicas never share data. It reads them in that order first, and reshuffles each later epoch.
+    It is a `grain.MapDataset` wherever grain is installed.
     """
-    if not 0 <= replica < replicas:
-        raise ValueError(f"replica must be from 0 to {replicas - 1}, not {replica}.")
-    length = config.sequence_length
-    windows = _count(corpus.train, length)
-    if windows // replicas < config.batch_size:
+    stream = Stream(corpus, config, seed=seed, replica=replica, replicas=replicas)
+    if importlib.util.find_spec("grain") is None:
+        return stream
+    return importlib.import_module("grain").MapDataset.source(stream)
+
+
+def validation_rows(corpus: Corpus, shape: Shape, count: int) -> Row:
+    """Up to `count` held-out rows, evenly spaced, and at least one."""
+    rows = Rows(corpus.validation, shape)
+    count = max(min(count, len(rows)), 1)
+    chosen = stacked([rows[i * len(rows) // count] for i in range(count)])
+    if chosen.counted is not None and not chosen.counted.any():
         raise UserError(
-            f"The corpus is too short: its {windows} training sequences of {length} tokens do not "
-            f"give each of {replicas} replicas one batch of {config.batch_size}. Give more text, "
-            "or lower data.batch_size, data.sequence_length or the number of replicas."
+            "No token counts in the loss of the held-out sequences. Hold out more with "
+            "--data.validation-fraction, or measure on more sequences."
         )
-    share = len(range(replica, windows, replicas))
-
-    def sequence(index: int) -> np.ndarray:
-        epoch, place = divmod(index, share)
-        if epoch:
-            place = _shuffled(place, share, _derive(seed, replica, epoch))
-        number = _shuffled(replica + place * replicas, windows, _derive(seed))
-        return _window(corpus.train, length, number)
-
-    return grain.MapDataset.range(sys.maxsize).map(sequence)
+    return chosen
 
 
 def validation_sequences(corpus: Corpus, config: DataConfig, count: int) -> np.ndarray:
     """Up to `count` held-out sequences, evenly spaced: int32[n, sequence_length + 1]."""
-    length = config.sequence_length
-    windows = _count(corpus.validation, length)
-    count = min(count, windows)
-    rows = [_window(corpus.validation, length, i * windows // count) for i in range(count)]
-    return np.array(rows, np.int32).reshape(count, length + 1)
+    return validation_rows(corpus, row_shape(corpus, config), count).tokens[:count]

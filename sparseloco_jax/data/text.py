@@ -8,8 +8,7 @@ import io
 import lzma
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from sparseloco_jax.errors import UserError, require
 
@@ -22,7 +21,16 @@ _MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's.
 }
 
 
-def byte_blocks(path: Path) -> Iterator[bytes]:
+class File(Protocol):
+    """A `Path`, or a file elsewhere that `open` fetches. `str` gives the user's name for it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __fspath__(self) -> str: ...
+
+
+def byte_blocks(path: File) -> Iterator[bytes]:
     """The content of a file, unpacked if it is compressed, whatever its name says."""
     try:
         with open(path, "rb") as file:
@@ -76,19 +84,19 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def head(path: Path) -> str:
+def head(path: File) -> str:
     """The start of a file as text, whether or not it is text."""
     with contextlib.closing(byte_blocks(path)) as blocks:  # type: ignore[type-var]
         start = next(blocks, b"")[:8192]
     return start.decode(_encoding(start), errors="replace").removeprefix("\ufeff")
 
 
-def is_binary(path: Path) -> bool:
+def is_binary(path: File) -> bool:
     """Whether a file starts with something that no text does."""
     return (start := head(path)).startswith("%PDF-") or "\0" in start
 
 
-def text_blocks(path: Path) -> Iterator[str]:
+def text_blocks(path: File) -> Iterator[str]:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with LF line ends."""
     blocks = byte_blocks(path)
     block = next(blocks, b"")

@@ -4,13 +4,15 @@ import abc
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.data.config import READING
+from sparseloco_jax.data.formats.tokenizer_files import TokenizerFiles, named_tokens
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.hub import model_file, read_json
 
@@ -24,10 +26,30 @@ class Tokenizer(abc.ABC):
     """Follows every document, if the tokenizer has one."""
     start_tokens: tuple[int, ...] = ()
     """What the tokenizer puts before a text."""
+    rules: int = READING
+    """The version of the reading rules that it follows."""
+    special: Mapping[int, str] = {}
+    """How each special token is spelled."""
+    splits_special: bool = False
+    """Whether the tokenizer itself asks that such spellings be read as plain text."""
 
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The tokens of each text, with none added."""
+
+    def encode_literally(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The same, but the spelling of a special token is text like any other."""
+        return self.encode_batch(texts)
+
+    def special_in(self, tokens: np.ndarray, text: str) -> list[str]:
+        """The special tokens that `text` spells. An unknown character spells none."""
+        found = (self.special[int(token)] for token in tokens[self._is_special[tokens]])
+        spelled = functools.cache(text.__contains__)
+        return [spelling for spelling in found if spelled(spelling)]
+
+    @functools.cached_property
+    def _is_special(self) -> np.ndarray:
+        return np.isin(np.arange(self.vocab_size), list(self.special))
 
     @abc.abstractmethod
     def decode(self, tokens: Iterable[int]) -> str:
@@ -39,7 +61,9 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> np.ndarray:
         """A prompt as int32. An empty one asks for the start of a new document."""
-        tokens = [*self.start_tokens, *self.encode_batch([text])[0]]
+        tokens = self.encode_batch([text])[0].tolist()
+        if tuple(tokens[: len(self.start_tokens)]) != self.start_tokens:
+            tokens = [*self.start_tokens, *tokens]
         if not tokens and self.end_token is not None:
             tokens = [self.end_token]
         return np.array(tokens, np.int32)
@@ -54,6 +78,25 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """Equal for tokenizers with the same vocabulary, start and end tokens."""
+
+    def by_rules(self, rules: int) -> "Tokenizer":
+        """The same files, read by another version of the rules."""
+        return self
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether each token means the same to both."""
+        rules = min(self.rules, other.rules)
+        return self.by_rules(rules).fingerprint == other.by_rules(rules).fingerprint
+
+    @property
+    def base_size(self) -> int:
+        """The vocabulary without the added tokens at its end, which an embedding may lack."""
+        return self.vocab_size
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a generated text."""
+        return () if self.end_token is None else (self.end_token,)
 
     @property
     def dtype(self) -> np.dtype:
@@ -76,6 +119,18 @@ class ByteTokenizer(Tokenizer):
     """UTF-8 bytes. The zero byte, which text does not use, ends a document."""
 
     name, vocab_size, end_token = "bytes", 256, 0
+    special: Mapping[int, str] = {0: "\0"}
+    splits_special = True
+
+    def __init__(self, rules: int = READING) -> None:
+        self.rules = rules
+
+    def by_rules(self, rules: int) -> Tokenizer:
+        return ByteTokenizer(rules)
+
+    def encode_literally(self, texts: Sequence[str]) -> list[np.ndarray]:
+        # No other bytes spell it, so it gets the stand-in that HTML and Markdown give it.
+        return self.encode_batch([text.replace("\0", "\ufffd") for text in texts])
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -98,8 +153,8 @@ class ByteTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """A `tokenizer.json`, with the special tokens that the files beside it name."""
 
-    def __init__(self, name: str, definition: Path, source: str | Path) -> None:
-        self.name = name
+    def __init__(self, name: str, source: TokenizerFiles, rules: int = READING) -> None:
+        self.name, self.rules, self._source = name, rules, source
         library = require("tokenizers", "hf")
         if not library.__version__.startswith("0."):
             raise UserError(
@@ -107,39 +162,59 @@ class HuggingFaceTokenizer(Tokenizer):
                 'pip install "tokenizers<1"'
             )
         try:
-            self._inner = library.Tokenizer.from_str(json.dumps(read_json(definition)))
+            self._inner, self._settings = source.build(rules)
+            self.named_tokens = named_tokens(self._settings)
+            probe = self._inner.encode("a")
         except Exception as error:  # The library raises no narrower type.
-            raise UserError(f"{definition} is not a tokenizer: {error}") from error
-        # Some tokenizers are saved with these on, and would cut every document short.
-        self._inner.no_truncation()
-        self._inner.no_padding()
+            raise UserError(f"{name} is not a tokenizer, or is damaged: {error}") from error
         self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
-
-        special = read_json(model_file(source, "special_tokens_map.json"))
-        self._settings = special | read_json(model_file(source, "tokenizer_config.json"))
-        self.end_token = self._find_end_token(source)
-        if self.end_token is not None:
-            self._settings["eos_token"] = self._inner.id_to_token(self.end_token)
-        if template := model_file(source, "chat_template.jinja"):
-            self._settings["chat_template"] = template.read_text(encoding="utf-8")
-        self._settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
-        probe = self._inner.encode("a")
+        end = self.named_tokens.get("eos_token")
+        self.end_token = None if end is None else self._inner.token_to_id(end)
         self.start_tokens = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
+        self._added = self._inner.get_added_tokens_decoder()
+        self.special = {n: token.content for n, token in self._added.items() if token.special}
+        self.splits_special = bool(self._settings.get("split_special_tokens"))
 
-    def _find_end_token(self, source: str | Path) -> int | None:
-        named = self._settings.get("eos_token") or self._settings.get("sep_token")
-        if named:
-            return self._inner.token_to_id(named["content"] if isinstance(named, dict) else named)
-        number = read_json(model_file(source, "config.json")).get("eos_token_id")
-        if isinstance(number, int) and 0 <= number < self.vocab_size:
-            return number
-        usual = map(self._inner.token_to_id, ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"))
-        return next((token for token in usual if token is not None), None)
+    def by_rules(self, rules: int) -> Tokenizer:
+        return self if rules == self.rules else HuggingFaceTokenizer(self.name, self._source, rules)
+
+    @property
+    def base_size(self) -> int:
+        return next((n + 1 for n in reversed(range(self.vocab_size)) if n not in self._added), 0)
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys([*super().stop_tokens, *self._source.stop_tokens()]))
+
+    @property
+    def chat_template(self) -> Any:
+        """Jinja text, a list of named ones, or None."""
+        return self._settings.get("chat_template")
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return self._encode(self._inner, texts)
+
+    def encode_literally(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return self._encode(self._literal, texts) if texts else []
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens of each text, and for each token its first character and the one after it."""
+        return [
+            (np.array(e.ids, self.dtype), np.array(e.offsets, np.int64).reshape(-1, 2))
+            for e in self._inner.encode_batch(texts, add_special_tokens=False)
+        ]
+
+    def _encode(self, inner: Any, texts: Sequence[str]) -> list[np.ndarray]:
         dtype = self.dtype
-        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype) for encoding in encodings]
+
+    @functools.cached_property
+    def _literal(self) -> Any:
+        # A copy, because other threads are using the first.
+        inner = type(self._inner).from_str(self._inner.to_str())
+        inner.encode_special_tokens = True
+        return inner
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self._inner.decode([int(token) for token in tokens])
@@ -149,10 +224,16 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        return {
+        files = {
             "tokenizer.json": self._inner.to_str().encode(),
             "tokenizer_config.json": json.dumps(self._settings, indent=2).encode(),
         }
+        generation = self._source.generation_config
+        if not generation and len(self.stop_tokens) > 1:
+            generation = {"eos_token_id": self.stop_tokens}
+        if generation:
+            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+        return files
 
     @functools.cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
@@ -161,18 +242,25 @@ class HuggingFaceTokenizer(Tokenizer):
         return hashlib.sha256(meaning.encode()).hexdigest()
 
 
-def load_tokenizer(name: str | Path) -> Tokenizer:
+def load_tokenizer(name: str | Path, rules: int = READING) -> Tokenizer:
     """Opens "bytes", a `tokenizer.json`, a folder that holds one, or a Hugging Face model's."""
     if name == "bytes":
-        return ByteTokenizer()
+        return ByteTokenizer(rules)
     path = Path(name).expanduser()
     source = path.parent if path.is_file() else name
     definition = path if path.is_file() else model_file(name, "tokenizer.json")
+    return from_files(str(name), definition, functools.partial(model_file, source), rules)
+
+
+def from_files(
+    name: str, definition: Path | None, beside: Callable[[str], Path | None], rules: int
+) -> Tokenizer:
+    """The tokenizer of a `tokenizer.json`. `beside` finds another file, or gives None."""
     if definition is None:
         raise UserError(
             f"{name} has no tokenizer.json. Loading the tokenizer in transformers and calling its "
             "`save_pretrained` writes one."
         )
     if definition.stat().st_size < 2**14 and read_json(definition) == _byte_definition():
-        return ByteTokenizer()
-    return HuggingFaceTokenizer(str(name), definition, source)
+        return ByteTokenizer(rules)
+    return HuggingFaceTokenizer(name, TokenizerFiles.read(definition, beside), rules)

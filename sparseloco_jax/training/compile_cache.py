@@ -2,7 +2,7 @@
 
 import jax
 
-from sparseloco_jax.data.corpus import cache_folder
+from sparseloco_jax.data.remote.cache import cache_folder
 
 _MOST_BYTES = 2**32
 

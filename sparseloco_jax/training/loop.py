@@ -79,7 +79,7 @@ def _introduce(run: Run) -> None:
     _log.info(
         f"{config.method}: {count(run.engine.shapes.anchor):,} weights, {config.replicas} replicas "
         f"on {mesh.shape['replica']}×{mesh.shape['fsdp']} {mesh.devices.flat[0].device_kind} "
-        f"devices, {len(run.corpus.train):,} training tokens. Compiling…"
+        f"devices, {run.corpus.train_tokens:,} training tokens. Compiling…"
     )
 
 

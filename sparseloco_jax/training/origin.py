@@ -53,7 +53,7 @@ def resolved(config: Config) -> Config:
         config = _shaped(config, stored.model if stored and resumes else model_of(config.init))
     if config.data.tokenizer == "bytes" and (own := tokenizer_of(config)):
         config = settings.updated(config, {"data": {"tokenizer": own}})
-    return with_defaults(config)
+    return with_defaults(dataclasses.replace(config, data=config.data.resolved()))
 
 
 def _shaped(config: Config, source: models.ModelConfig) -> Config:

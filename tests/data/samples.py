@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from sparseloco_jax.data import load_tokenizer
-from sparseloco_jax.data.documents import token_batches
+from sparseloco_jax.data import DataConfig, load_tokenizer, open_corpus
+from sparseloco_jax.data.documents import Job, token_batches
 
 TEXTS = ['Première ligne, "quoted" ]\nand 日本語 🙂', "second", "third {\n\n  indented"]
 
@@ -23,8 +23,8 @@ def prose(count, seed=0):
     ]
 
 
-def read(path, tokenizer="bytes"):
-    batches = token_batches([path], load_tokenizer(tokenizer), "text")
+def read(path, tokenizer="bytes", **options):
+    batches = token_batches(Job([path], load_tokenizer(tokenizer), **options))
     return [int(token) for batch in batches for token in batch.tokens]
 
 
@@ -50,3 +50,58 @@ def train_tokenizer(folder, vocab_size=300):
     (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<end>"}}')
     model.no_truncation()
     return model
+
+
+SPECIAL = ["<s>", "</s>", "<|user|>", "<|bot|>", "<|stop|>"]
+S, END, USER, BOT, STOP = range(5)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}{{ m.content }}<|stop|>"
+    "{% endfor %}{% if add_generation_prompt %}<|bot|>{% endif %}"
+)
+
+
+def spelling_tokenizer(folder, merges=(), dropout=None, **settings):
+    """The special tokens, then one for each byte, so that `spelled` can restate it by hand."""
+    import tokenizers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {t: n for n, t in enumerate([*SPECIAL, *alphabet, *map("".join, merges)])}
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, list(merges), dropout=dropout))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    model.add_special_tokens(SPECIAL)
+    model.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", S)]
+    )
+    folder.mkdir(exist_ok=True)
+    model.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>"} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def spelled(*parts):
+    """The tokens of `spelling_tokenizer` for tokens and for ASCII text, read as plain text."""
+    odd = {" ": 5 + 188 + 32, "\n": 5 + 188 + 10}
+    return [
+        token
+        for part in parts
+        for token in ([part] if isinstance(part, int) else [odd.get(c, ord(c) - 28) for c in part])
+    ]
+
+
+def write_records(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def chat(*turns):
+    roles = ["user", "assistant"] * len(turns)
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, turns, strict=False)]}
+
+
+def opened(*paths, sequence_length=8, whole=False, **settings):
+    config = DataConfig(tuple(map(str, paths)), sequence_length=sequence_length, **settings)
+    return open_corpus(config, hold_out_all=whole)

@@ -5,9 +5,9 @@ import filelock
 import numpy as np
 import pytest
 
-from sparseloco_jax.data import DataConfig, corpus, documents, open_corpus, prepare
+from sparseloco_jax.data import documents, prepare, sources
 from sparseloco_jax.errors import UserError
-from tests.data.samples import as_bytes, json_lines, prose, train_tokenizer
+from tests.data.samples import as_bytes, json_lines, opened, prose, train_tokenizer
 
 DOCUMENTS = prose(200)
 
@@ -24,10 +24,6 @@ def raw(tmp_path, monkeypatch):
 
 def stored(folder, dtype="u1"):
     return np.concatenate([np.fromfile(f, dtype) for f in sorted(folder.glob("*.bin"))]).tolist()
-
-
-def opened(*paths, **settings):
-    return open_corpus(DataConfig(tuple(map(str, paths)), sequence_length=8, **settings))
 
 
 def test_shards_hold_each_documents_tokens_and_record_their_tokenizer(raw, tmp_path):
@@ -99,7 +95,7 @@ def test_damaged_or_newer_shards_are_refused(raw, tmp_path):
     (out / "tokens-00000.bin").write_bytes(b"short")
     with pytest.raises(UserError, match=r"tokens-00000\.bin"):
         opened(out)
-    for content, message in [('{"version": 1}', "damaged"), ('{"version": 2}', "version 2")]:
+    for content, message in [('{"version": 1}', "damaged"), ('{"version": 3}', "version 3")]:
         (out / "shards.json").write_text(content)
         with pytest.raises(UserError, match=message):
             opened(out)
@@ -112,7 +108,7 @@ def test_raw_cached_prepared_and_flat_files_are_one_corpus(raw, tmp_path, monkey
     prepare([raw], tmp_path / "out")
     first = opened(raw)
     assert not (tmp_path / "cache").exists()
-    monkeypatch.setattr(corpus, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(sources, "IN_MEMORY_BYTES", 100)
     with pytest.raises(UserError, match="out is prepared already"):
         opened(tmp_path)
     for path in (raw, tmp_path / "ou*", tmp_path / "flat.BIN", tmp_path / "flat.npy"):

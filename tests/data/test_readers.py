@@ -9,8 +9,9 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from sparseloco_jax.data import documents, records, text
+from sparseloco_jax.data import documents, text
 from sparseloco_jax.data.files import find_files
+from sparseloco_jax.data.formats import json_stream
 from sparseloco_jax.errors import UserError
 from tests.data.samples import TEXTS, as_bytes, json_lines, prose, read, train_tokenizer
 
@@ -117,7 +118,7 @@ def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, name, content, m
 
 
 def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(json_stream, "MAX_RECORD", 1000)
     assert read(write(tmp_path, "a.jsonl", json_lines(["x" * 950]))) == as_bytes(["x" * 950])
     # The byte that is not UTF-8 would give another message, if reading got that far.
     endless = LINES.encode() + b'{"text": "' + b"x" * 1100 + b"\xff"
@@ -150,7 +151,6 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_named(tmp_path, caplo
 @pytest.mark.parametrize(
     ("names", "warning"),
     [
-        (["train.bin", "val.bin"], "trained on (1)"),
         (["README.md", "a.jsonlines"], "beside the records"),
         (["part-000", "b.csv"], "syntax and all. Save them as .jsonl (2)"),
         (["a.jsonl", "contest.jsonl"], ""),

@@ -1,11 +1,17 @@
+import sys
+from unittest import mock
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sparseloco_jax.data import (
     Corpus,
     DataConfig,
     load_tokenizer,
     open_corpus,
+    order,
     replica_sequences,
     validation_sequences,
 )
@@ -50,10 +56,23 @@ def test_another_replica_count_continues_on_unseen_data():
     assert sorted(before + after) == list(range(0, 400, 4))
 
 
-def test_a_corpus_too_large_for_a_table_is_still_read_once_per_epoch():
-    windows = 2**18 + 1
-    order = starts(counting(windows + 1), range(windows), DataConfig(sequence_length=1))
-    assert order != sorted(order) == list(range(windows))
+@pytest.mark.parametrize(
+    ("rules", "size"),
+    [(2, 1), (2, 1024), (2, 1025), (2, 999), pytest.param(1, 2**18 + 1, marks=pytest.mark.slow)],
+)
+def test_a_range_too_large_for_a_table_is_still_permuted(monkeypatch, rules, size):
+    monkeypatch.setattr(order, "_TABLE_LIMIT", 0)
+    read = [order.shuffled(index, size, 5, rules=rules) for index in range(size)]
+    assert sorted(read) == list(range(size))
+    assert size == 1 or abs(np.corrcoef(read, range(size))[0, 1]) < 0.1
+
+
+def test_only_the_first_rules_need_grain(monkeypatch):
+    monkeypatch.setitem(sys.modules, "grain", None)
+    corpus = counting(2**18 + 9)
+    assert len(set(starts(corpus, range(9), DataConfig(sequence_length=1)))) == 9
+    with pytest.raises(UserError, match=r"Python 3\.14"):
+        starts(corpus, range(9), DataConfig(sequence_length=1, reading=1))
 
 
 def test_validation_is_held_out_from_all_over_the_corpus():
@@ -94,3 +113,20 @@ def test_a_missing_empty_or_short_corpus_is_refused(tmp_path):
 def test_a_bad_setting_is_named(field, value):
     with pytest.raises(UserError, match=f"data.{field}"):
         DataConfig(**{field: value})
+
+
+@settings(max_examples=12)
+@given(st.integers(40, 400), st.integers(2, 9), st.integers(1, 4))
+def test_in_blocks_every_row_is_read_once_per_epoch_and_few_blocks_at_a_time(rows, block, replicas):
+    seen = []
+    with mock.patch.object(order, "OPEN_BLOCKS", 3):
+        for replica in range(replicas):
+            read = list(
+                map(order.Share(rows, block, 7, replica, replicas).__getitem__, range(2 * rows))
+            )
+            size = len(set(read))
+            assert sorted(read[:size]) == sorted(read[size : 2 * size]) == sorted(set(read))
+            for at in range(0, size, 3 * block):
+                assert len({row // block for row in read[at : min(at + 3 * block, size)]}) <= 3
+            seen += read[:size]
+    assert sorted(seen) == list(range(rows))

@@ -1,0 +1,1 @@
+"""Conversations to tokens, through a tokenizer's own template."""

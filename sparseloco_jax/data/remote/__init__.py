@@ -1,0 +1,1 @@
+"""Data in a bucket or on the Hugging Face hub, read as it is needed."""
