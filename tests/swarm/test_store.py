@@ -34,6 +34,8 @@ def test_objects_are_written_once_and_listed_by_folder(url):
     assert store.create("rounds/1/a", b"first") == b"first"
     assert store.create("rounds/1/a", b"other") == b"first"
     assert store.settle("rounds/10/b", 9) == store.create("rounds/10/b", b"late") == b""
+    assert store.put_back("rounds/1/a", b"mended")
+    assert store.get("rounds/1/a", 9) == b"mended"
     assert store.keys("rounds/1") == ["rounds/1/a"]
     assert (store.get("rounds/1/a", 4), store.get("absent", 4)) == (b"", None)
     for _ in range(2):
