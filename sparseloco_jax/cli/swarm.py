@@ -16,7 +16,7 @@ from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.settings import Varies, flatten
 from sparseloco_jax.swarm.peer import demo, runs
-from sparseloco_jax.swarm.peer.exchange import PATIENCE
+from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.peer.transport import PeerOptions
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
@@ -152,7 +152,7 @@ def admit(
     seals: bool | None = None,
     key: Path | None = None,
 ) -> None:
-    """Lets a peer take part. Terms it on the founder's machine.
+    """Lets a peer take part. Run it on the founder's machine.
 
     Args:
         store: The swarm.
@@ -166,7 +166,7 @@ def admit(
 
 
 def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
-    """Shuts a peer out. Terms it on the founder's machine.
+    """Shuts a peer out. Run it on the founder's machine.
 
     Args:
         store: The swarm.

@@ -42,6 +42,9 @@ class Tally:
     def __init__(self):
         self.updates = []
 
+    def enter(self, rules):
+        self.rules = rules
+
     def freeze(self):
         return [b"[]", json.dumps(self.updates).encode()].__getitem__
 

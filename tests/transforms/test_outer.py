@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sparseloco_jax.transforms.rounds import refund
 
 import sparseloco_jax as sl
-from sparseloco_jax.transforms.rounds import refund
 from tests import restatement
 
 

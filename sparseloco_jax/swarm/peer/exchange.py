@@ -3,30 +3,22 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparseloco_jax.swarm.peer import key_files, shards
+from sparseloco_jax.swarm.peer import shards
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
 from sparseloco_jax.swarm.protocol import keys
-from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state import placement
-from sparseloco_jax.swarm.state.anchor import Anchor
-from sparseloco_jax.swarm.store import founding
-from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
 from sparseloco_jax.transforms.finite import stayed_finite
 from sparseloco_jax.transforms.method import Method, widened
 
-PATIENCE = 20
-"""Seconds for which a one-off command tries a store that does not answer."""
 Location = Path | str
 Transformation: TypeAlias = optax.GradientTransformation
 _log = logging.getLogger(__name__)
@@ -39,58 +31,6 @@ def _method(
     arguments.check_share("step_ahead", step_ahead)
     sender = compressor or error_feedback(optax.chain(chunked_top_k(), quantize()))
     return Method(optax.identity(), sender, outer or optax.sgd(1.0), step_ahead=step_ahead)
-
-
-def keygen(key: Location | None = None) -> str:
-    """The public key of a key file, which is made if it does not exist."""
-    return key_files.load(key, make=True).public
-
-
-def create(
-    store: Location,
-    params: Any,
-    *,
-    key: Location | None = None,
-    settings: Settings | None = None,
-    rounds: int | None = None,
-    compressor: Transformation | None = None,
-    outer: Transformation | None = None,
-    over: Literal["senders", "replicas"] = "senders",
-) -> None:
-    """Starts a swarm whose first anchor is `params`, with `key` as its founder and first member.
-
-    It ends after `rounds` rounds, or never. `Exchange` explains the other arguments.
-    """
-    arguments.check_choice("over", over, ("senders", "replicas"))
-    if rounds is not None:
-        arguments.check_integer("rounds", rounds, 1)
-    method = _method(compressor, outer)
-    anchor = Anchor(params, method.payloads(params), method.receiver, over)
-    anchor.start(params)
-    target = Store(Bucket(str(store), make=True), patience=PATIENCE)
-    founder = key_files.load(key, make=True)
-    founding.found(target, founder, anchor, settings or Settings(), over=over, rounds=rounds)
-
-
-def admit(
-    store: Location,
-    public_key: str,
-    *,
-    key: Location | None = None,
-    name: str | None = None,
-    seals: bool | None = None,
-) -> None:
-    """Lets a peer take part. `key` is the founder's.
-
-    With `seals=False` it only sends payloads. A new peer may seal; a known one keeps its rights.
-    """
-    charter = Charter(Store(Bucket(str(store)), patience=PATIENCE))
-    charter.admit(key_files.load(key), keys.parse_public(public_key), name, seals=seals)
-
-
-def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
-    """Shuts out a peer, given by name or public key. `key` is the founder's."""
-    Charter(Store(Bucket(str(store)), patience=PATIENCE)).revoke(key_files.load(key), peer)
 
 
 def _is_key(x: Any) -> bool:

@@ -13,8 +13,9 @@ from sparseloco_jax import data, models
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import Varies, flatten, nested
 from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.exchange import PATIENCE
+from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
+from sparseloco_jax.swarm.protocol.rules import Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor
 from sparseloco_jax.swarm.state.journal import DiskSpool
@@ -84,7 +85,8 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         anchor,
         settings,
         over=config.outer.over,
-        rounds=-(-config.steps // config.sync_every),
+        rounds=Pace(config.steps, config.sync_every).rounds_from(0, config.fragments),
+        fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
         config={"trainer": _shared(config), "corpus": corpus.fingerprint},
         files=corpus.tokenizer.files(),

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
@@ -16,6 +18,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Turn,
     Unreadable,
 )
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
 
 
@@ -95,14 +98,19 @@ def deliveries(
     return valid
 
 
-def after(terms: Terms, before: Agreement, manifest: Manifest, state: str) -> Agreement:
+def after(rules: Rules, before: Agreement, manifest: Manifest, state: str) -> Agreement:
     """The agreement once `manifest` is applied, and has given `state`."""
     turns = dict(before.turns)
     for c in manifest.contributions:
-        count = turns[c.offer.peer].count if c.offer.peer in turns else 0
-        turns[c.offer.peer] = Turn(before.round, c.offer.content, c.weight > 0, count + 1)
-    most = terms.round_tokens or 2**32
-    tokens = before.tokens + sum(min(c.offer.tokens, most) for c in manifest.contributions)
+        last = turns.get(c.offer.peer)
+        each = [last.of_fragment(f) if last else (-1, 0) for f in range(rules.fragments)]
+        each[rules.fragment] = before.round, each[rules.fragment][1] + 1
+        count, by_fragment = sum(n for _, n in each), tuple(each) if len(each) > 1 else UNSET
+        turns[c.offer.peer] = Turn(before.round, c.offer.content, c.weight > 0, count, by_fragment)
+    most = 2**32 if rules.round_tokens is None else rules.round_tokens
+    # Each token is claimed once for every fragment.
+    new = sum(min(c.offer.tokens, most) for c in manifest.contributions) // rules.fragments
+    tokens = before.tokens + new
     return Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from sparseloco_jax.swarm.protocol.keys import Key, verifies
 from sparseloco_jax.swarm.protocol.settings import Settings
@@ -61,6 +62,45 @@ class Terms(Record, frozen=True):
     """Names the shapes, the compressor and the outer optimizer."""
     state: Hex
     config: dict[str, Any]
+    fragments: Annotated[int, msgspec.Meta(ge=2, le=256)] | UnsetType = UNSET
+
+
+class Rollback(Record, frozen=True):
+    """The milestone from which a swarm goes on."""
+
+    round: Count
+    state: Hex
+    tokens: Count
+    members: Count
+    spares: Count
+    """The newest snapshot of the history that is left. It and its later payloads are kept."""
+
+
+class Amendment(Record, frozen=True):
+    """All the terms that can change, as they are from round `start`.
+
+    It takes the place of an attempt at a manifest, so the store decides which of the two is first.
+    """
+
+    run: Hex
+    number: Count
+    previous: Hex
+    """The hash of the amendment before, or the run's id."""
+    round: Count
+    attempt: Count
+    start: Count
+    progress: Count
+    """The steps taken before `start`; in a loop of the founder's own, the rounds that count."""
+    settings: dict[str, Any]
+    """Not as `Settings`, whose later fields would change this record's hash."""
+    config: dict[str, Any]
+    rounds: Count | None
+    round_tokens: Count | None
+    rollback: Rollback | None
+
+    @property
+    def rules(self) -> Settings:
+        return Settings(**self.settings)
 
 
 class Member(Record, frozen=True):
@@ -90,6 +130,11 @@ class Turn(Record, frozen=True):
     used: bool
     count: Count
     """Of its turns so far."""
+    by_fragment: tuple[tuple[int, Count], ...] | UnsetType = UNSET
+    """With fragments: for each, the round of its last turn, or -1, and the count of its turns."""
+
+    def of_fragment(self, fragment: int) -> tuple[int, int]:
+        return self.by_fragment[fragment] if self.by_fragment else (self.round, self.count)
 
 
 class Agreement(Record, frozen=True):
@@ -182,6 +227,8 @@ class Manifest(Record, frozen=True):
     contributions: tuple[Contribution, ...]
     exponents: tuple[int, ...]
     exclusions: tuple[Exclusion, ...]
+    amendments: Hex | UnsetType = UNSET
+    """The hash of the last amendment before it."""
 
 
 class Snapshot(Record, frozen=True):

@@ -1,4 +1,4 @@
-"""The rules of a swarm, which its founder sets once."""
+"""The rules of a swarm, which its founder sets."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from sparseloco_jax.settings import check, setting
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The rules of a swarm. They are fixed when it is created."""
+    """The rules of a swarm. An amendment can change all but `slots`."""
 
     quorum: int = setting(2, 1, 1024)
     """Valid payloads that a round needs. Set it above the number of peers that may be dishonest."""
@@ -25,6 +25,8 @@ class Settings:
     """Rounds between the snapshots from which peers join."""
     slots: int = setting(32, 1, 4096)
     """Most peers admitted at one time. The data is cut into this many disjoint parts."""
+    milestone_every: int = setting(0, 0, 10**6)
+    """Rounds between the snapshots that are kept for good, to export or go back to. 0: none."""
 
     def __post_init__(self) -> None:
         check(self)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from sparseloco_jax.swarm.protocol.rules import Rules
+
 ONE = 2**16
 """The weight of a full round, and the clip factor that changes nothing."""
 Read = Callable[[int], bytes]
@@ -34,6 +36,9 @@ class SharedState(Protocol):
     payload_limits: list[int]
     """The most bytes in each part of a payload."""
     snapshot_limits: list[int]
+
+    def enter(self, rules: Rules) -> None:
+        """Is told of the round that `payload_limits`, `measure`, `gains` and `apply` are for."""
 
     def hashes(self) -> Sequence[str]:
         """Of each part of a snapshot of the state. Their root names the state."""

@@ -16,8 +16,10 @@ import optax
 
 from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import is_compressed
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Read, Share
 from sparseloco_jax.swarm.state import aggregate, strips
 from sparseloco_jax.swarm.store.clock import Clock
@@ -69,6 +71,10 @@ class Anchor:
         self.model = records.sha256(
             json.dumps([names, *layout, sizes, over, self._probe()]).encode()
         )
+
+    def enter(self, rules: Rules) -> None:
+        if rules.fragments > 1:
+            raise UserError("This peer cannot take part in a swarm with fragments.")
 
     def _probe(self) -> list[float]:
         """Tells outer optimizers apart by what they do to a tree with one entry in each leaf."""

@@ -17,6 +17,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Members,
     Terms,
 )
+from sparseloco_jax.swarm.protocol.rules import History, Rules
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store.retries import Store
 
@@ -71,6 +72,13 @@ class Charter:
         """False if it was founded by a release that wrote no copies and signed no presences."""
         if not self.refresh().version:
             raise Damaged([records.members_key(1)])
+
+    @property
+    def history(self) -> History:
+        return History(self.terms)
+
+    def rules(self, round: int) -> Rules:
+        return self.history.rules(round)
 
     @property
     def genesis(self) -> Agreement:

@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from msgspec import UNSET
+
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
@@ -59,6 +61,7 @@ def found(
     over: Literal["senders", "replicas"] = "senders",
     rounds: int | None = None,
     round_tokens: int | None = None,
+    fragments: int = 1,
     config: dict[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
     id: str | None = None,
@@ -69,7 +72,8 @@ def found(
     id, state = id or secrets.token_hex(32), records.root(shared.hashes())
     hashes = {name: records.sha256(data) for name, data in (files or {}).items()}
     config = (config or {}) | ({"files": hashes} if hashes else {})
-    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config)
+    cut = fragments if fragments > 1 else UNSET
+    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config, cut)
     members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
     objects = dict.fromkeys(["members/1", f"{COPIES}members/1"], records.sign(members, key))
     objects |= {records.file_key(records.sha256(data)): data for data in (files or {}).values()}

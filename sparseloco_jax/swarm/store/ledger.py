@@ -15,6 +15,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Manifest,
     Unreadable,
 )
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import Share, SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Damaged, Delivery, Listing
 from sparseloco_jax.swarm.store import evidence, repairs, snapshots
@@ -45,6 +46,8 @@ class Ledger:
     """
 
     agreement: Agreement
+    rules: Rules
+    """Of the open round."""
     inbox: Inbox
     listing: Listing
     attempt: int
@@ -72,8 +75,10 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
-        rounds = self.charter.terms.rounds
-        return rounds is not None and self.agreement.round >= rounds
+        return self.rules.finished
+
+    def rules_of(self, round: int) -> Rules:
+        return self.charter.rules(round)
 
     def reload(self) -> None:
         """Builds the state afresh, from the newest snapshot that is whole."""
@@ -192,6 +197,8 @@ class Ledger:
 
     def _enter(self, agreement: Agreement) -> None:
         self.agreement, self.attempt, self.passed_over = agreement, 0, []
+        self.rules = self.rules_of(agreement.round)
+        self.shared.enter(self.rules)
         self._holdings.trim(agreement.round)
         self.inbox = Inbox(self.charter, agreement, self.shared, self._holdings, self._left_behind)
 
@@ -329,7 +336,7 @@ class Ledger:
         key = records.manifest_key(before.round, manifest.attempt)
         self._holdings.keep(before.round, key, valid.data)
         state = records.root(self.shared.hashes())
-        self._enter(judging.after(self.charter.terms, before, manifest, state))
+        self._enter(judging.after(self.rules, before, manifest, state))
 
     def turn(self, peer: str, round: int) -> tuple[str, bool] | None:
         """Which payload a past round had of a peer, and if it was used. Pruning hides neither."""

@@ -1,0 +1,90 @@
+"""What a swarm's founder does: start it, and say who takes part."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer.exchange import Transformation, _method
+from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.transforms import arguments
+
+PATIENCE = 20
+"""Seconds for which a one-off command tries a store that does not answer."""
+Location = Path | str
+
+
+def keygen(key: Location | None = None) -> str:
+    """The public key of a key file, which is made if it does not exist."""
+    return key_files.load(key, make=True).public
+
+
+def create(
+    store: Location,
+    params: Any,
+    *,
+    key: Location | None = None,
+    settings: Settings | None = None,
+    rounds: int | None = None,
+    compressor: Transformation | None = None,
+    outer: Transformation | None = None,
+    over: Literal["senders", "replicas"] = "senders",
+    fragments: int = 1,
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """Starts a swarm whose first anchor is `params`, with `key` as its founder and first member.
+
+    It ends after `rounds` rounds, or never. With `fragments`, each round carries one of that many
+    slices of the model, and `rounds` is a multiple of it. `config` is JSON data that all peers
+    read as `Exchange.config`, and that `amend` can change. `Exchange` explains the rest.
+    """
+    arguments.check_choice("over", over, ("senders", "replicas"))
+    if rounds is not None:
+        arguments.check_integer("rounds", rounds, 1)
+    arguments.check_integer("fragments", fragments, 1, 256)
+    if (rounds or 0) % fragments:
+        raise UserError(f"rounds ({rounds}) must be a multiple of fragments ({fragments}).")
+    config = dict(config or {})
+    method = _method(compressor, outer)
+    anchor = Anchor(params, method.payloads(params), method.receiver, over)
+    anchor.start(params)
+    target = Store(Bucket(str(store), make=True), patience=PATIENCE)
+    founder = key_files.load(key, make=True)
+    founding.found(
+        target,
+        founder,
+        anchor,
+        settings or Settings(),
+        over=over,
+        rounds=rounds,
+        fragments=fragments,
+        config=config,
+    )
+
+
+def admit(
+    store: Location,
+    public_key: str,
+    *,
+    key: Location | None = None,
+    name: str | None = None,
+    seals: bool | None = None,
+) -> None:
+    """Lets a peer take part. `key` is the founder's.
+
+    With `seals=False` it only sends payloads. A new peer may seal; a known one keeps its rights.
+    """
+    charter = Charter(Store(Bucket(str(store)), patience=PATIENCE))
+    charter.admit(key_files.load(key), keys.parse_public(public_key), name, seals=seals)
+
+
+def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
+    """Shuts out a peer, given by name or public key. `key` is the founder's."""
+    Charter(Store(Bucket(str(store)), patience=PATIENCE)).revoke(key_files.load(key), peer)
