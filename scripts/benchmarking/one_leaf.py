@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarking.timing import Row, medians
-from sparseloco_jax.compress import aggregate, encode, trial
+from sparseloco_jax.compress import aggregate, choice, encode, trial
 from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 
@@ -103,10 +103,10 @@ def kernels_against_xla(kernels: Kernels, shape: tuple[int, int] = SHAPE) -> tup
 def on_accelerator() -> list[Row]:
     platform = jax.default_backend()
     results, method = ["not measured"] * 2, "Needs a GPU or a TPU."
-    if platform != "cpu" and (failure := trial.failure(Kernels(platform), 128, 2)):
+    if platform != "cpu" and (failure := trial.failure(choice.on_this_device(), 128, 2)):
         method = f"The kernels failed their trial: {failure}"
     elif platform != "cpu":
-        faster, slower = kernels_against_xla(Kernels(platform))
+        faster, slower = kernels_against_xla(choice.on_this_device())
         results = [f"{faster:.1f}× faster", f"{slower:.1f}× as long"]
         method = "Measured, medians of 9 runs of 20 calls."
     name = "TPU" if platform == "tpu" else "GPU"
@@ -118,8 +118,8 @@ def on_accelerator() -> list[Row]:
 
 def growth() -> list[Row]:
     platform = jax.default_backend()
-    fused = platform != "cpu" and trial.failure(Kernels(platform), 128, 2) is None
-    kernels = Kernels(platform) if fused else None
+    fused = platform != "cpu" and trial.failure(choice.on_this_device(), 128, 2) is None
+    kernels = choice.on_this_device() if fused else None
     leaves = {times: Leaf((times * 2048, 4096), kernels).both for times in (1, 3, 10)}
     seconds = medians(leaves, turns=5, calls=1 if platform == "cpu" else 20)
     result = f"{seconds[3] / seconds[1]:.1f}× and {seconds[10] / seconds[1]:.1f}×"

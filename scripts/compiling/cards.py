@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-# Tuning a matrix product means running it.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
+# Tuning a matrix product means running it, and cuDNN cannot plan its attention without a card.
+_FLAGS = " --xla_gpu_autotune_level=0 --xla_gpu_experimental_disable_binary_libraries=true"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
 jax.config.update("jax_platforms", "cpu")
 
 NAME, MEMORY = "NVIDIA H100 80GB HBM3", 84_942_979_072

@@ -101,7 +101,5 @@ def _average(
 
     begun = None
     if kernels:
-        from sparseloco_jax.compress.kernels import calls  # Pallas is slow to import.
-
-        begun = calls.average(kernels, format, count_senders, fields[0], replicas)
+        begun = kernels.module.average(kernels, format, count_senders, fields[0], replicas)
     return assemble(format, chunks_of, (words_RxW, replicas, seed), begun)

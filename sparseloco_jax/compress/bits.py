@@ -1,6 +1,6 @@
 """Vectors of bits, held 32 to a word, lowest bit first. The last axis is the vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ def find_bits(words_NxW: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         through = jnp.cumsum(ones, axis=1, dtype=jnp.int32)
         number = jax.vmap(lambda row: jnp.searchsorted(row, rank[0], side="right"))(through)
         word, before = take(words, number), take(through - ones, number)
-    return 32 * number + _nth_bit(word, rank - before), number < words.shape[1]
+    return 32 * number + nth_bit(word, rank - before), number < words.shape[1]
 
 
 def find_in_columns(columns: Sequence[jax.Array], rank: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,14 +79,16 @@ def find_in_columns(columns: Sequence[jax.Array], rank: jax.Array) -> tuple[jax.
         word, before = jnp.where(here, column, word), jnp.where(here, through, before)
         start = jnp.where(here, 32 * number, start)
         through += lax.population_count(column)
-    return start + _nth_bit(word, rank - before), rank < through
+    return start + nth_bit(word, rank - before), rank < through
 
 
-def _nth_bit(word: jax.Array, rank: jax.Array) -> jax.Array:
+def nth_bit(
+    word: jax.Array, rank: jax.Array, ones: Callable[[jax.Array], jax.Array] = lax.population_count
+) -> jax.Array:
     """The position in an int32 word of the set bit that has `rank` set bits below it."""
     position = jnp.zeros_like(rank)
     for half in (16, 8, 4, 2, 1):
         ahead = position + half
-        below = lax.population_count(word << (32 - ahead))
+        below = ones(word << (32 - ahead))
         position = lax.select(below <= rank, ahead, position)
     return position

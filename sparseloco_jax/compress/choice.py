@@ -13,16 +13,27 @@ from sparseloco_jax.errors import UserError
 
 VARIABLE = "SPARSELOCO_KERNELS"
 MODES = ("auto", "xla", "pallas", "interpret")
-LARGEST_K = 256
+LARGEST_K = {"tpu": 1024, "mosaic_gpu": 1024, "triton": 256}
 # The TPU kernel holds every replica's words for a block in vector memory.
 MOST_REPLICAS = 256
 
 
+def _backend() -> str:
+    """Mosaic GPU needs compute capability 9.0. For an older card it would end the process."""
+    if target.platform() != "gpu":
+        return "tpu"
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return "mosaic_gpu" if target.capability(device.device_kind) >= 9 else "triton"
+
+
 def _obstacle(format: Format, replicas: int, mode: str) -> str | None:
     """What the kernels need and do not have."""
-    kind = format.indices, format.basis, format.code, format.chunk_size
-    if kind != ("explicit", "plain", "lloyd", 4096) or format.k > LARGEST_K or format.bits > 3:
-        return f'top-k of at most {LARGEST_K} in chunks of 4096, and 1 to 3 bits of "lloyd"'
+    kind, most = (
+        (format.indices, format.basis, format.code, format.chunk_size),
+        LARGEST_K[_backend()],
+    )
+    if kind != ("explicit", "plain", "lloyd", 4096) or format.k > most or format.bits > 3:
+        return f'top-k of at most {most} in chunks of 4096, and 1 to 3 bits of "lloyd"'
     if replicas > MOST_REPLICAS:
         return f"at most {MOST_REPLICAS} replicas"
     if jax.enable_x64.value:
@@ -53,14 +64,13 @@ def choose(format: Format, replicas: int = 1) -> Choice:
         return None  # Without a full tile there is nothing to gain.
     if obstacle := _obstacle(format, replicas, mode):
         return obstacle
-    kernels = Kernels("gpu" if platform == "gpu" else "tpu", interpret=mode == "interpret")
-    if mode == "auto" and platform == jax.default_backend():
-        failure = trial.failure(kernels, format.k, format.bits)
-        if failure and jax.process_count() > 1:  # Hosts must not run different programs.
-            raise RuntimeError(
-                f"The fused kernels failed their trial on this host ({failure}). Set "
-                f"{VARIABLE}=xla on all hosts."
-            )
-        if failure:
-            return f"to pass a trial on this device ({failure})"
+    kernels = Kernels(_backend(), interpret=mode == "interpret")
+    tried = mode == "auto" and platform == jax.default_backend()
+    if tried and (failure := trial.failure(kernels, format.k, format.bits)):
+        return f"to pass their trial ({failure})"
     return kernels
+
+
+def on_this_device() -> Kernels:
+    """The kernels for the default device. A CPU gets a TPU's, interpreted."""
+    return Kernels(_backend(), interpret=target.platform() == "cpu")

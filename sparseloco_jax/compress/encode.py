@@ -116,9 +116,8 @@ def _with_feedback(
     delta, error = delta.reshape(shape), varying_like(error.reshape(shape), delta, send)
     regions = []
     if kernels:
-        from sparseloco_jax.compress.kernels import calls  # Pallas is slow to import.
-
-        kept, error = calls.compress(kernels, format, delta, error, decay, send)
+        loadable = delta if delta.dtype == jnp.bfloat16 else delta.astype(jnp.float32)
+        kept, error = kernels.module.compress(kernels, format, loadable, error, decay, send)
         regions.append(kept)
 
     def step(

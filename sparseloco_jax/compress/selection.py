@@ -14,6 +14,8 @@ from sparseloco_jax.compress.tiling import Region
 _SMALLEST_NORMAL = 0x0080_0000
 _INFINITY = 0x7F80_0000
 
+Count = Callable[[jax.Array], jax.Array]
+
 
 def accumulate(delta: jax.Array, error: jax.Array, decay: jax.Array, send: jax.Array) -> jax.Array:
     """β·e + Δ; the old buffer for a replica that sends nothing, and wherever that overflows."""
@@ -45,9 +47,17 @@ def _bisect(
         return bit >> 1, lax.select(enough, bar | bit, bar), lax.select(enough, reaching, reached)
 
     def inexact(state: Any) -> jax.Array:
-        return (state[0] > 0) & (jnp.max(state[2]) > keep)
+        return (state[0] > 0) & ((jnp.max(state[2]) if state[2].ndim else state[2]) > keep)
 
     return lax.while_loop(inexact, refine, (jnp.int32(1 << (width - 1)), reached & 0, reached))[1:]
+
+
+def bisection(magnitude: jax.Array, keep: int, count: Count) -> tuple[jax.Array, jax.Array]:
+    """A bar that `keep` magnitudes of each chunk reach, and how many do: more only if it is tied.
+
+    `count` sums a mask over each chunk.
+    """
+    return _bisect(lambda bar: count(magnitude >= bar), 31, count(magnitude > 0), keep)
 
 
 def largest(
@@ -55,15 +65,15 @@ def largest(
     index: jax.Array,
     size: int,
     keep: int,
-    count: Callable[[jax.Array], jax.Array],
+    count: Count,
+    kth: jax.Array,
+    reached: jax.Array,
 ) -> jax.Array:
     """Marks the `keep` largest non-zero magnitudes of each chunk; ties go to the lower index.
 
-    Finds the k-th magnitude by bisection on its bit pattern, and then, only if it is tied, the
-    index of the last tie to keep. `count` sums a mask over each chunk of `size` entries.
+    `kth` and `reached` are as `bisection` gives them. Only if the k-th magnitude is tied does a
+    second search find the index of the last tie to keep.
     """
-    nonzero = count(magnitude > 0)
-    kth, reached = _bisect(lambda bar: count(magnitude >= bar), 31, nonzero, keep)
 
     def kept(dropped: jax.Array) -> jax.Array:
         late = (index >= size - dropped).astype(jnp.int32)
@@ -79,7 +89,12 @@ def top_k(x_NxS: jax.Array, keep: int, send: jax.Array) -> jax.Array:
     """
     size = x_NxS.shape[1]
     magnitude = jnp.where(send, magnitudes(x_NxS), 0)
-    kept = largest(magnitude, bits.iota(size, magnitude), size, keep, lambda mask: sums(mask)[0])
+
+    def count(mask: jax.Array) -> jax.Array:
+        return sums(mask)[0]
+
+    found = bisection(magnitude, keep, count)
+    kept = largest(magnitude, bits.iota(size, magnitude), size, keep, count, *found)
     indices, exists = bits.find_bits(bits.to_words(kept), keep)
     return jnp.where(exists, indices, size)
 

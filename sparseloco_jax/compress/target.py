@@ -2,6 +2,9 @@
 
 import jax
 
+# A mesh being traced names its card and no more, which must do when the card is on another machine.
+_CAPABILITIES = {"A100": 8.0, "H100": 9.0, "H200": 9.0, "GH200": 9.0, "B200": 10.0, "GB200": 10.0}
+
 
 def platform() -> str:
     """ "cpu", "gpu" or "tpu". A mesh knows, also when a CPU process compiles for a TPU.
@@ -12,3 +15,12 @@ def platform() -> str:
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     name = getattr(device, "platform", device) or jax.default_backend()
     return "gpu" if name in ("cuda", "rocm") else str(name)
+
+
+def capability(kind: str) -> float:
+    """The compute capability of the cards of this name. 0 for any that is not NVIDIA's."""
+    for device in jax.local_devices():
+        if device.device_kind == kind:
+            stated = str(getattr(device, "compute_capability", ""))
+            return float(stated) if stated[:1].isdigit() else 0
+    return max(_CAPABILITIES.get(word, 0) for word in kind.replace("-", " ").split(" "))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparseloco_jax import hosts
 from sparseloco_jax.compress import aggregate, encode
 from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
@@ -36,14 +37,22 @@ def _agree(kernels: Kernels, format: Format) -> bool:
     return np.array_equal(words, expected_words) and close
 
 
+def _failure_here(kernels: Kernels, format: Format) -> str | None:
+    try:
+        return None if _agree(kernels, format) else "results differ"
+    except Exception as error:  # Each compiler has exceptions of its own.
+        first_line = str(error).partition("\n")[0]
+        return f"{type(error).__name__}: {first_line[:200]}"
+
+
 @functools.cache
 def failure(kernels: Kernels, k: int, bits: int) -> str | None:
-    """What went wrong, or None if the kernels compile, run and agree with XLA on a small leaf."""
+    """What went wrong, or None if the kernels compile, run and agree with XLA on a small leaf.
+
+    Every host calls this and gets the same answer, since all must run the same program.
+    """
     format = Format(SHAPE, k, 4096, code="lloyd", bits=bits)
     # The caller is being traced, perhaps inside `shard_map`. A new thread is outside all of that.
     with ThreadPoolExecutor(1) as pool:
-        try:
-            return None if pool.submit(_agree, kernels, format).result() else "results differ"
-        except Exception as error:  # Each compiler has exceptions of its own.
-            first_line = str(error).partition("\n")[0]
-            return f"{type(error).__name__}: {first_line[:200]}"
+        failures = pool.submit(lambda: hosts.from_all(_failure_here(kernels, format))).result()
+    return next((f"on host {n}: {text}" for n, text in enumerate(failures) if text), None)

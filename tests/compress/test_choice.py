@@ -9,8 +9,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
+from sparseloco_jax import hosts
 from sparseloco_jax.compress import aggregate, choice, target, trial
-from sparseloco_jax.compress.kernels import calls, dispatch
+from sparseloco_jax.compress.kernels import dispatch, products
 from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.errors import UserError
@@ -26,17 +27,21 @@ def unspoken(monkeypatch):
     dispatch.say_once.cache_clear()
 
 
-def compiling_for(platform, devices=1, axis_type=AxisType.Auto):
-    device = AbstractDevice("any", None, platform)
+def compiling_for(platform, devices=1, axis_type=AxisType.Auto, kind="NVIDIA H100"):
+    device = AbstractDevice(kind, None, platform)
     mesh = AbstractMesh((devices,), ("x",), (axis_type,), abstract_device=device)
     return jax.sharding.use_abstract_mesh(mesh)
 
 
 def test_the_platform_chooses_and_the_variable_overrides(monkeypatch):
     assert choice.choose(DEFAULT) is None
-    for platform in ("tpu", "gpu"):
-        with compiling_for(platform, 4, AxisType.Manual):
-            assert choice.choose(DEFAULT) == Kernels(platform)
+    for platform, kind, backend in [
+        ("tpu", "TPU v5", "tpu"),
+        ("gpu", "NVIDIA H100", "mosaic_gpu"),
+        ("gpu", "NVIDIA A100-SXM4-80GB", "triton"),
+    ]:
+        with compiling_for(platform, 4, AxisType.Manual, kind):
+            assert choice.choose(DEFAULT) == Kernels(backend)
             assert choice.choose(dataclasses.replace(DEFAULT, shape=(12, 1536))) is None
     monkeypatch.setenv(choice.VARIABLE, "xla")
     with compiling_for("tpu"):
@@ -50,7 +55,7 @@ def test_the_platform_chooses_and_the_variable_overrides(monkeypatch):
     ("platform", "devices", "format", "reason"),
     [
         ("tpu", 1, dataclasses.replace(DEFAULT, code="published"), "lloyd"),
-        ("gpu", 1, dataclasses.replace(DEFAULT, k=1024), "at most 256"),
+        ("gpu", 1, dataclasses.replace(DEFAULT, k=1025), "at most 1024"),
         ("tpu", 4, DEFAULT, "param_specs"),
         ("cpu", 1, DEFAULT, "a TPU or a GPU"),
     ],
@@ -86,12 +91,12 @@ def test_a_program_that_lands_on_the_cpu_after_all_takes_the_xla_path(monkeypatc
 
 def test_kernels_that_fail_their_trial_are_not_used(monkeypatch):
     # This machine's CPU stands in for a GPU, with the interpreter for its compiler.
-    monkeypatch.setattr(choice, "Kernels", lambda platform, interpret: Kernels(platform, True))
+    monkeypatch.setattr(choice, "Kernels", lambda backend, interpret: Kernels("triton", True))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    average = calls.average
+    average = products.average
 
     def chosen(replacement):
-        monkeypatch.setattr(calls, "average", replacement)
+        monkeypatch.setattr(products, "average", replacement)
         trial.failure.cache_clear()
         aggregate.average_with.clear_cache()
         with compiling_for("gpu", 2, AxisType.Manual):
@@ -100,9 +105,11 @@ def test_kernels_that_fail_their_trial_are_not_used(monkeypatch):
     def refuse(*args):
         raise NotImplementedError("no such instruction\nand a long listing")
 
-    assert chosen(refuse).endswith("(NotImplementedError: no such instruction)")
-    assert chosen(lambda *args: jnp.zeros(trial.SHAPE)).endswith("(results differ)")
-    assert chosen(average) == Kernels("gpu", True)
+    assert chosen(refuse).endswith("(on host 0: NotImplementedError: no such instruction)")
+    assert chosen(lambda *args: jnp.zeros(trial.SHAPE)).endswith("(on host 0: results differ)")
+    assert chosen(average) == Kernels("triton", True)
+    monkeypatch.setattr(hosts, "from_all", lambda own: [own, "results differ"])
+    assert chosen(average).endswith("(on host 1: results differ)")
     trial.failure.cache_clear()
 
 

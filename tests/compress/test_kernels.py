@@ -20,10 +20,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.parametrize("backend", ["tpu", "triton"])
 @pytest.mark.parametrize(("format", "over", "dtype"), CASES)
-def test_kernels_give_the_bits_of_the_xla_path(platform, format, over, dtype):
-    kernels, payloads = Kernels(platform, interpret=True), []
+def test_kernels_give_the_bits_of_the_xla_path(backend, format, over, dtype):
+    kernels, payloads = Kernels(backend, interpret=True), []
     for seed, send in enumerate([True, True, False, True, True]):
         delta = jnp.asarray(awkward(format.shape, 3 * seed), dtype)
         error = awkward(format.shape, 7) if seed in (1, 2) else np.zeros(format.shape, np.float32)
@@ -41,9 +41,34 @@ def test_kernels_give_the_bits_of_the_xla_path(platform, format, over, dtype):
     assert np.count_nonzero(sent) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "k", "bits", "over"),
+    [
+        ("mosaic_gpu", 128, 2, "senders"),
+        ("mosaic_gpu", 1000, 3, "replicas"),
+        ("tpu", 1024, 2, "senders"),
+    ],
+)
+def test_batched_replicas_and_a_large_k_give_the_bits_of_the_xla_path(backend, k, bits, over):
+    format = Format((64 * 3, 64 + 1), k, 4096, code="lloyd", bits=bits)
+    deltas = np.stack([awkward((64 * 3, 64), 3 * seed) for seed in range(4)])
+    deltas = np.pad(deltas, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+
+    def sync(kernels):
+        def replica(delta, send):
+            payload, left = encode.encode_with(kernels, format, delta, delta, DECAY, send, None)
+            return aggregate.to_words(payload), left
+
+        words, left = jax.jit(jax.vmap(replica))(deltas, np.arange(4) < 3)
+        return words, left, aggregate.average_with(kernels, format, over, words, 3.0, None)
+
+    assert_same(sync(Kernels(backend, interpret=True)), sync(None))
+
+
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 @pytest.mark.parametrize(("format", "over", "dtype"), CASES)
-def test_gpu_kernels_lower_for_cuda(format, over, dtype):
+def test_triton_kernels_lower_for_an_older_card(format, over, dtype):
     def sync(delta, error, send):
         path = choice.choose(format), format
         payload, error = encode.encode_with(*path, delta, error, DECAY, send, None)
@@ -51,7 +76,7 @@ def test_gpu_kernels_lower_for_cuda(format, over, dtype):
         return aggregate.average_with(*path, over, words, 2.0, None), error
 
     leaves = (jax.ShapeDtypeStruct((2, *format.shape), each) for each in (dtype, "float32"))
-    device = AbstractDevice("NVIDIA H100", None, "gpu")
+    device = AbstractDevice("NVIDIA A100", None, "gpu")
     mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
         traced = jax.jit(jax.vmap(sync, axis_name="replica")).trace(*leaves, np.ones(2, bool))

@@ -1,4 +1,4 @@
-"""How each platform's kernels get at their tiles: the only part that differs between them."""
+"""How the kernels of `products` get at their tiles: all that differs between a TPU and Triton."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from sparseloco_jax.compress.kernels.tile import SIDE
+from sparseloco_jax.compress.kernels.slots import SIDE
 from sparseloco_jax.compress.tiling import Region
 
 
@@ -39,7 +39,7 @@ class Blocks:
         return pl.BlockSpec((self.down, self.across, 1, self.slots), lambda i, j: (i, j, 0, 0))
 
 
-class GpuBlocks(Blocks):
+class TritonBlocks(Blocks):
     """One tile for each Triton program, held in registers."""
 
     stack: tuple[int, ...] = ()
@@ -81,7 +81,7 @@ class TpuBlocks(Blocks):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self.down = min(8, region.grid_rows)
+        self.down = min(8, 2048 // self.slots, region.grid_rows)  # To fit in vector memory.
         self.stack = (self.across * self.down,)
 
     def compiler_params(self) -> Any:
@@ -138,5 +138,5 @@ class TpuBlocks(Blocks):
         return (row < self.region.grid_rows) & (column < self.region.grid_cols)
 
 
-def blocks_for(platform: str, region: Region) -> GpuBlocks | TpuBlocks:
-    return GpuBlocks(region) if platform == "gpu" else TpuBlocks(region)
+def blocks_for(backend: str, region: Region) -> TritonBlocks | TpuBlocks:
+    return TritonBlocks(region) if backend == "triton" else TpuBlocks(region)

@@ -1,6 +1,7 @@
 """Runs a leaf through the path that was chosen for it, and says once if XLA stands in."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,8 +18,15 @@ from sparseloco_jax.compress.varying import varying_like
 
 
 class Kernels(NamedTuple):
-    platform: str
+    backend: str
+    """ "tpu", "mosaic_gpu" or "triton"."""
     interpret: bool = False
+
+    @property
+    def module(self) -> Any:
+        """With `compress` and `average`. It loads on first use, since Pallas is slow to import."""
+        name = "gpu" if self.backend == "mosaic_gpu" else "products"
+        return importlib.import_module(f"{__package__}.{name}")
 
 
 Choice = Kernels | str | None
@@ -66,6 +74,6 @@ def run(path: Callable[..., Any], kernels: Choice, *args: Any) -> Any:
         return varying_like(mapped(*args), args)
     if kernels.interpret or mesh.abstract_device:
         return fused(*args)
-    if kernels.platform == "tpu":
+    if kernels.backend == "tpu":
         return lax.platform_dependent(*args, tpu=fused, default=plain)
     return lax.platform_dependent(*args, cuda=fused, rocm=fused, default=plain)

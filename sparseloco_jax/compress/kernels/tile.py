@@ -1,6 +1,6 @@
-"""What the kernels compute for a 64×64 tile, or for a stack of them.
+"""What the kernels of `products` compute for a 64×64 tile, or for a stack of them.
 
-Pallas has no sort, scatter or prefix sum that runs everywhere, so entries move between a tile and
+They have no sort, scatter or prefix sum, so entries move between a tile and
 its slots by products with triangular and one-hot matrices. Every factor is exact in bfloat16 and
 every sum in float32, so the results do not depend on the hardware.
 
@@ -15,10 +15,8 @@ from jax import lax
 
 from sparseloco_jax.compress import bits, packing, selection
 from sparseloco_jax.compress.codes import lloyd
+from sparseloco_jax.compress.kernels.slots import SIDE, SIZE, levels_in
 from sparseloco_jax.compress.payload import Format
-
-SIDE = 64
-SIZE = SIDE * SIDE
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -51,14 +49,17 @@ def _select(magnitude_RxC: jax.Array, keep: int) -> jax.Array:
     def count(mask: jax.Array) -> jax.Array:
         return _sum(_sum(mask, -2, keepdims=True), -1, keepdims=True)
 
+    def largest(magnitude: jax.Array, index: jax.Array) -> jax.Array:
+        found = selection.bisection(magnitude, keep, count)
+        return selection.largest(magnitude, index, SIZE, keep, count, *found)
+
     if magnitude_RxC.ndim == 2:
-        index = SIDE * _iota(magnitude_RxC.shape, -2) + _iota(magnitude_RxC.shape, -1)
-        return selection.largest(magnitude_RxC, index, SIZE, keep, count)
+        return largest(magnitude_RxC, SIDE * _iota((SIDE, SIDE), -2) + _iota((SIDE, SIDE), -1))
     # A TPU has 128 lanes, so the search sees each tile with its lower half beside its upper.
     folded = jnp.concatenate([magnitude_RxC[:, : SIDE // 2], magnitude_RxC[:, SIDE // 2 :]], -1)
     lane = _iota(folded.shape, -1)
     index = SIDE * _iota(folded.shape, -2) + jnp.where(lane < SIDE, lane, lane - SIDE + SIZE // 2)
-    kept = selection.largest(folded, index, SIZE, keep, count).astype(jnp.float32)
+    kept = largest(folded, index).astype(jnp.float32)
     return jnp.concatenate([kept[..., :SIDE], kept[..., SIDE:]], -2)
 
 
@@ -123,14 +124,9 @@ def decode(word: Callable[[int], jax.Array], format: Format, shape: tuple[int, .
             holder = jnp.where(position >> 5 == i, word(i), holder)
         number |= ((holder >> (position & 31)) & 1) << plane
 
-    def level(which: int) -> jax.Array:
-        places = range(which, format.levels * lloyd.LEVEL_BITS, format.levels)
-        planes = [(word(slot_words + high_words + p // 32) >> (p % 32)) & 1 for p in places]
-        return sum((bit << plane for plane, bit in enumerate(planes[1:], 1)), planes[0])
-
     position, exists = bits.find_in_columns([word(slot_words + i) for i in range(high_words)], slot)
     index = ((position - slot) << low_bits) | (number & (2**low_bits - 1))
     index = jnp.where(exists, index, SIZE)
-    levels = [level(which) for which in range(format.levels)]
+    levels = levels_in(word, format)
     values = lloyd.fitted_values(number >> low_bits, levels, format.bits)
     return _scatter(values, index >> 6, index & (SIDE - 1))

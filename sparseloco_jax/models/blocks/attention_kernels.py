@@ -16,11 +16,9 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.sharding import PartitionSpec as P
 
+from sparseloco_jax.compress import target
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.sharding import AXIS, fsdp_size
-
-# A mesh being traced names its card and no more, which must do when the card is on another machine.
-_CAPABILITIES = {"A100": 8.0, "H100": 9.0, "H200": 9.0, "GH200": 9.0, "B200": 10.0, "GB200": 10.0}
 
 
 def _visible(
@@ -86,15 +84,6 @@ def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..
     return on_each_device
 
 
-def _capability(kind: str) -> float:
-    """The compute capability of the cards of this name. 0 for any that is not NVIDIA's."""
-    for device in jax.local_devices():
-        if device.device_kind == kind:
-            stated = str(getattr(device, "compute_capability", ""))
-            return float(stated) if stated[:1].isdigit() else 0
-    return max(_CAPABILITIES.get(word, 0) for word in kind.replace("-", " ").split(" "))
-
-
 def _obstacle(device: Any, q: jax.Array, has_documents: bool) -> str | None:
     """What the device's fused kernel needs and does not have."""
     batch, length, _, size = q.shape
@@ -102,7 +91,7 @@ def _obstacle(device: Any, q: jax.Array, has_documents: bool) -> str | None:
         if length % 128 or size % 64:
             return "sequence lengths in multiples of 128 and head sizes in multiples of 64"
     elif device.platform in ("gpu", "cuda"):
-        if (capability := _capability(device.device_kind)) < 8:
+        if (capability := target.capability(device.device_kind)) < 8:
             return f"an NVIDIA GPU of compute capability 8.0 or later, not {device.device_kind}"
         largest = 256 if capability == 9 else 128
         if q.dtype != jnp.bfloat16 or size % 8 or size > largest:

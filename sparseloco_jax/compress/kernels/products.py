@@ -1,4 +1,4 @@
-"""The two kernels. Each covers a leaf's full tiles, its first region, and leaves the edges."""
+"""The two kernels for a TPU, and through Triton for the GPUs that Mosaic does not serve."""
 
 from typing import Any
 
@@ -8,21 +8,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from sparseloco_jax.compress import tiling
-from sparseloco_jax.compress.kernels import tile
+from sparseloco_jax.compress.kernels import slots, tile
 from sparseloco_jax.compress.kernels.blocks import blocks_for
 from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Chunks, Format
 from sparseloco_jax.compress.selection import accumulate
 from sparseloco_jax.compress.varying import varying_like
 
-# A slot leaves the kernel as one number: its index, its code, and in the first slots a level.
-_CODE_SHIFT, _LEVEL_SHIFT = 13, 16
-_SCALARS = pl.BlockSpec((2, tile.SIDE), lambda i, j: (0, 0))
+_SCALARS = pl.BlockSpec((2, slots.SIDE), lambda i, j: (0, 0))
 
 
 def _scalars(first: Any, second: Any) -> jax.Array:
     """Two numbers, as rows: unlike a TPU's scalar memory, those need no care under `vmap`."""
-    return jnp.stack([jnp.full(tile.SIDE, x, jnp.float32) for x in (first, second)])
+    return jnp.stack([jnp.full(slots.SIDE, x, jnp.float32) for x in (first, second)])
 
 
 def _result(shape: tuple[int, ...], dtype: Any, like: jax.Array) -> jax.ShapeDtypeStruct:
@@ -39,7 +37,7 @@ def compress(
 ) -> tuple[Chunks, jax.Array]:
     """Reads each tile of two matrices once, and overwrites `error` with what was not sent."""
     region = format.regions[0]
-    blocks = blocks_for(kernels.platform, region)
+    blocks = blocks_for(kernels.backend, region)
 
     def kernel(
         scalars_ref: Any, delta_ref: Any, error_ref: Any, slots_ref: Any, new_ref: Any
@@ -50,17 +48,12 @@ def compress(
         total = accumulate(blocks.load(delta_ref), old, decay, send)
         indices, codes, levels, left = tile.compress(total, send, format, blocks.slots)
         slot = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1)
-        slots = indices | (codes << _CODE_SHIFT)
-        for number, level in enumerate(levels):
-            slots |= jnp.where(slot == number, level << _LEVEL_SHIFT, 0)
-        blocks.store_slots(slots_ref, slots)
+        blocks.store_slots(slots_ref, slots.join(slot, indices, codes, levels))
         blocks.store(new_ref, left)
 
-    if delta.dtype != jnp.bfloat16:
-        delta = delta.astype(jnp.float32)
     operands = _scalars(decay, send), delta, error
     operands = varying_like(operands, operands)
-    slots, error = pl.pallas_call(
+    kept, error = pl.pallas_call(
         kernel,
         grid=blocks.grid,
         in_specs=[_SCALARS, blocks.matrix_spec, blocks.matrix_spec],
@@ -74,18 +67,14 @@ def compress(
         interpret=kernels.interpret,
         name="sparseloco_compress",
     )(*operands)
-    slots = slots.reshape(region.chunks, blocks.slots)
-    indices = slots[:, : format.k] & (2**_CODE_SHIFT - 1)
-    codes = (slots[:, : format.k] & (2**_LEVEL_SHIFT - 1)) >> _CODE_SHIFT
-    levels = slots[:, : format.levels] >> _LEVEL_SHIFT
-    return Chunks(indices, codes.astype(jnp.uint8), levels.astype(jnp.uint16)), error
+    return slots.split(kept, format), error
 
 
 def average(
     kernels: Kernels, format: Format, by_senders: bool, words_RxW: jax.Array, replicas: Any
 ) -> jax.Array:
     """Unpacks and adds the payloads of each tile in turn, and writes the tile once."""
-    blocks = blocks_for(kernels.platform, format.regions[0])
+    blocks = blocks_for(kernels.backend, format.regions[0])
     words, words_spec = blocks.arrange(lax.bitcast_convert_type(words_RxW, jnp.int32))
 
     def kernel(scalars_ref: Any, words_ref: Any, average_ref: Any) -> None:
@@ -94,7 +83,7 @@ def average(
             sent = tile.decode(word, format, (*blocks.stack, blocks.slots))
             return sums[0] + sent, sums[1] + (sent != 0).astype(jnp.float32)
 
-        zeros = jnp.zeros((*blocks.stack, tile.SIDE, tile.SIDE), jnp.float32)
+        zeros = jnp.zeros((*blocks.stack, slots.SIDE, slots.SIDE), jnp.float32)
         total, senders = lax.fori_loop(0, len(words_RxW), add, (zeros, zeros))
         divisor = senders if by_senders else blocks.scalar(scalars_ref, 0)
         blocks.store(average_ref, total / jnp.maximum(divisor, 1))
