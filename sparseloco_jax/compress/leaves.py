@@ -5,6 +5,7 @@ Leaves that are alike are stacked and go through one loop, and groups take turns
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -108,9 +109,8 @@ def _encode_stack(
     stack = varying_like(jnp.stack(totals), seeds)
     stack, payloads = lax.scan(step, stack, (jnp.arange(len(totals)), seeds))
     # Plain slices, which the compiler cancels against the stacking in `average_all`.
-    arrays, structure = jax.tree.flatten(payloads)
     return [
-        (structure.unflatten([x[n] for x in arrays]), left)
+        (jax.tree.map(operator.itemgetter(n), payloads), left)
         for n, left in enumerate(_unstack(stack))
     ]
 

@@ -73,7 +73,7 @@ class _Block:
         return self.get(base, "s64") + int(offset or 0)
 
     def touch(self, words, own, other):
-        """Notes who touched these words, after checking against those who did so the `other` way."""
+        """Notes who touched these words, and checks against those who did so the `other` way."""
         assert ((other[words] == _NOBODY) | (other[words] == _THREAD)).all(), "a barrier is missing"
         before = own[words]
         own[words] = _THREAD

@@ -51,13 +51,13 @@ def test_kernels_give_the_bits_of_the_xla_path(backend, format, over, dtype):
     ],
 )
 def test_batched_replicas_and_a_large_k_give_the_bits_of_the_xla_path(backend, k, bits, over):
-    format = Format((64 * 3, 64 + 1), k, 4096, code="lloyd", bits=bits)
-    deltas = np.stack([awkward((64 * 3, 64), 3 * seed) for seed in range(4)])
-    deltas = np.pad(deltas, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+    format = Format((64 * 3, 64), k, 4096, code="lloyd", bits=bits)
+    deltas = np.stack([awkward(format.shape, 3 * seed) for seed in range(4)])
+    error = np.zeros(format.shape, np.float32)
 
     def sync(kernels):
         def replica(delta, send):
-            payload, left = encode.encode_with(kernels, format, delta, delta, DECAY, send, None)
+            payload, left = encode.encode_with(kernels, format, delta, error, DECAY, send, None)
             return aggregate.to_words(payload), left
 
         words, left = jax.jit(jax.vmap(replica))(deltas, np.arange(4) < 3)

@@ -32,7 +32,7 @@ _DIGIT = 7
 """Bits of a magnitude that one histogram settles: it has a bin for each thread."""
 
 
-def block_sums(threads: Threads, ref: Any, *operands: jax.Array) -> list[jax.Array]:
+def block_sums(threads: Threads, ref: Any, *operands: jax.Array) -> list[Any]:
     """The sum of each operand. All go through shared memory at once, to wait for it only once."""
     thread = threads.iota(THREADS)
     partial = 0 * thread
@@ -63,7 +63,7 @@ def radix(threads: Threads, ref: Any, magnitude: jax.Array, keep: int) -> tuple[
         shift = jnp.maximum(width - _DIGIT, 0)
         digits = (top - magnitude) >> shift
         threads.put(ref, thread, 0 * thread)
-        threads.count(ref, jnp.where((digits >= 0) & (digits < THREADS), digits, THREADS))
+        threads.tally(ref, jnp.where((digits >= 0) & (digits < THREADS), digits, THREADS))
         counts = threads.take(ref, thread)
         before = _sum_before(threads, ref, counts)
         here = (above + before < keep) & (above + before + counts >= keep)
@@ -100,9 +100,9 @@ def _slot_count(format: Format) -> int:
 
 def _place(format: Format) -> tuple[Any, Any, tuple[Any, ...]]:
     """This block's item of the batch, its chunk's number, and the index of its tile."""
-    chunks, across = format.regions[0].chunks, format.regions[0].grid_cols
+    across = jnp.int32(format.regions[0].grid_cols)
     item, chunk = lax.axis_index("item"), lax.axis_index("chunk")
-    row, column = lax.div(chunk, jnp.int32(across)), lax.rem(chunk, jnp.int32(across))
+    row, column = lax.div(chunk, across), lax.rem(chunk, across)
     return item, chunk, (item, pl.ds(SIDE * row, SIDE), pl.ds(SIDE * column, SIDE))
 
 
@@ -128,7 +128,8 @@ def _launch(
     def interpreted(refs: list[Any]) -> None:  # JAX 0.10 cannot interpret `pl.kernel` on refs.
         from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-        pl.core_map(mesh, interpret=InterpretGPUParams(), name=name)(lambda: scoped(*refs))
+        interpreter: Any = InterpretGPUParams()
+        pl.core_map(mesh, interpret=interpreter, name=name)(lambda: scoped(*refs))
 
     if interpret:
         return pl.run_state(interpreted)([*inputs, *outputs])[len(inputs) :]
@@ -230,7 +231,7 @@ def average(
             indices = jnp.where(used, indices & (SIZE - 1), SIZE)
             threads.put(total_ref, indices, threads.take(total_ref, indices) + values)
             if by_senders:
-                threads.count(senders_ref, jnp.where(values != 0, indices, SIZE))
+                threads.tally(senders_ref, jnp.where(values != 0, indices, SIZE))
 
         lax.fori_loop(0, len(words_RxW), add, None)
         index = threads.iota(SIZE)

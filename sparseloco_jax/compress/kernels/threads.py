@@ -135,7 +135,7 @@ class Threads(NamedTuple):
         else:
             _inline(_store, None, ref, indices, values)
 
-    def count(self, ref: Any, indices: jax.Array) -> None:
+    def tally(self, ref: Any, indices: jax.Array) -> None:
         """Adds one at each index of an int32 vector, as often as it occurs."""
 
         def increment(address: Any) -> None:
