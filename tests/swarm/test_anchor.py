@@ -16,7 +16,7 @@ from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import Format, is_compressed, template
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import shards
-from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol import records, scoring, weighing
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
 from sparseloco_jax.swarm.state import anchor as anchors
@@ -163,7 +163,7 @@ def test_a_slow_peer_does_not_clip_a_fast_one():
     ],
 )
 def test_scores_leave_out_only_a_minority_that_is_far_behind(gains, left_out):
-    assert weighing.doubted(gains) == left_out
+    assert scoring.doubted(gains) == left_out
 
 
 def test_memory_does_not_grow_with_the_contributors(monkeypatch, tmp_path):

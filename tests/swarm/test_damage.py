@@ -74,7 +74,8 @@ def test_damage_to_any_object_is_made_up_for_or_named(how, every, version_1):
     assert (verify(charter_of(whole)).damaged, verify(charter_of(whole)).ignored) == ({}, {})
     # Nothing in a store of version 1 shows that these ever existed.
     unprovable = ("members/5", "rounds/2/manifest.0") if version_1 and how == "lose" else ()
-    for key in (key for key in whole if "/present/" not in key and key not in unprovable):
+    history = [key for key in whole if not re.search("/(present|tickets)/", key)]
+    for key in (key for key in history if key not in unprovable):
         harm(objects := dict(whole), key, how)
         before = dict(objects)
         found, named = attempt(follow, objects), f"(?s)damaged.*{key}|{key} is damaged"

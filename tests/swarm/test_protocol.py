@@ -105,8 +105,8 @@ def test_32_peers_take_fair_turns_and_requests_grow_only_with_the_cap():
         assert turns.total() == 4 * cap
         assert {turns[node.name] for node in nodes} == {4 * cap // 32, 4 * cap // 32 + 1}
         requests[cap] = max(node.requests.total() for node in nodes) / 4
-    # A payload here has two parts.
-    assert all(count <= 2 * cap + 27 for cap, count in requests.items()), requests
+    # A payload here has two parts, and its ticket takes up to 7 requests.
+    assert all(count <= 2 * cap + 34 for cap, count in requests.items()), requests
 
 
 def test_two_peers_sealing_at_once_follow_the_winner():

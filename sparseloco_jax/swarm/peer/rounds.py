@@ -9,10 +9,11 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import Invalid, Offer, Presence
+from sparseloco_jax.swarm.protocol.scoring import Scorer
 from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
-from sparseloco_jax.swarm.store import repairs
+from sparseloco_jax.swarm.store import repairs, tickets
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.holdings import Spool
 from sparseloco_jax.swarm.store.inbox import ANOTHER_STATE, Pruned
@@ -35,6 +36,11 @@ class Peer:
         self._displaced = 0
         self._offer: Offer | None = None
         self._audited = self._clock.now()
+        self._scorer = Scorer(
+            lambda shares: shared.gains(shares),
+            lambda round: tickets.order(charter.store, round),
+            keeps_scores=charter.keeps_proofs,
+        )
 
     @property
     def _round_seconds(self) -> float:
@@ -69,6 +75,7 @@ class Peer:
             self._durations.append(now - self._began)
         self._began, self._since = now, {}
         self.ledger.grace, agreement = self.grace, self.ledger.agreement
+        self._scorer.follow(agreement.round, self.ledger.inbox.verdicts)
         presence = Presence(
             self._charter.terms.id, agreement.round, agreement.manifest, agreement.hash
         )
@@ -144,6 +151,7 @@ class Peer:
             training_ms=pending.training_ms,
             exchange_ms=pending.exchange_ms,
         )
+        tickets.take(self._store, offer)
         self.ledger.inbox.upload(offer, pending.parts, self._key)
 
     def _open_round(self) -> OpenRound:
@@ -171,9 +179,7 @@ class Peer:
         ledger = self.ledger
         while keys := open_round.unchecked():
             ledger.inbox.fetch(keys)
-        return open_round.draft(
-            ledger.attempt, ledger.passed_over, lambda shares: ledger.shared.gains(shares)
-        )
+        return open_round.draft(ledger.attempt, ledger.passed_over, self._scorer)
 
     def _decide(self, started: float) -> bool:
         """Seals the round if it is time. Says whether there is any point in looking again now."""

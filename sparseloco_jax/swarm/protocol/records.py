@@ -210,6 +210,8 @@ class Contribution(Record, frozen=True):
     """0 for a valid payload that is not used."""
     clip: Count
     """The factor on its values, in units of 2**-16."""
+    score: float | msgspec.UnsetType = msgspec.UNSET
+    """The fall in held-out loss, by the sealer's account."""
 
 
 class Exclusion(Record, frozen=True):

@@ -1,21 +1,13 @@
 """Choosing a round's contributors, and drafting its manifest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from sparseloco_jax.swarm.protocol import records, weighing
-from sparseloco_jax.swarm.protocol.records import (
-    Agreement,
-    Contribution,
-    Exclusion,
-    Manifest,
-    Members,
-    Terms,
-)
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Manifest, Members, Terms
+from sparseloco_jax.swarm.protocol.scoring import Scorer
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
 
 _MOST_EXCLUSIONS = 8192
-Gains = Callable[[Sequence[Share]], Sequence[float]]
 
 
 class OpenRound:
@@ -86,7 +78,7 @@ class OpenRound:
         return self._unchecked(self.arrived)
 
     def draft(
-        self, attempt: int, passed_over: Sequence[Exclusion], gains_of: Gains
+        self, attempt: int, passed_over: Sequence[Exclusion], scorer: Scorer
     ) -> Manifest | None:
         """None if too few of the payloads that have arrived are valid."""
         chosen = sorted(self.arrived[: self._settings.cap])
@@ -95,7 +87,7 @@ class OpenRound:
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
         agreement = self._agreement
-        (weights, clips, exponents), notes = self._weigh(deliveries, gains_of)
+        contributions, exponents, notes = scorer.assess(self._terms, self._members, deliveries)
         notes += self._left_out(dict(zip(chosen, deliveries, strict=True)))
         exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
@@ -105,34 +97,10 @@ class OpenRound:
             parent=agreement.hash,
             previous=agreement.manifest,
             members=self._members.version,
-            contributions=tuple(
-                Contribution(d.header.offer, d.header.signature, weight, clip)
-                for d, weight, clip in zip(deliveries, weights, clips, strict=True)
-            ),
+            contributions=contributions,
             exponents=exponents,
             exclusions=tuple(exclusions[:_MOST_EXCLUSIONS]),
         )
-
-    def _weigh(
-        self, deliveries: list[Delivery], gains_of: Gains
-    ) -> tuple[weighing.Weighing, list[tuple[str, str]]]:
-        terms, offers = self._terms, [d.header.offer for d in deliveries]
-        tokens, measures = [offer.tokens for offer in offers], [d.measure for d in deliveries]
-        weights, clips, _ = weighing.weigh(terms, tokens, measures)
-        notes = [
-            (offer.peer, "empty" if clip else "norm far above the median")
-            for offer, weight, clip in zip(offers, weights, clips, strict=True)
-            if not weight
-        ]
-        used = [n for n, weight in enumerate(weights) if weight]
-        dropped = []
-        if terms.settings.score and weighing.most_dropped(len(used)) > 0:
-            gains = gains_of([Share(deliveries[n].read, ONE, clips[n]) for n in used])
-            for i in weighing.doubted(gains):
-                dropped.append(used[i])
-                reason = f"low score: it gains {gains[i]:.2g}, and the best {max(gains):.2g}"
-                notes.append((offers[used[i]].peer, reason))
-        return weighing.weigh(terms, tokens, measures, dropped), notes
 
     def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str, str]]:
         notes = [(peer, "late") for peer in self.missing]

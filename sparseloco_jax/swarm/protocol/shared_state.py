@@ -9,15 +9,29 @@ ONE = 2**16
 """The weight of a full round, and the clip factor that changes nothing."""
 Read = Callable[[int], bytes]
 """Gives a part, by its number."""
+SKETCH = 1024
 
 
 class Measure(NamedTuple):
-    """A payload, or a part of one, in numbers that every machine computes alike."""
+    """A payload, or a part of one, in numbers. All machines agree on them, but for the sketch."""
 
     squares: int
     """The sum of squares, in a fixed unit."""
     peaks: tuple[float, ...]
     """The largest magnitude in each strip."""
+    fourths: int = 0
+    """The sum of fourth powers, in the square of that unit."""
+    sketch: tuple[int, ...] = ()
+    """A sample of its indices: the `SKETCH` smallest of their hashes, in order."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Measure"]) -> "Measure":
+        return cls(
+            sum(part.squares for part in parts),
+            tuple(peak for part in parts for peak in part.peaks),
+            sum(part.fourths for part in parts),
+            tuple(sorted(index for part in parts for index in part.sketch)[:SKETCH]),
+        )
 
 
 class Share(NamedTuple):

@@ -53,11 +53,3 @@ def weigh(
 def most_dropped(contributors: int) -> int:
     """Scores cannot be checked by others, so they may leave out only a minority."""
     return (contributors - 1) // 2
-
-
-def doubted(gains: Sequence[float]) -> list[int]:
-    """The payloads that fall short of the median gain by more than half its size."""
-    gains = [gain if math.isfinite(gain) else -1e30 for gain in gains]
-    median = statistics.median_high(gains)
-    worst = sorted(range(len(gains)), key=gains.__getitem__)[: most_dropped(len(gains))]
-    return [n for n in worst if gains[n] < median - abs(median) / 2]

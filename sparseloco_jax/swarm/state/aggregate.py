@@ -10,6 +10,7 @@ The product for q is exact in float64, and the average in float32.
 """
 
 import math
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.swarm.protocol.records import Invalid
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure
+from sparseloco_jax.swarm.protocol.shared_state import ONE, SKETCH, Measure
 from sparseloco_jax.swarm.state import strips
 
 PRECISION = 24
@@ -25,19 +26,42 @@ LARGEST_VALUE = 2.0**32
 _NORM_PRECISION = 15
 _UNIT = 148 + _NORM_PRECISION
 """Sums of squares count in units of 2**(-2·_UNIT), which makes even the smallest an integer."""
+_SALT = np.uint64(secrets.randbits(64))
+"""So that no peer knows which of its indices this process will sample."""
 
 
-def measure(part: Sequence[Any]) -> Measure:
-    squares, peaks = 0, []
-    for strip in part:
-        values = strips.entries(strip)[1].astype(np.float64)
-        peaks.append(float(np.abs(values).max(initial=0)))
-        if peaks[-1] > LARGEST_VALUE:
-            raise Invalid("invalid: a value is above 2**32")
-        shift = _NORM_PRECISION - math.frexp(peaks[-1])[1]
-        fixed = np.rint(values * 2.0**shift).astype(np.int64)
-        squares += int(fixed @ fixed) << 2 * (_UNIT - shift)
-    return Measure(squares, tuple(peaks))
+def measure(part: Sequence[Any], number: int = 0) -> Measure:
+    """`number` is the part's, which tells its indices from those of other parts."""
+    return Measure.joined([_measure(s, number << 48 | n << 32) for n, s in enumerate(part)])
+
+
+def _measure(strip: Any, first_index: int) -> Measure:
+    places, values = strips.entries(strip)
+    values = values.astype(np.float64)
+    peak = float(np.abs(values).max(initial=0))
+    if peak > LARGEST_VALUE:
+        raise Invalid("invalid: a value is above 2**32")
+    shift = _NORM_PRECISION - math.frexp(peak)[1]
+    squares = np.square(np.rint(values * 2.0**shift).astype(np.int64))
+    total, coarse = int(squares.sum()), squares >> _NORM_PRECISION
+    # A dense strip has every index, so those of its large values stand for it.
+    chosen = np.flatnonzero(squares > (0 if _is_sparse(strip) else 4 * total // len(squares)))
+    return Measure(
+        total << 2 * (_UNIT - shift),
+        (peak,),
+        int(coarse @ coarse) << 4 * (_UNIT - shift) + 2 * _NORM_PRECISION,
+        _sketch(chosen if isinstance(places, slice) else places[chosen], first_index),
+    )
+
+
+def _sketch(indices: np.ndarray, first: int) -> tuple[int, ...]:
+    hashes = (indices.astype(np.uint64) + np.uint64(first)) ^ _SALT
+    for _ in range(2):
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(32)
+    if len(hashes) > SKETCH:
+        hashes = np.partition(hashes, SKETCH)[:SKETCH]
+    return tuple(np.sort(hashes).tolist())
 
 
 def average(
@@ -49,7 +73,7 @@ def average(
     """The dense strips of one part. `parts` gives each payload's strips, weight and clip."""
     totals = [np.zeros(math.prod(strip.shape), np.int64) for strip in layout]
     senders = [
-        np.zeros(len(total), np.int32) if over == "senders" and _is_sparse(strip) else None
+        np.zeros(len(total), np.int32) if over == "senders" and _is_sparse(strip.like) else None
         for strip, total in zip(layout, totals, strict=True)
     ]
     everyone = 0
@@ -74,6 +98,6 @@ def average(
     return [flat.reshape(strip.shape) for strip, flat in zip(layout, dense, strict=True)]
 
 
-def _is_sparse(strip: strips.Strip) -> bool:
+def _is_sparse(payload: Any) -> bool:
     """Every peer counts as a sender of a dense payload."""
-    return is_compressed(strip.like) and strip.like.format.indices != "dense"
+    return is_compressed(payload) and payload.format.indices != "dense"

@@ -152,7 +152,7 @@ class Anchor:
 
     def measure(self, part: int, data: bytes) -> Measure:
         try:
-            return aggregate.measure(wire.loads(data, self._templates[part]))
+            return aggregate.measure(wire.loads(data, self._templates[part]), part)
         except wire.WireError as error:
             raise Invalid(f"invalid: {str(error)[0].lower()}{str(error)[1:-1]}") from None
 

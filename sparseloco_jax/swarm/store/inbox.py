@@ -84,9 +84,7 @@ class Inbox:
             unreadable = tuple(key for fault in faults for key in fault.unreadable)
             final = (fault for fault in faults if not fault.unreadable)
             return next(final, faults[0]._replace(unreadable=unreadable))
-        peaks = tuple(peak for measure in measures for peak in measure.peaks)
-        whole = Measure(sum(measure.squares for measure in measures), peaks)
-        return Delivery(header, whole, lambda n: self._part(header, n))
+        return Delivery(header, Measure.joined(measures), lambda n: self._part(header, n))
 
     def _download(self, key: str, limit: int, check: Callable[[bytes], object]) -> bytes:
         """An object that passes `check`. A copy on disk is checked too."""

@@ -13,7 +13,7 @@ from sparseloco_jax.swarm.store.retries import Store
 LEASE = 8
 """Snapshots for which a joiner's lease holds. Counted so, since there is no shared clock."""
 _PRUNED = re.compile(
-    r"rounds/\d+/(present|wanted)/H|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
+    r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H))|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
         "H", "[0-9a-f]{64}"
     )
 )
