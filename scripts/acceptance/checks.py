@@ -15,8 +15,7 @@ from benchmarking import one_leaf
 from benchmarking.timing import medians
 
 from sparseloco_jax.cli.settings import parse_config
-from sparseloco_jax.compress import trial
-from sparseloco_jax.compress.choice import Kernels
+from sparseloco_jax.compress import choice, trial
 from sparseloco_jax.models import Batch
 from sparseloco_jax.models.blocks.attention_kernels import attend, choose_kernel, splash_attention
 from sparseloco_jax.training.batches import batch_layout
@@ -27,8 +26,7 @@ from sparseloco_jax.training.state import Position, started
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 
 Rows = Iterator[tuple[str, str, str]]
-PLATFORM = jax.default_backend()
-ON_CPU = PLATFORM == "cpu"
+ON_CPU = jax.default_backend() == "cpu"
 SMALL = "--model.layers 1 --model.ffn 64 --data.sequence-length 16 --sync-every 2"
 
 
@@ -37,11 +35,17 @@ def _verdict(passed: bool) -> str:
 
 
 def kernels() -> Rows:
-    chosen = Kernels("tpu", interpret=True) if ON_CPU else Kernels(PLATFORM)
-    for k, bits in [(128, 2)] if ON_CPU else [(128, 2), (64, 1), (1024, 3)]:
+    chosen = choice.on_this_device()
+    for k, bits in (
+        [(128, 2)] if ON_CPU else [(128, 2), (64, 1), (choice.LARGEST_K[chosen.backend], 3)]
+    ):
         failure = trial.failure(chosen, k, bits)
         how = "The same payloads" + ", interpreted" * ON_CPU
-        yield f"Kernels against XLA, k = {k}, {bits} bits", _verdict(not failure), failure or how
+        yield (
+            f"{chosen.backend} kernels against XLA, k = {k}, {bits} bits",
+            _verdict(not failure),
+            failure or how,
+        )
 
 
 def attention() -> Rows:
@@ -115,7 +119,7 @@ def benchmark() -> Rows:
         seconds = medians({"xla": one_leaf.Leaf((512, 512), None).both}, turns=3)["xla"]
         yield what, "measured", f"{seconds * 1e3:.3g} ms for 512×512, through XLA"
         return
-    faster, slower = one_leaf.kernels_against_xla(Kernels(PLATFORM))
+    faster, slower = one_leaf.kernels_against_xla(choice.on_this_device())
     yield what, "measured", f"The kernels are {faster:.1f}× as fast as XLA"
     yield "Compress against a copy of the same bytes", "measured", f"{slower:.1f}× as long"
 

@@ -52,13 +52,13 @@ class WithCosines(Collective):
         self._cosines = engine.jit(cosines)
 
     def _accumulated(self, local: Any, state: TrainState, batches: Any, steps: Any) -> Any:
-        start, _ = started(self._engine.method, state, self._config.replicas)
+        start, _ = started(self._engine.method, state, self.config.replicas)
         tally = self._engine.no_steps()
         end, _, _ = self._engine.steps(start, state.inner, tally, batches, steps)
         return jax.tree.map(lambda m, a, b: MOMENTUM * m + a - b, local, start, end)
 
     def round(self) -> dict[str, Any]:
-        steps = min(self._config.sync_every, self._config.steps - self.position.step)
+        steps = min(self.config.sync_every, self.config.steps - self.position.step)
         self._local = self._accumulate(self._local, self.state, self._next, steps)
         metrics = super().round()
         found = self._cosines(self._local, next(iter(errors(self.state.sender)), None))

@@ -13,53 +13,58 @@ from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.state import Position
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
-from sparseloco_jax.training.transport import Run
+from sparseloco_jax.training.transport import Run, Transport
+from sparseloco_jax.transforms.payloads import overlap, selected
 
 
-class Collective:
+class Collective(Transport):
     """Exchanges payloads through a gather over the mesh."""
 
     def __init__(self, run: Run) -> None:
-        self._config, self._engine = run.config, run.engine
+        self.config, self._engine = run.config, run.engine
         self._batches = Batches(run.corpus, run.config, run.engine.mesh)
         self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint)
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
-        self._selected = run.engine.method.selected(run.engine.shapes.anchor)
+        self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
         self._sync_seconds = self._time_a_sync()
         self.state, position = self._checkpoints.restore() or origin.first_state(run.engine)
         # Version 1 kept no count. Only the last round can be short.
         exchanges = position.step if run.engine.method.every_step else position.round
         sent = position.bytes_sent or exchanges * self._bytes[0]
         self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
-        self._next = self._read(self.position.sequences)
+        self._next = self._read(self.position.sequences, self.position.step)
 
     @property
     def anchor(self) -> Any:
         return self.state.anchor
 
-    def _read(self, start: int) -> Batch:
-        return self._batches.read(start, min(self._config.sync_every, self._config.steps))
+    def _read(self, start: int, step: int) -> Batch:
+        return self._batches.read(start, min(self.config.sync_every, self.config.steps), step)
 
     def _time_a_sync(self) -> float:
         """Compiles the round, and times one of no steps, on a state that is then dropped.
 
         A real round is one program, so its sync cannot be timed apart.
         """
-        engine, batches = self._engine, self._read(0)
-        state, _ = engine.round(engine.random_state(self._config.seed), batches, np.int32(1), False)
+        engine, batches = (
+            self._engine,
+            self._batches.blank(min(self.config.sync_every, self.config.steps)),
+        )
+        state, _ = engine.round(engine.random_state(self.config.seed), batches, np.int32(1), False)
         jax.block_until_ready(state)
         start = time.perf_counter()
         jax.block_until_ready(engine.round(state, batches, np.int32(0), False))
         return time.perf_counter() - start
 
     def round(self) -> dict[str, Any]:
-        config, before = self._config, self.position
+        config, before = self.config, self.position
         steps = min(config.sync_every, config.steps - before.step)
         sequences = steps * config.data.batch_size
         start = time.perf_counter()
         last = before.step + steps == config.steps
         self.state, totals = self._engine.round(self.state, self._next, np.int32(steps), last)
-        self._next = self._read(before.sequences + sequences)  # While the devices work.
+        # While the devices work.
+        self._next = self._read(before.sequences + sequences, before.step + steps)
         totals = jax.tree.map(float, jax.device_get(totals))
         seconds = time.perf_counter() - start
 
@@ -85,10 +90,8 @@ class Collective:
             metrics |= {"compute_seconds": seconds - sync, "sync_seconds": sync}
         if "error_norm" in totals:
             metrics["error_norm"] = totals["error_norm"] / config.replicas
-        if self._selected and senders > 1:
-            # 0 if no two replicas chose the same coordinate, and 1 if all chose the same ones.
-            repeats = senders - totals["moved"] / self._selected
-            metrics["overlap"] = min(1.0, repeats / (senders - 1))
+        if (shared := overlap(totals.get("moved", 0), self._selected, senders)) is not None:
+            metrics["overlap"] = shared
         return metrics
 
     def save(self) -> None:

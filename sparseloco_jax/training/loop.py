@@ -84,15 +84,15 @@ def _introduce(run: Run) -> None:
 
 
 def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) -> list[Tracker]:
-    config, out, position = run.config, Path(run.config.out), transport.position
+    config, out, position = transport.config, Path(run.config.out), transport.position
     if position.step:
         _log.info("Resuming %s from step %d.", out, position.step)
         _check_rate(config, position.step)
     trackers = open_trackers(config.log.trackers, out, config.to_dict())
-    trackers += [folder.MetricsFile(out, position), ProgressBar(config.steps, position)]
+    trackers += [folder.MetricsFile(out, position), ProgressBar(transport)]
     for tracker in trackers:
         stack.callback(tracker.close)
-    folder.describe(config, run.corpus)
+    folder.describe(run.config, run.corpus)
     return trackers
 
 
@@ -122,7 +122,8 @@ def _rounds(
     config, record = run.config, dict[str, Any]()
     # The second round, when all is compiled and warm.
     profiled = min(transport.position.step + config.sync_every, config.steps - 1)
-    while (before := transport.position).step < config.steps:
+    while not transport.finished:
+        before = transport.position
         if stopped := max(hosts.from_all(signal())):
             return stopped, None
         tracing = config.log.profile and before.step <= profiled < before.step + config.sync_every
@@ -133,17 +134,17 @@ def _rounds(
             metrics = transport.round()
         if metrics is None:
             continue
-        position = transport.position
+        position, config = transport.position, transport.config
         record = {"step": position.step, "round": position.round, "tokens": position.tokens}
         record |= {"seconds": time.perf_counter() - start, **metrics}
         steps = record.get("steps_taken", position.step - before.step)
         record["learning_rate"] = _rate(config, position.step - 1)
         record["mfu"] = utilization(run.engine, steps, record["seconds"])
         every = config.log.eval_every
-        if position.step >= config.steps or (every and position.round % every == 0):
+        if transport.finished or (every and position.round % every == 0):
             record |= validate()
         _check_health(config, record)
-        for tracker in trackers:
+        for tracker in (*trackers, transport):
             tracker.log(record)
         if position.round % config.checkpoint.every == 0 or is_last_stable(config, position.step):
             transport.save()

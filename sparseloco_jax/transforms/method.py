@@ -208,10 +208,3 @@ class Method(NamedTuple):
 
         shapes = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), params)
         return jax.eval_shape(sent, shapes)
-
-    def selected(self, params: Any) -> int:
-        """How many coordinates a replica chooses for itself; 0 if it does not choose."""
-        leaves = jax.tree.leaves(self.payloads(params), is_leaf=is_compressed)
-        formats = [leaf.format for leaf in leaves if is_compressed(leaf)]
-        chosen = [f for f in formats if (f.indices, f.basis) == ("explicit", "plain")]
-        return sum(region.chunks * region.keep for f in chosen for region in f.regions)

@@ -36,3 +36,19 @@ def payload_bytes(payloads: Any) -> int:
         else math.prod(jnp.shape(leaf)) * jnp.result_type(leaf).itemsize
         for leaf in jax.tree.leaves(payloads, is_leaf=is_compressed)
     )
+
+
+def selected(payloads: Any) -> int:
+    """How many coordinates a replica chooses for itself; 0 if it does not choose."""
+    formats = [
+        x.format for x in jax.tree.leaves(payloads, is_leaf=is_compressed) if is_compressed(x)
+    ]
+    chosen = [f for f in formats if (f.indices, f.basis) == ("explicit", "plain")]
+    return sum(region.chunks * region.keep for f in chosen for region in f.regions)
+
+
+def overlap(moved: float, selected: int, senders: int) -> float | None:
+    """0 if no two senders chose the same coordinate, and 1 if all chose the same ones."""
+    if not selected or senders < 2:
+        return None
+    return min(1.0, (senders - moved / selected) / (senders - 1))

@@ -268,5 +268,5 @@ def cheat(exchange):
         5: lambda payloads: dumps(anchor, shifted(payloads, 10 * 16)),  # Times 2**10.
     }.get(round, lambda payloads: dumps(anchor, payloads))
     worker._check = lambda parts: None
-    anchor.decode = lambda _: jax.tree.map(np.zeros_like, START)
+    anchor.decode = lambda *_: jax.tree.map(np.zeros_like, START)
     peer._upload = {3: forge, 4: replay}.get(round, lambda pending: upload(peer, pending))

@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+import types
 from fractions import Fraction
 
 import jax
@@ -22,12 +23,14 @@ from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
 from sparseloco_jax.swarm.state import anchor as anchors
 from sparseloco_jax.swarm.state import placement, strips
 from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.transforms.method import Method
 from tests.wire.test_message import FORMATS, assert_same, random_payload
 
 USABLE = [f for f in FORMATS if f.indices != "seeded" and f.basis == "plain" and f.k != 5]
 USABLE.append(Format((40, 9), 30, 64, code="lloyd", bits=6))
 RUN = records.Terms("", Settings(), "senders", None, None, "", "", {})
 SGD = optax.sgd(1.0)
+ROUND_0 = types.SimpleNamespace(config={}, fragment=0)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +42,9 @@ def _many_small_parts(monkeypatch):
 
 def zero_anchor(formats, outer=SGD, over="senders"):
     params = [np.zeros(f.shape, np.float32) for f in formats]
-    anchor = Anchor(params, list(map(template, formats)), outer, over)
+    payloads = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), list(map(template, formats)))
+    method = Method(optax.identity(), optax.stateless(lambda *_: payloads), outer, over)
+    anchor = Anchor(params, lambda _: method, {})
     anchor.start(params)
     return anchor
 
@@ -61,7 +66,9 @@ def test_parts_decode_on_the_host_to_what_the_library_decodes():
     assert len(parts) > 5
     assert all(len(p) <= limit for p, limit in zip(parts, anchor.payload_limits, strict=True))
     jax.tree.map(
-        np.testing.assert_array_equal, anchor.decode(parts.__getitem__), sl.decode(payloads)
+        np.testing.assert_array_equal,
+        anchor.decode(parts.__getitem__, ROUND_0),
+        sl.decode(payloads),
     )
 
 
@@ -208,7 +215,9 @@ def test_shards_give_the_payloads_of_whole_leaves_and_gather_no_dense_buffer():
     expected, expected_state = jax.jit(sender.update)(tree, sender.init(tree))
     arguments = placed, sender.init(placed), placed, jnp.array(True)
     with jax.set_mesh(mesh):
-        compiled = jax.jit(shards.proposer(sender, expected, specs)).lower(*arguments).compile()
+        compiled = (
+            jax.jit(shards.on_shards(Method(SGD, sender), specs).send).lower(*arguments).compile()
+        )
     payloads, state = compiled(*arguments)
     assert_same(jax.tree.map(lambda x, e: np.reshape(x, e.shape), payloads, expected), expected)
     assert_same(state, expected_state)

@@ -169,12 +169,14 @@ def test_a_sharded_bfloat16_peer_agrees_with_one_on_a_single_device(peers, compr
 
 def test_32_peers_share_20_places_fairly_with_requests_linear_in_the_cap(peers, monkeypatch):
     peers.create(32, quorum=20, cap=20)
-    compiled, exchanges = None, [peers.join(n) for n in range(32)]
+    exchanges = [peers.open(n) for n in range(32)]
+    for exchange in exchanges:
+        exchange._replica._compiled = exchanges[0]._replica._compiled
+        exchange.join()
     downloads, get = [], Bucket.get
     monkeypatch.setattr(Bucket, "get", lambda *args: downloads.append(args[:2]) or get(*args))
     for round in range(2):
         for n, exchange in enumerate(exchanges):
-            exchange._propose = compiled = compiled or exchange._propose
             exchange.send(moved(exchange, n + 1, 1, 0, 0, 0, 0, 0, 0), tokens=1)
         for exchange in exchanges:
             exchange.receive(START)

@@ -18,6 +18,7 @@ from sparseloco_jax import cli
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
 from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.transforms.method import Method
 from tests.swarm import processes
 from tests.swarm.simulation import key_of
 
@@ -25,8 +26,8 @@ from tests.swarm.simulation import key_of
 def anchor_of(shapes, k):
     params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     sender = sl.error_feedback(optax.chain(sl.chunked_top_k(k), sl.quantize(2)))
-    payloads = jax.eval_shape(lambda p: sender.update(p, sender.init(p), p)[0], params)
-    return Anchor(params, payloads, optax.sgd(1.0), "senders"), params, payloads
+    method = Method(optax.identity(), sender, optax.sgd(1.0))
+    return Anchor(params, lambda _: method, {}), params, method.payloads(params)
 
 
 def patterned(like):

@@ -4,26 +4,26 @@ import contextlib
 import dataclasses
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.worker import Event, Job, Worker
-from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.state import placement
-from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state.anchor import Anchor, MethodOf
 from sparseloco_jax.swarm.state.journal import Journal
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.transforms.method import Method
 
+_NO_LOSS = "This swarm scores payloads. Pass `loss`, over held-out data."
 _BEAT = 0.25
 """Seconds between the first host's signs of life, which keep collectives from timing out."""
 
@@ -36,6 +36,14 @@ class Outcome:
     refund: Any
     """The dense float32 tree of a payload that was not used, or None."""
     round: int
+    """The open one. `fragment`, `steps` and `config` are its rules."""
+    fragment: int
+    steps: list[int] | None
+    config: dict[str, Any]
+    sent_in: int | None
+    """The round of this peer's last payload."""
+    rolled_back: bool
+    """Whether a rollback has come since that payload."""
     finished: bool
     tokens: int
     slot: int
@@ -45,6 +53,7 @@ class Outcome:
     used: bool
     bytes_sent: int
     seconds: float
+    overlap: float | None
 
 
 class Connection:
@@ -57,13 +66,12 @@ class Connection:
         directory: Path,
         *,
         params: Any,
-        payloads: Any,
-        outer: optax.GradientTransformation,
+        method_of: MethodOf,
         loss: Callable[[Any], float] | None,
         founder: str | None = None,
         say: Callable[[str], None],
     ) -> None:
-        """`params` gives shapes and shardings, and `payloads` only formats."""
+        """`params` gives shapes and shardings. The swarm sets a method's `over` and `fragments`."""
         self._like = jax.tree.map(lambda p: p.update(dtype=np.float32), placement.shapes(params))
         self._loss, self._url = loss, url
         self._outcome: Outcome | None = None
@@ -72,21 +80,33 @@ class Connection:
         self.hurried = False
         self.in_flight = False
 
-        def connect() -> tuple[Charter, Key, Anchor, Journal]:
-            charter = Charter(Store(Bucket(url), say=say), founder)
-            if charter.terms.settings.score and loss is None:
-                raise UserError("This swarm scores payloads. Pass `loss`, over held-out data.")
-            anchor = Anchor(params, payloads, outer, charter.terms.over)
-            own = key_files.load(key, make=True)
-            return charter, own, anchor, Journal(directory, charter.terms.id, own.public)
-
         with hosts.together():
-            self._opened = connect() if hosts.is_first() else None
+            charter = Charter(Store(Bucket(url), say=say), founder) if hosts.is_first() else None
+        terms = charter and charter.terms
+        self.config, self._fixed = hosts.from_first(
+            terms and (terms.config, {"over": terms.over, "fragments": terms.fragments or 1})
+        )
+        self._method_of, self._opened = method_of, None
+        with hosts.together():
+            if charter:
+                anchor = Anchor(params, self.method_of, self.config)
+                if charter.terms.settings.score and loss is None:
+                    raise UserError(_NO_LOSS)
+                own = key_files.load(key, make=True)
+                self._opened = (
+                    charter,
+                    own,
+                    anchor,
+                    Journal(directory, charter.terms.id, own.public),
+                )
+
+    def method_of(self, config: dict[str, Any]) -> Method:
+        return self._method_of(config)._replace(**self._fixed)
 
     def join(self, private: Any) -> Any:
         """Starts to follow the swarm; `wait` gives the outcome.
 
-        Returns the private state that went with the last payload, or else `private`.
+        Returns the private state, laid out as `private`, that went with the last payload, if any.
         """
         like, self._began = placement.shapes(private), time.monotonic()
 
@@ -102,7 +122,7 @@ class Connection:
             saved = start() if hosts.is_first() else None
         self.in_flight = True
         resumed = hosts.from_first(saved is not None)
-        return placement.place(saved, like) if resumed else private
+        return placement.place(saved, like) if resumed else None
 
     def send(self, payloads: Any, private: Any, tokens: int) -> None:
         """Saves the two together, and delivers the payloads, in the background."""
@@ -112,6 +132,10 @@ class Connection:
         if self._worker:
             training_ms = int(1000 * (self._began - began))
             self._worker.submit(Job(payloads, jax.tree.leaves(private), tokens, training_ms))
+
+    def report(self, round: int, figures: Mapping[str, float]) -> None:
+        if self._worker:
+            self._worker.report(round, figures)
 
     def poll(self, timeout: float = 0) -> bool:
         """Whether `wait` would return at once.
@@ -127,7 +151,8 @@ class Connection:
             if kind == "decided":
                 self._outcome = self._arrive(event, facts)
             elif kind == "score":
-                assert self._loss
+                if self._loss is None:  # An amendment has turned scoring on.
+                    raise UserError(_NO_LOSS)
                 loss, timeout = float(self._loss(placement.place(event.params, self._like))), _BEAT
                 if self._worker:
                     self._worker.losses.put(loss)

@@ -3,34 +3,20 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from sparseloco_jax.swarm.peer import shards
+from sparseloco_jax.swarm.peer.chains import Chain, method_of
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.swarm.peer.replica import Replica
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.transforms import arguments
-from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
-from sparseloco_jax.transforms.error_feedback import error_feedback
-from sparseloco_jax.transforms.finite import stayed_finite
-from sparseloco_jax.transforms.method import Method, widened
 
 Location = Path | str
-Transformation: TypeAlias = optax.GradientTransformation
 _log = logging.getLogger(__name__)
-
-
-def _method(
-    compressor: Transformation | None, outer: Transformation | None, step_ahead: float = 0.0
-) -> Method:
-    """The user's chains, with SparseLoCo's as defaults. The inner optimizer stays with the user."""
-    arguments.check_share("step_ahead", step_ahead)
-    sender = compressor or error_feedback(optax.chain(chunked_top_k(), quantize()))
-    return Method(optax.identity(), sender, outer or optax.sgd(1.0), step_ahead=step_ahead)
 
 
 def _is_key(x: Any) -> bool:
@@ -52,22 +38,6 @@ def _restored(like: Any, saved: jax.Array) -> jax.Array:
     )
 
 
-def _propose(method: Method, like: Any) -> Callable[..., Any]:
-    """From (anchor, params, state) to (payloads, state, healthy); by shards, if there is a mesh."""
-    shardings = [leaf.sharding for leaf in jax.tree.leaves(like)]
-    mesh = jax.sharding.get_abstract_mesh()
-    if all(isinstance(sharding, jax.NamedSharding) for sharding in shardings):
-        mesh = shardings[0].mesh.abstract_mesh
-        method = shards.on_shards(method, jax.tree.map(lambda x: x.sharding.spec, like))
-
-    def propose(anchor: Any, params: Any, state: Any) -> tuple[Any, Any, jax.Array]:
-        with jax.sharding.use_abstract_mesh(mesh):
-            healthy = stayed_finite(params, anchor)
-            return *method.propose(anchor, params, state, healthy), healthy
-
-    return jax.jit(propose)
-
-
 class Exchange:
     """One peer of a swarm. It keeps the error buffer, and you keep the loop:
 
@@ -79,7 +49,7 @@ class Exchange:
                 params = exchange.receive(params)
 
     To overlap, go on training between `send` and `receive`, until `ready()`. On several hosts,
-    every host makes the same calls.
+    every host makes the same calls. In a swarm of P fragments, send after every H/P steps.
 
     Args:
       store: s3://BUCKET/PATH, gs://…, az://… or a directory.
@@ -87,7 +57,8 @@ class Exchange:
       directory: where this peer keeps what it needs after a restart.
       key: this peer's key file; ~/.config/sparseloco/key.pem by default. Made if it is missing.
       compressor: from a pseudo-gradient to payloads; SparseLoCo's by default.
-      outer: from the average to the anchor's update; `optax.sgd(1.0)` by default.
+      outer: from the average to the anchor's update; `optax.sgd(1.0)` by default. Either chain
+        may be given as a function of `config`, and then follows amendments.
       loss: from float32 parameters to the loss on held-out data, for a swarm that scores.
       founder: the public key that must have signed the run.
       step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
@@ -100,53 +71,47 @@ class Exchange:
         *,
         directory: Location,
         key: Location | None = None,
-        compressor: Transformation | None = None,
-        outer: Transformation | None = None,
+        compressor: Chain | None = None,
+        outer: Chain | None = None,
         loss: Callable[[Any], float] | None = None,
         founder: str | None = None,
         step_ahead: float = 0.0,
     ) -> None:
-        self._method = method = _method(compressor, outer, step_ahead)
-        method.check(params)
-        self._like, self._state = (
-            placement.shapes(params),
-            method.sender.init(jax.tree.map(widened, params)),
-        )
-        self._propose = _propose(method, self._like)
-        self._restart = jax.jit(lambda *state, sent: method.restart(*state, sent=sent))
-        self._sent: Any = None
-        self._outcome: Outcome | None = None
+        arguments.check_share("step_ahead", step_ahead)
+        self._kept: list[Any] | None = None
         self._connection = Connection(
             str(store),
             key,
             Path(directory).expanduser(),
             params=params,
-            payloads=method.payloads(params),
-            outer=method.receiver,
+            method_of=method_of(compressor, outer, step_ahead=step_ahead),
             loss=loss,
             founder=founder and keys.parse_public(founder),
             say=_log.warning,
         )
+        try:
+            self._replica = Replica(self._connection, placement.shapes(params))
+        except BaseException:
+            self._connection.close()
+            raise
 
     def join(self, keep: Any = None) -> tuple[Any, Any]:
         """Waits for admission and catches up. Returns the parameters to train from, and `keep`.
 
         After a restart, that is the `keep` of the last `send`, which must have the same shapes.
         """
-        self._expect(
-            self._outcome is None and not self._connection.in_flight, "Call join only once."
-        )
-        self._state, kept = self._connection.join((self._state, _savable(keep)))
-        self._kept = _layout(kept)
-        self._wait()
-        start = self._method.start(self.anchor, self._state)
-        params = jax.tree.map(lambda s, p: jnp.array(s, p.dtype), start, self._like)
-        return params, jax.tree.map(_restored, keep, kept)
+        self._expect(self._kept is None, "Call join only once.")
+        savable = _savable(keep)
+        self._kept = _layout(savable)
+        joined = self._replica.join(savable)
+        assert joined
+        return joined[0], jax.tree.map(_restored, keep, joined[1])
 
     def send(self, params: Any, tokens: int, keep: Any = None) -> None:
-        """Offers this round's progress, weighted by `tokens`. The upload is in the background.
+        """Offers this round's progress, weighted by the `tokens` since the last `send`.
 
-        `keep`, such as the inner optimizer's state, is saved with the error buffer beforehand.
+        The upload is in the background. `keep`, such as the inner optimizer's state, is saved with
+        the error buffer beforehand.
         """
         arguments.check_integer("tokens", tokens, 0, 2**52)
         self._expect(not self.finished, "The swarm has finished its last round.")
@@ -155,12 +120,9 @@ class Exchange:
         self._expect(
             _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
         )
-        payloads, self._state, healthy = self._propose(self.anchor, params, self._state)
-        if not healthy:
+        self._replica.trained(int(tokens))
+        if not self._replica.send(params, keep, overlap=True):
             _log.warning("Round %d: the parameters are not finite, so nothing is sent.", self.round)
-            tokens = 0
-        self._sent = jax.tree.map(jnp.copy, params)
-        self._connection.send(payloads, (self._state, keep), int(tokens))
 
     def ready(self) -> bool:
         """Whether `receive` would return at once."""
@@ -172,16 +134,16 @@ class Exchange:
         return self._connection.hurried
 
     def receive(self, params: Any) -> Any:
-        """Waits for the round's end. Returns the new anchor plus any progress since `send`."""
-        self._expect(self._sent is not None, "Call send before receive.")
-        self._wait()
-        sent, self._sent = self._sent, None
-        return self._restart(self.anchor, self._state, params, sent=sent)
+        """Waits for the round's end. Returns the new start plus any progress since `send`."""
+        self._expect(self._connection.in_flight, "Call send before receive.")
+        return self._replica.receive(params)
 
-    def _wait(self) -> None:
-        self._outcome = self._connection.wait()
-        if self._latest.refund is not None:
-            self._state = self._method.refund(self._state, self._latest.refund)
+    def report(self, **figures: float) -> None:
+        """Tells those who watch the swarm this peer's figures, such as `train_loss` and `val_loss`.
+
+        Call it after `receive`, once in a round. The names are those of the trainer's metrics.
+        """
+        self._connection.report(self.round, figures)
 
     def _expect(self, condition: bool, fix: str) -> None:
         if not condition:
@@ -189,9 +151,8 @@ class Exchange:
 
     @property
     def _latest(self) -> Outcome:
-        self._expect(self._outcome is not None, "Call join first.")
-        assert self._outcome
-        return self._outcome
+        self._expect(hasattr(self._replica, "outcome"), "Call join first.")
+        return self._replica.outcome
 
     @property
     def anchor(self) -> Any:
@@ -202,6 +163,21 @@ class Exchange:
     def round(self) -> int:
         """The round to train for. It jumps when this peer has missed some."""
         return self._latest.round
+
+    @property
+    def fragments(self) -> int:
+        """Into how many the founder has cut the model. Each `send` offers the next of them."""
+        return self._replica.fragments
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What the founder gave to `create`, as amended up to this round."""
+        return self._latest.config
+
+    @property
+    def rolled_back(self) -> bool:
+        """Whether the last `receive` or `join` met a rollback. If so, renew the inner optimizer."""
+        return self._latest.rolled_back
 
     @property
     def slot(self) -> int:

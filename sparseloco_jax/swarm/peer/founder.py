@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.exchange import Transformation, _method
+from sparseloco_jax.swarm.peer.chains import Chain, method_of
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor
@@ -33,8 +33,8 @@ def create(
     key: Location | None = None,
     settings: Settings | None = None,
     rounds: int | None = None,
-    compressor: Transformation | None = None,
-    outer: Transformation | None = None,
+    compressor: Chain | None = None,
+    outer: Chain | None = None,
     over: Literal["senders", "replicas"] = "senders",
     fragments: int = 1,
     config: Mapping[str, Any] | None = None,
@@ -52,8 +52,7 @@ def create(
     if (rounds or 0) % fragments:
         raise UserError(f"rounds ({rounds}) must be a multiple of fragments ({fragments}).")
     config = dict(config or {})
-    method = _method(compressor, outer)
-    anchor = Anchor(params, method.payloads(params), method.receiver, over)
+    anchor = Anchor(params, method_of(compressor, outer, over=over, fragments=fragments), config)
     anchor.start(params)
     target = Store(Bucket(str(store), make=True), patience=PATIENCE)
     founder = key_files.load(key, make=True)

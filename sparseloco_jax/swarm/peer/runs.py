@@ -11,7 +11,7 @@ import jax
 
 from sparseloco_jax import data, models
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.settings import Varies, flatten, nested
+from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
@@ -44,7 +44,17 @@ def _anchor(config: Config) -> Anchor:
             f"{config.method} exchanges at every step, which is too often for a swarm. Use "
             "--method sparseloco or diloco."
         )
-    return Anchor(shapes, method.payloads(shapes), method.receiver, method.over)
+    founding = {"trainer": _shared(config)}
+    return Anchor(shapes, lambda day: build_method(_amended(config, founding, day)), founding)
+
+
+def _amended(config: Config, founding: dict[str, Any], day: dict[str, Any]) -> Config:
+    """A peer's own settings, with what amendments have changed since the founding."""
+    before, now = (
+        dict(flatten(Config.from_stored(values["trainer"]), without=Varies.BY_PEER))
+        for values in (founding, day)
+    )
+    return updated(config, nested(item for item in now.items() if item[1] != before[item[0]]))
 
 
 def resolved(config: Config) -> Config:
@@ -142,7 +152,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
     def connect(run: Run) -> Swarm:
         check(run.corpus)
         pinned = dataclasses.replace(options, founder=charter.founder)
-        return Swarm(run, url, charter.terms.settings.slots, pinned)
+        return Swarm(run, url, lambda day: _amended(run.config, charter.terms.config, day), pinned)
 
     return loop.train(config, connect)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,22 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
+from sparseloco_jax import data
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
 from sparseloco_jax.settings import check, setting
-from sparseloco_jax.swarm.peer import shards
-from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.swarm.peer.connection import Connection
+from sparseloco_jax.swarm.peer.replica import Replica
+from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.training.batches import Batches, HeldOut
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
-from sparseloco_jax.training.state import Position, new_state, per_replica
+from sparseloco_jax.training.methods import build_method
+from sparseloco_jax.training.state import Position, TrainState, new_state, per_replica, resized
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 from sparseloco_jax.training.storage.place import directory
-from sparseloco_jax.training.transport import Run
+from sparseloco_jax.training.transport import Run, Transport
+from sparseloco_jax.transforms.fragments import last_step
 from sparseloco_jax.transforms.method import map_states
 
 DIRECTORY = "peer"
@@ -63,133 +68,119 @@ def _at_step(inner: Any, step: jax.Array) -> Any:
     return map_states(optax.ScaleByScheduleState, move, inner)
 
 
-class _Programs:
-    """A peer's compiled steps. All private state has the engine's leading replica axis, of 1."""
+class _Steps:
+    """A peer's compiled steps. The inner state and the tally have a replica axis of 1."""
 
     def __init__(self, engine: Engine) -> None:
-        mesh, placed, specs = engine.mesh, engine.shardings, engine.param_specs
-        weights = jax.tree.map(lambda s: NamedSharding(mesh, jax.P("replica", *s)), specs)
+        mesh, placed = engine.mesh, engine.shardings
         tally = NamedSharding(mesh, PRIVATE)
-        method = shards.on_shards(engine.method, specs)
 
         def zeros() -> Any:
-            anchor = optax.tree.zeros_like(engine.shapes.anchor)
-            return new_state(engine.method, anchor, 1), per_replica(anchor, 1)
+            return new_state(engine.method, optax.tree.zeros_like(engine.shapes.anchor), 1)[:2]
 
         def step(weights: Any, inner: Any, tally: Tally, batch: Any, step: jax.Array) -> Any:
-            return engine.steps(weights, _at_step(inner, step), tally, batch, jnp.int32(1))
-
-        def propose(anchor: Any, weights: Any, sender: Any, tally: Tally) -> Any:
-            payloads, sender = method.propose(anchor, *_alone((weights, sender, tally.healthy)))
-            return payloads, per_replica(sender, 1)
+            weights, inner = per_replica(weights, 1), _at_step(inner, step)
+            weights, inner, tally = engine.steps(weights, inner, tally, batch, 1)
+            return _alone(weights), inner, tally
 
         jit = engine.jit
-        self.zeros = jit(zeros, out_shardings=(placed, weights))
+        self.zeros = jit(zeros, out_shardings=placed[:2])
         self.no_steps = jit(engine.no_steps, out_shardings=tally)
-        self.step = jit(step, donate_argnums=(0, 1), out_shardings=(weights, placed.inner, tally))
-        self.propose = jit(propose, donate_argnums=2, out_shardings=(None, placed.sender))
-        self.refund = jit(
-            lambda sender, dense: per_replica(method.refund(_alone(sender), dense), 1),
-            out_shardings=placed.sender,
-        )
-        self.start = jit(
-            lambda anchor, sender: per_replica(method.start(anchor, _alone(sender)), 1),
-            out_shardings=weights,
-        )
-        self.restart = jit(
-            lambda anchor, sender, now, sent: per_replica(
-                method.restart(anchor, _alone(sender), _alone(now), sent=_alone(sent)), 1
-            ),
-            out_shardings=weights,
-        )
-        self.copy = jit(lambda tree: jax.tree.map(jnp.copy, tree), out_shardings=weights)
+        self.step = jit(step, donate_argnums=(0, 1), out_shardings=(*placed[:2], tally))
         self.total = jit(_alone, out_shardings=NamedSharding(mesh, SHARED))
 
 
-class Swarm:
-    """Implements `training.transport.Transport`."""
+class Swarm(Transport):
+    """`config_of` gives this peer's settings under the swarm's config of the day."""
 
-    def __init__(self, run: Run, url: str, slots: int, options: PeerOptions) -> None:
-        self._run, self._config, self._options = run, run.config, options
-        engine = run.engine
-        payloads = engine.method.payloads(engine.shapes.anchor)
-        self._programs = programs = _Programs(engine)
+    def __init__(
+        self,
+        run: Run,
+        url: str,
+        config_of: Callable[[dict[str, Any]], Config],
+        options: PeerOptions,
+    ) -> None:
+        self._run, self.config, self._config_of, self._options = run, run.config, config_of, options
+        self._steps, self.position = _Steps(run.engine), Position()
         self._held_out: HeldOut | None = None
-        state, _ = programs.zeros()
+        self._checkpoints, self._saved = Checkpoints(run.engine, run.corpus.fingerprint), 0
+        weights, inner = self._steps.zeros()
         self._connection = Connection(
             url,
             options.key,
             Path(run.config.out, DIRECTORY),
-            params=state.anchor,
-            payloads=payloads,
-            outer=engine.method.receiver,
+            params=weights,
+            method_of=lambda config: build_method(config_of(config)),
             loss=self._score,
             founder=options.founder,
             say=_log.info,
         )
-        self.position = Position()
-        self._checkpoints = Checkpoints(engine, run.corpus.fingerprint)
-        self._saved = 0
         try:
-            del state
-            self._join(slots)
+            self._replica = Replica(self._connection, placement.shapes(weights), run.engine.jit)
+            self._join(weights, inner)
         except BaseException:
             self._connection.close()
             raise
 
-    def _compile(self) -> None:
-        """Before joining, so that the others do not wait for it."""
-        programs, run = self._programs, self._run
-        batch = Batches(run.corpus, run.config, run.engine.mesh).read(0, 1)
-        (anchor, inner, sender, *_), weights = programs.zeros()
-        weights, _, tally = programs.step(weights, inner, programs.no_steps(), batch, np.int32(0))
-        programs.total(tally)
-        _, sender = programs.propose(anchor, weights, sender, tally)
-        if self._options.overlap:
-            programs.restart(anchor, sender, weights, programs.copy(weights))
+    def _join(self, weights: Any, inner: Any) -> None:
+        run, steps = self._run, self._steps
+        # Compiled before joining, so that the others do not wait for it.
+        batch = Batches(run.corpus, run.config, run.engine.mesh).blank(1)
+        steps.total(steps.step(weights, inner, steps.no_steps(), batch, np.int32(0))[2])
+        weights, inner = steps.zeros()
+        self._replica.compile(weights, self._options.overlap)
 
-    def _join(self, slots: int) -> None:
-        self._compile()
-        private = self._programs.zeros()[0][1:3]
-        self._inner, self._sender = self._connection.join(private)
-        outcome = self._connection.wait(self._stopping)
-        if outcome is None:
-            raise SystemExit(128 + max(from_all(self._run.stop_requested())))
-        run = self._run
-        self._batches = Batches(run.corpus, run.config, run.engine.mesh, outcome.slot, slots)
-        self._sent: Any = None
-        self._begin(0)
-        self._adopt(outcome)
+        joined = self._replica.join(inner, self._stopping, keep_first=True)
+        if joined is None:
+            raise SystemExit(128 + max(from_all(run.stop_requested())))
+        self._weights, self._inner = joined
+        self._tally, self._taken, self._step = steps.no_steps(), 0, 0
+        self._rules: Any = None
+        self._adopt()
+        outcome = self._replica.outcome
         _log.info("Joined the swarm in round %d, with slot %d.", outcome.round, outcome.slot)
+
+    @property
+    def anchor(self) -> Any:
+        return self._replica.outcome.anchor
+
+    @property
+    def finished(self) -> bool:
+        return self._replica.outcome.finished
 
     def _stopping(self) -> bool:
         return any(from_all(self._run.stop_requested()))
 
-    def _begin(self, round: int) -> None:
-        self._tally, self._taken = self._programs.no_steps(), 0
-        self._step = round * self._config.sync_every
+    def _adopt(self) -> None:
+        """Follows the rules of the round that is open now."""
+        outcome, run = self._replica.outcome, self._run
+        if self._rules != (rules := (outcome.config, outcome.slots)):
+            before, self.config, self._rules = self.config, self._config_of(outcome.config), rules
+            if (before.inner, before.steps) != (self.config.inner, self.config.steps):
+                self._steps = _Steps(Engine(self.config, run.engine.mesh, run.engine.model))
+            same = self.config.data == run.config.data
+            corpus = run.corpus if same else data.open_corpus(self.config.data)
+            self._batches = Batches(
+                corpus, self.config, run.engine.mesh, outcome.slot, outcome.slots
+            )
+        assert outcome.steps
+        step, self._end = outcome.steps
+        if outcome.rolled_back:
+            _log.info("The founder has rolled the swarm back to step %d.", step)
+            self._inner, self._tally = self._steps.zeros()[1], self._steps.no_steps()
+            self._taken = self._step = 0
+        self._step = max(self._step, step)
+        sequences = step * self.config.data.batch_size
+        self.position = Position(outcome.round, step, sequences, outcome.tokens)
 
-    def _adopt(self, outcome: Outcome) -> None:
-        config, programs, self.anchor = self._config, self._programs, outcome.anchor
-        if outcome.refund is not None:
-            self._sender = programs.refund(self._sender, outcome.refund)
-        if self._sent is None:
-            self._weights = programs.start(self.anchor, self._sender)
-        else:
-            self._weights = programs.restart(self.anchor, self._sender, self._weights, self._sent)
-        step = min(outcome.round * config.sync_every, config.steps)
-        self._step, self._sent = max(self._step, step), None
-        self.position = Position(outcome.round, step, step * config.data.batch_size, outcome.tokens)
-
-    def _train(self, round: int, enough: Callable[[], bool]) -> float:
-        """Takes the steps that are left of a round, until `enough()`. Gives the seconds spent."""
-        config, seconds = self._config, 0.0
-        end = min((round + 1) * config.sync_every, config.steps)
+    def _train(self, end: int, enough: Callable[[], bool]) -> float:
+        """Takes the steps up to `end`, until `enough()`. Gives the seconds spent."""
+        config, seconds = self.config, 0.0
         quota = self._options.max_steps or config.sync_every
         while self._step < end and self._taken < quota and not enough():
             start, earlier = time.perf_counter(), self._tally
             batch = self._batches.read(self._step * config.data.batch_size, 1)
-            self._weights, self._inner, self._tally = self._programs.step(
+            self._weights, self._inner, self._tally = self._steps.step(
                 self._weights, self._inner, self._tally, batch, np.int32(self._step)
             )
             self._step, self._taken = self._step + 1, self._taken + 1
@@ -204,17 +195,13 @@ class Swarm:
         return self._stopping() or (self._connection.hurried and self._taken > 0)
 
     def _send(self) -> dict[str, Any]:
-        programs, data = self._programs, self._config.data
-        payloads, self._sender = programs.propose(
-            self.anchor, self._weights, self._sender, self._tally
-        )
-        tally = jax.device_get(programs.total(self._tally))
-        # With no tokens a payload has no weight, even one that a sender's momentum has filled.
-        tokens = self._taken * data.batch_size * data.sequence_length if tally.healthy else 0
-        self._connection.send(payloads, (self._inner, self._sender), tokens)
-        metrics = {"steps_taken": self._taken, "unhealthy_replicas": int(not tally.healthy)}
-        metrics |= tally.means()
-        self._begin(self.position.round + 1)
+        tally, size = jax.device_get(self._steps.total(self._tally)), self.config.data
+        self._replica.trained(self._taken * size.batch_size * size.sequence_length, tally.healthy)
+        healthy = self._replica.send(self._weights, self._inner, self._options.overlap)
+        metrics = {"steps_taken": self._taken, "unhealthy_replicas": int(not healthy)}
+        # The rounds that end a run of fragments have no steps, and so no loss.
+        metrics |= tally.means() if self._taken else {}
+        self._tally, self._taken, self._step = self._steps.no_steps(), 0, max(self._step, self._end)
         return metrics
 
     def round(self) -> dict[str, Any] | None:
@@ -225,33 +212,46 @@ class Swarm:
             try:
                 self._write_checkpoint()
                 self._checkpoints.close()
-                _log.info("The anchor of round %d is saved in %s.", self._saved, self._config.out)
+                _log.info("The anchor of round %d is saved in %s.", self._saved, self.config.out)
             except (OSError, UserError, RunFailed) as error:
                 _log.warning("The anchor could not be saved: %s", error)
             raise
 
     def _round(self) -> dict[str, Any] | None:
-        start, round = time.perf_counter(), self.position.round
-        computing = self._train(round, self._hurried)
+        start, config = time.perf_counter(), self.config
+        computing = self._train(self._end, self._hurried)
         if self._stopping():
             return None
         metrics = self._send()
         if self._options.overlap:
-            self._sent = self._programs.copy(self._weights)
-            computing += self._train(round + 1, lambda: self._connection.poll() or self._stopping())
-        outcome = self._connection.wait(self._stopping)
-        if outcome is None:
+            number = self._replica.outcome.fragment
+            now, later = (
+                last_step(n, config.fragments, config.sync_every) for n in (number, number + 1)
+            )
+            ahead = min(self._end + later - now, config.steps)
+            computing += self._train(ahead, lambda: self._connection.poll() or self._stopping())
+        waiting = time.perf_counter()
+        if (weights := self._replica.receive(self._weights, self._stopping)) is None:
             return None
-        self._adopt(outcome)
-        return metrics | {
-            "bytes_sent": outcome.bytes_sent,
-            "compute_seconds": computing,
-            "sync_seconds": time.perf_counter() - start - computing,
-            "exchange_seconds": outcome.seconds,
-            "contributors": outcome.contributors,
-            "payload_used": outcome.used,
-            "checksum": outcome.checksum,
-        }
+        self._weights, outcome = weights, self._replica.outcome
+        self._adopt()
+        return (
+            metrics
+            | self._replica.metrics()
+            | {
+                "bytes_sent": outcome.bytes_sent,
+                "compute_seconds": computing,
+                "sync_seconds": time.perf_counter() - start - computing,
+                "stall_seconds": time.perf_counter() - waiting,
+                "exchange_seconds": outcome.seconds,
+                "contributors": outcome.contributors,
+                "payload_used": outcome.used,
+                "checksum": outcome.checksum,
+            }
+        )
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        self._connection.report(self.position.round, record)
 
     def _score(self, params: Any) -> float:
         """On other batches in each round, so that no peer can fit its payloads to them."""
@@ -268,16 +268,16 @@ class Swarm:
 
     def _write_checkpoint(self) -> None:
         round, engine = self.position.round, self._run.engine
-        found = self._saved == round != 0 or (directory(self._config) / str(round)).exists()
+        found = self._saved == round != 0 or (directory(self.config) / str(round)).exists()
         if not any(from_all(found)):
-            held = {"anchor": self.anchor, "inner": self._inner, "sender": self._sender}
-            shapes, shardings = (
-                tree._replace(**dict.fromkeys(held)) for tree in (engine.shapes, engine.shardings)
-            )
-            rest = jax.tree.map(
-                lambda x, s: jnp.zeros(x.shape, x.dtype, device=s), shapes, shardings
-            )
-            self._checkpoints.save(rest._replace(**held), self.position)
+
+            def rest(anchor: Any, sender: Any) -> Any:
+                state = new_state(engine.method, anchor, 1)
+                return resized(engine.method, state._replace(sender=per_replica(sender, 1)), 1)[2:]
+
+            made = engine.jit(rest, out_shardings=engine.shardings[2:])
+            state = TrainState(self.anchor, self._inner, *made(self.anchor, self._replica.state))
+            self._checkpoints.save(state, self.position)
         self._saved = round
 
     def close(self) -> None:

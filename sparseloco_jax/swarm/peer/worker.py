@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.swarm.state.anchor import Anchor
 from sparseloco_jax.swarm.state.journal import Journal
+from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.clock import Stopped
 
@@ -54,7 +55,7 @@ class Worker(threading.Thread):
         self.jobs: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self.losses: queue.SimpleQueue[float | None] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
-        self.hurried = False
+        self.hurried, self._key, self._reporting = False, key, threading.Lock()
         self._seconds = self._submitted = 0.0
         self._wait_until_saved: Callable[[], None] = lambda: None
 
@@ -80,9 +81,25 @@ class Worker(threading.Thread):
     def _check(self, parts: Sequence[bytes]) -> None:
         self._clock.parallel(lambda n: self._anchor.measure(n, parts[n]), range(len(parts)))
 
+    def report(self, round: int, figures: Mapping[str, float]) -> None:
+        """In the background. Figures that a store which is down has not taken are given up."""
+        if not self._reporting.acquire(blocking=False):
+            return
+
+        def post() -> None:
+            try:
+                reports.post(self._charter, self._key, round, figures)
+            except (UserError, Stopped):  # The rounds will meet the same, and say so.
+                pass
+            finally:
+                self._reporting.release()
+
+        self._clock.background(post)
+
     def stop(self) -> None:
         """Lets a payload reach the journal, but does not wait long for a request in flight."""
         self._wait_until_saved()
+        self._reporting.acquire(timeout=5)
         self._clock.stop.set()
         self.jobs.put(None)
         self.losses.put(None)
@@ -127,13 +144,24 @@ class Worker(threading.Thread):
     def _decided(self, pending: Pending | None, used: bool, seconds: float) -> Event:
         ledger, params = self._peer.ledger, self._anchor.params
         turns = ledger.agreement.turns.values()
-        refund = self._anchor.decode(pending.parts.__getitem__) if pending and not used else None
+        refund = None
+        rules, rolled_back = (
+            ledger.rules,
+            bool(pending and ledger.rules.rolled_back > pending.round),
+        )
+        if pending and not (used or rolled_back):
+            refund = self._anchor.decode(pending.parts.__getitem__, ledger.rules_of(pending.round))
         facts = {
             "round": ledger.agreement.round,
+            "sent_in": pending and pending.round,
+            "rolled_back": rolled_back,
+            "fragment": rules.fragment,
+            "steps": rules.steps,
+            "config": rules.config,
             "finished": ledger.finished,
             "tokens": ledger.agreement.tokens,
             "slot": self._charter.members.table[self._public].slot,
-            "slots": self._charter.terms.settings.slots,
+            "slots": rules.settings.slots,
             "checksum": records.root(self._anchor.hashes()),
             "device_checksum": placement.checksum(params),
             "contributors": sum(t.used and t.round == ledger.agreement.round - 1 for t in turns),
@@ -141,6 +169,7 @@ class Worker(threading.Thread):
             "refunded": refund is not None,
             "bytes_sent": sum(map(len, pending.parts)) if pending else 0,
             "seconds": seconds,
+            "overlap": self._anchor.overlap,
         }
         return Event({"kind": "decided", **facts}, params, refund)
 

@@ -4,6 +4,7 @@ Accelerators differ in how they fuse, round and flush, and NumPy does none of th
 back. So the outer step runs here, one IEEE operation at a time, and devices get the result.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -12,19 +13,20 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from sparseloco_jax import wire
-from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Read, Share
-from sparseloco_jax.swarm.state import aggregate, strips
+from sparseloco_jax.swarm.state.parts import Parts
 from sparseloco_jax.swarm.store.clock import Clock
-from sparseloco_jax.wire import message
+from sparseloco_jax.transforms.fragments import Fragment, Fragments
+from sparseloco_jax.transforms.method import Method
+from sparseloco_jax.transforms.payloads import overlap, selected
 
+MethodOf = Callable[[dict[str, Any]], Method]
+"""From a swarm's config, as founded or as amended, to its method."""
 SNAPSHOT_PART = 2**24
 SCORE_STEP = 0.25
 """The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
@@ -40,41 +42,53 @@ def _cleaned(x: Any) -> np.ndarray:
 class Anchor:
     """Implements `SharedState`. Arrays are replaced, never changed, so others may hold them."""
 
-    def __init__(
-        self,
-        params: Any,
-        payloads: Any,
-        outer: optax.GradientTransformation,
-        over: str,
-        loss: Callable[[Any], float] | None = None,
-    ) -> None:
-        """`params` and `payloads` give only shapes. `start` or `restore` gives the values."""
-        self._outer, self._over, self.loss = outer, over, loss
+    def __init__(self, params: Any, method_of: MethodOf, config: dict[str, Any]) -> None:
+        """`config` is the founding one. `params` gives shapes; `start` or `restore` the values."""
+        self.loss: Callable[[Any], float] | None = None
+        self.overlap: float | None = None
+        """Among the payloads that were last applied."""
         self._like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, np.float32), params)
-        state = jax.eval_shape(outer.init, self._like)
+        self._method_of = functools.lru_cache(4)(lambda text: method_of(json.loads(text)))
+        self._parts_of = functools.lru_cache(512)(self._layout)
+        method = self._method_of(text := json.dumps(config))
+        method.check(self._like)
+        self._fragments = Fragments(self._like, method.fragments)
+        state = jax.eval_shape(method.receiver.init, self._like)
         self._arrays, self._structure = jax.tree.flatten((self._like, state))
-        self._payloads = jax.tree.leaves(payloads, is_leaf=is_compressed)
-        self._parts = strips.parts(self._payloads)
-        self._templates = [[strip.like for strip in part] for part in self._parts]
-        self.payload_limits = list(map(message.largest_size, self._templates))
         sizes = [math.prod(x.shape) * x.dtype.itemsize for x in self._arrays]
         self._offsets = [0, *itertools.accumulate(sizes)]
         starts = range(0, self._offsets[-1], SNAPSHOT_PART)
         self.snapshot_limits = [min(SNAPSHOT_PART, self._offsets[-1] - start) for start in starts]
         self._parallel = Clock().parallel
         self._hashes: list[str] = []
+        self._use(text, 0)
         names = [
             jax.tree_util.keystr(path, simple=True, separator="/")
             for path, _ in jax.tree.leaves_with_path(params)
         ]
-        layout = map(message.describe, [self._payloads, *self._templates])
+        layout = [line for n in range(method.fragments) for line in self._parts(text, n).describe()]
         self.model = records.sha256(
-            json.dumps([names, *layout, sizes, over, self._probe()]).encode()
+            json.dumps([names, *layout, sizes, method.over, self._probe()]).encode()
         )
 
+    def _layout(self, config: str, number: int) -> Parts:
+        return Parts(self._method_of(config).payloads(self._like, self._fragments[number]))
+
+    def _parts(self, config: str, number: int) -> Parts:
+        return self._parts_of(config, self._fragments[number].like)
+
+    def _use(self, config: str, number: int) -> None:
+        self._method, self._number = self._method_of(config), number
+        self._open = self._parts(config, number)
+        self.payload_limits = self._open.limits
+
     def enter(self, rules: Rules) -> None:
-        if rules.fragments > 1:
-            raise UserError("This peer cannot take part in a swarm with fragments.")
+        before = self._method
+        self._use(json.dumps(rules.config), rules.fragment)
+        if self._method is not before:
+            state = jax.eval_shape(self._method.receiver.init, self._like)
+            if jax.tree.structure((self._like, state)) != self._structure:
+                raise UserError("Under the amended config, the outer optimizer has another state.")
 
     def _probe(self) -> list[float]:
         """Tells outer optimizers apart by what they do to a tree with one entry in each leaf."""
@@ -86,11 +100,11 @@ class Anchor:
 
     def _init(self, params: Any) -> Any:
         with jax.default_device(_host()):
-            return jax.tree.map(np.asarray, self._outer.init(params))
+            return jax.tree.map(np.asarray, self._method.receiver.init(params))
 
     def _step(self, params: Any, state: Any, average: Any) -> tuple[Any, Any]:
         with jax.disable_jit(), jax.default_device(_host()), np.errstate(all="ignore"):
-            updates, state = self._outer.update(average, state, params)
+            updates, state = self._method.receiver.update(average, state, params)
 
             def move(old: np.ndarray, update: Any) -> np.ndarray:
                 new = old + np.asarray(update, np.float32)
@@ -143,54 +157,36 @@ class Anchor:
         self._arrays, self._hashes = arrays, []
 
     def dumps(self, payloads: Any) -> list[bytes]:
-        """A tree of payloads, in parts."""
-        leaves = jax.tree.leaves(jax.tree.map(np.asarray, payloads), is_leaf=is_compressed)
-        if message.describe(leaves) != message.describe(self._payloads):
-            raise ValueError("These payloads do not come from the swarm's model and compressor.")
-        leaves = jax.tree.map(lambda x, like: x.reshape(like.shape), leaves, self._payloads)
-        return self._parallel(lambda p: wire.dumps([strips.cut(leaves, b) for b in p]), self._parts)
+        return self._open.dumps(payloads)
 
     def measure(self, part: int, data: bytes) -> Measure:
-        try:
-            return aggregate.measure(wire.loads(data, self._templates[part]), part)
-        except wire.WireError as error:
-            raise Invalid(f"invalid: {str(error)[0].lower()}{str(error)[1:-1]}") from None
+        return self._open.measure(part, data)
 
-    def _dense(self, strips_of: Callable[[int], Sequence[np.ndarray]]) -> Any:
-        like, structure = jax.tree.flatten(self._like)
-        leaves = [np.empty(leaf.shape, np.float32) for leaf in like]
+    def _on_host(self, view: Callable[..., Any], number: int, *trees: Any) -> Any:
+        """`Fragment.take` or `put`. They only move entries, so no bit changes."""
+        if self._fragments.count == 1:
+            return trees[-1]
+        like = self._fragments[number].like
+        with jax.default_device(_host()):
+            moved = _moved(view, self._fragments, like, number, *trees)
+        return jax.tree.map(np.asarray, moved)
 
-        def fill(part: int) -> None:
-            for strip, dense in zip(self._parts[part], strips_of(part), strict=True):
-                strips.as_matrix(leaves[strip.leaf])[strip.rows] = dense
+    def _whole(self, number: int, pieces: Any) -> Any:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._like)
+        return self._on_host(Fragment.put, number, zeros, pieces)
 
-        self._parallel(fill, range(len(self._parts)))
-        return jax.tree.unflatten(structure, leaves)
-
-    def decode(self, read: Read) -> Any:
-        """The dense tree that one payload's parts stand for, exactly."""
-
-        def dense(strip: Any, layout: strips.Strip) -> np.ndarray:
-            flat = np.zeros(math.prod(layout.shape), np.float32)
-            places, values = strips.entries(strip)
-            flat[places] = values
-            return flat.reshape(layout.shape)
-
-        def strips_of(n: int) -> list[np.ndarray]:
-            return list(map(dense, wire.loads(read(n), self._templates[n]), self._parts[n]))
-
-        return self._dense(strips_of)
+    def decode(self, read: Read, rules: Rules) -> Any:
+        """The dense tree that a payload of that round stands for, with zeros in other fragments."""
+        parts = self._parts(json.dumps(rules.config), rules.fragment)
+        return self._whole(rules.fragment, parts.decode(read))
 
     def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None:
-        firsts = [0, *itertools.accumulate(map(len, self._parts))]
-
-        def strips_of(n: int) -> list[np.ndarray]:
-            parts = ((wire.loads(s.read(n), self._templates[n]), s.weight, s.clip) for s in shares)
-            ours = exponents[firsts[n] : firsts[n + 1]]
-            return aggregate.average(self._parts[n], parts, ours, self._over)
-
-        params, state = jax.tree.unflatten(self._structure, self._arrays)
-        self._set(*self._step(params, state, self._dense(strips_of)))
+        both = jax.tree.unflatten(self._structure, self._arrays)
+        average = self._open.average(shares, exponents, self._method.over)
+        moved = sum(int(np.count_nonzero(leaf)) for leaf in jax.tree.leaves(average))
+        self.overlap = overlap(moved, selected(self._open.payloads), len(shares))
+        stepped = self._step(*self._on_host(Fragment.take, self._number, both), average)
+        self._set(*self._on_host(Fragment.put, self._number, both, stepped))
 
     def gains(self, shares: Sequence[Share]) -> Sequence[float]:
         loss, params = self.loss, self.params
@@ -198,10 +194,16 @@ class Anchor:
 
         def loss_after(share: Share) -> float:
             step = np.float32(SCORE_STEP * share.clip / ONE)
-            return loss(jax.tree.map(lambda p, d: p - step * d, params, self.decode(share.read)))
+            dense = self._whole(self._number, self._open.decode(share.read))
+            return loss(jax.tree.map(lambda p, d: p - step * d, params, dense))
 
         before = loss(params)
         return [before - loss_after(share) for share in shares]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _moved(view: Any, fragments: Fragments, like: int, number: int, *trees: Any) -> Any:
+    return view(Fragment(fragments, like, number), *trees)
 
 
 def _host() -> Any:

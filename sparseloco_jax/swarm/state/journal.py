@@ -124,7 +124,8 @@ class Journal:
             facts = json.loads(first.tobytes())
             if facts.pop("format") != FORMAT:
                 raise UserError(f"{self._path} was written by a newer release. Upgrade. Or: {fix}")
-            if facts.pop("arrays") != _describe(like):
+            # Version 1 of the trainer gave its buffers a leading axis of one replica.
+            if list(map(_squeezed, facts.pop("arrays"))) != list(map(_squeezed, _describe(like))):
                 raise UserError(f"{self._path} holds the state of another optimizer. {fix}")
             count = facts.pop("parts")
             pending = Pending(parts=[part.tobytes() for part in arrays[:count]], **facts)
@@ -159,6 +160,10 @@ def _claim(path: Path, identity: dict[str, str]) -> None:
             f"{path.parent} belongs to another swarm or another key: {path} names another "
             f"{' and '.join(other)}. Choose another directory. If the file is damaged, delete it."
         )
+
+
+def _squeezed(description: str) -> str:
+    return re.sub(r"\[(1(, |(?=\])))+", "[", description)
 
 
 def _describe(arrays: Sequence[Any]) -> list[str]:

@@ -69,9 +69,9 @@ def summarize(run: Run, transport: Transport, val_loss: float) -> None:
     unit = "byte" if run.corpus.tokenizer.name == "bytes" else "token"
     print(f"Validation loss: {val_loss:.4f} nats per {unit} ({val_loss / math.log(2):.3f} bits)")
     if sent := position.bytes_sent or sum(record["bytes_sent"] for record in records):
-        rounds = position.round if position.bytes_sent else len(records)
+        rounds = position.round if position.bytes_sent else len(records) / config.fragments
         exchanges = config.steps if run.engine.method.every_step else rounds
-        dense = 4 * count(anchor) * exchanges
+        dense = round(4 * count(anchor) * exchanges)
         print(
             f"Sent by each replica: {decimal(sent)}, against {decimal(dense)} in dense float32 "
             f"({dense / sent:.1f}× less)"

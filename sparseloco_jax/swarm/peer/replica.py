@@ -1,0 +1,185 @@
+"""A peer's side of the round, for `Exchange` and for the trainer alike."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sparseloco_jax.swarm.peer import shards
+from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.transforms.finite import stayed_finite
+from sparseloco_jax.transforms.fragments import Fragment, Fragments
+from sparseloco_jax.transforms.method import Method, errors
+from sparseloco_jax.transforms.per_shard import state_specs
+
+Jit = Callable[..., Any]
+
+
+class _Programs:
+    """A method's steps for weights laid out as `like`; shard by shard, if they are on a mesh."""
+
+    def __init__(self, method: Method, like: Any, jit: Jit) -> None:
+        fragments, weights, state = Fragments(like, method.fragments), None, None
+        shardings = [leaf.sharding for leaf in jax.tree.leaves(like)]
+        mesh = jax.sharding.get_abstract_mesh()
+
+        def fresh() -> Any:
+            return method.sender.init(jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), like))
+
+        if shardings and isinstance(shardings[0], jax.sharding.SingleDeviceSharding):
+            state = shardings[0]
+        elif all(isinstance(sharding, jax.NamedSharding) for sharding in shardings):
+            weights, specs = (jax.tree.map(f, like) for f in (_sharding, _spec))
+            kept = state_specs(jax.eval_shape(fresh), like, specs)
+            state = jax.tree.map(lambda spec: jax.NamedSharding(shardings[0].mesh, spec), kept)
+            mesh, method = shardings[0].mesh.abstract_mesh, shards.on_shards(method, specs)
+
+        def start(anchor: Any, state: Any) -> Any:
+            return jax.tree.map(
+                lambda s, w: jnp.array(s, w.dtype), method.start(anchor, state), like
+            )
+
+        def propose(fragment: Fragment, anchor: Any, now: Any, state: Any, healthy: Any) -> Any:
+            healthy &= stayed_finite(fragment.take(now), fragment.take(anchor))
+            return *method.propose(anchor, now, state, healthy, fragment), healthy
+
+        def copy(fragment: Fragment, now: Any) -> Any:
+            return jax.tree.map(jnp.copy, fragment.take(now))
+
+        def restart(fragment: Fragment, anchor: Any, state: Any, now: Any, sent: Any) -> Any:
+            return jax.tree.map(jnp.copy, method.restart(anchor, state, now, fragment, sent))
+
+        def compiled(function: Callable[..., Any], **options: Any) -> Any:
+            def under_mesh(*args: Any) -> Any:
+                with jax.sharding.use_abstract_mesh(mesh):
+                    return function(*args)
+
+            return jit(under_mesh, **options)
+
+        def by_number(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+            """Takes a fragment's number. Those of equal shapes share a program."""
+            program = compiled(
+                lambda like, number, *args: function(Fragment(fragments, like, number), *args),
+                static_argnums=0,
+                **options,
+            )
+            return lambda number, *args: program(fragments[number].like, np.int32(number), *args)
+
+        self.fresh = compiled(fresh, out_shardings=state)
+        self.start = compiled(start, out_shardings=weights)
+        self.refund = compiled(method.refund, out_shardings=state)
+        self.propose = by_number(propose, donate_argnums=4, out_shardings=(None, state, None))
+        self.copy, self.restart = by_number(copy), by_number(restart, out_shardings=weights)
+
+
+@jax.jit
+def _error_norm(state: Any) -> jax.Array:
+    return optax.tree.norm(errors(state))
+
+
+def _sharding(x: Any) -> Any:
+    return x.sharding
+
+
+def _spec(x: Any) -> Any:
+    return x.sharding.spec
+
+
+class Replica:
+    """Keeps the error buffer. Its caller keeps the weights, and takes the steps."""
+
+    outcome: Outcome
+
+    def __init__(self, connection: Connection, like: Any, jit: Jit = jax.jit) -> None:
+        """`like` gives the shapes, dtypes and shardings of the weights."""
+        self._connection, self._like = connection, like
+        self._compiled = functools.lru_cache(2)(
+            lambda config: _Programs(connection.method_of(json.loads(config)), like, jit)
+        )
+        self._programs = self._compiled(json.dumps(connection.config))
+        self.fragments = connection.method_of(connection.config).fragments
+        self.state = self._programs.fresh()
+        self._tokens = np.zeros(self.fragments, np.int64)
+        """Since each fragment's last sync; -1 once a step was not finite."""
+        self._sent: Any = None
+        self._keep_first = self._spoilt = False
+
+    def compile(self, weights: Any, overlap: bool) -> None:
+        """Before joining, so that the others do not wait for it."""
+        programs = self._programs
+        for number in range(self.fragments):
+            _, state, _ = programs.propose(number, weights, weights, programs.fresh(), True)
+            sent = programs.copy(number, weights) if overlap else None
+            programs.restart(number, weights, state, weights, sent)
+
+    def _private(self, keep: Any, weights: Any) -> list[Any]:
+        """What goes into the journal. With fragments a round starts from the weights too."""
+        both = [keep, self.state] if self._keep_first else [self.state, keep]
+        return [*both, weights, self._tokens.view(np.int32)] if self.fragments > 1 else both
+
+    def join(
+        self, keep: Any, stop: Callable[[], bool] = bool, *, keep_first: bool = False
+    ) -> tuple[Any, Any] | None:
+        """The weights to train from, and `keep` as it was at the last `send`, if that still holds.
+
+        `keep_first` is the order of the trainer's journals.
+        """
+        self._keep_first, kept, resumed = keep_first, keep, None
+        if saved := self._connection.join(self._private(keep, self._like)):
+            kept, self.state = saved[:2] if keep_first else saved[1::-1]
+            if self.fragments > 1:
+                resumed, self._tokens = saved[2], np.array(saved[3]).view(np.int64)
+        weights = self.receive(resumed, stop)
+        return None if weights is None else (weights, keep if self.outcome.rolled_back else kept)
+
+    def trained(self, tokens: int, healthy: bool = True) -> None:
+        self._tokens = np.where((self._tokens >= 0) & healthy, self._tokens + tokens, -1)
+
+    def send(self, weights: Any, keep: Any, overlap: bool) -> bool:
+        """Offers the open round's fragment, and says whether it was healthy."""
+        number, programs = self.outcome.fragment, self._programs
+        tokens, self._tokens[number] = int(self._tokens[number]), 0
+        payloads, self.state, healthy = programs.propose(
+            number, self.outcome.anchor, weights, self.state, tokens >= 0
+        )
+        self._sent = programs.copy(number, weights) if overlap else None
+        # With no tokens a payload has no weight, even one that a sender's momentum has filled.
+        self._connection.send(payloads, self._private(keep, weights), tokens if healthy else 0)
+        self._spoilt = tokens >= 0 and not healthy  # Then the weights themselves are not finite.
+        return bool(healthy)
+
+    def metrics(self) -> dict[str, float]:
+        """Those of `train` that are about the payloads."""
+        metrics, outcome = {}, self.outcome
+        if errors(self.state):
+            metrics["error_norm"] = float(_error_norm(self.state))
+        if outcome.overlap is not None:
+            metrics["overlap"] = outcome.overlap
+        return metrics
+
+    def receive(self, weights: Any, stop: Callable[[], bool] = bool) -> Any:
+        """The weights once the round is decided; None if `stop()` turned true first."""
+        if (outcome := self._connection.wait(stop)) is None:
+            return None
+        self.outcome, anchor = outcome, outcome.anchor
+        self._programs = programs = self._compiled(json.dumps(outcome.config))
+        sent, self._sent = self._sent, None
+        if outcome.rolled_back:  # Or what led to the rollback would return.
+            self.state, weights = programs.fresh(), None
+        elif outcome.refund is not None:  # First, since the start follows from the buffer.
+            self.state = programs.refund(self.state, outcome.refund)
+        if weights is None or outcome.sent_in is None or self._spoilt:
+            self._tokens[:] = 0
+            return programs.start(anchor, self.state)
+
+        # Its own fragment keeps what was learnt meanwhile. Those of missed rounds start anew.
+        for round in range(outcome.sent_in, outcome.round)[: self.fragments] or [outcome.sent_in]:
+            number, own = round % self.fragments, round == outcome.sent_in
+            weights = programs.restart(number, anchor, self.state, weights, sent if own else None)
+            self._tokens[number] *= own
+        return weights
