@@ -137,7 +137,7 @@ def refusal(capsys, *argv):
 @pytest.mark.slow
 def test_a_recurrent_model_trains_in_shards_and_is_evaluated(tmp_path, capsys, new_process):
     out = tmp_path / "run"
-    run("train", *TINY, "--mesh.fsdp", 2, "--log.sample-tokens", 8, "--out", out)
+    run("train", *TINY, "--mesh.fsdp", 4, "--log.sample-tokens", 8, "--out", out)
     losses = [record["val_loss"] for record in read_metrics(out) if "val_loss" in record]
     assert losses[-1] < np.log(320) - 1
     new_process()
