@@ -29,7 +29,7 @@ def _export(
         run: A run's directory, or a swarm's URL or directory.
         out: The folder to write. It must be new or empty.
         dtype: The type of the stored weights.
-        tokenizer: A tokenizer by name or path, for a model that holds none, such as a swarm's.
+        tokenizer: A tokenizer by name or path, for a model that holds none.
         as_mistral: Write a Llama as a Mistral with no sliding window, which is the same network.
             transformers then loads it even if its heads do not divide its width.
     """

@@ -6,6 +6,7 @@ import tyro
 
 from sparseloco_jax import models
 from sparseloco_jax.cli.saved import load_decoder
+from sparseloco_jax.data.chat.template import chat_prompt
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.models.config import stop_tokens
 
@@ -21,6 +22,8 @@ def _generate(
     top_p: float = 0.95,
     seed: int = 0,
     tokenizer: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
 ) -> None:
     """Prints a prompt and the model's continuation of it.
 
@@ -31,14 +34,25 @@ def _generate(
         temperature: 0 always takes the likeliest token.
         top_p: Sample from the fewest likeliest tokens that hold this much probability.
         seed: The same seed gives the same text.
-        tokenizer: A tokenizer by name or path, for a model that holds none, such as a swarm's.
+        tokenizer: A tokenizer by name or path, for a model that holds none.
+        chat: Send the prompt as a user's message, through the chat template, and print the answer.
+        system: With --chat, a system message to put before it.
     """
+    if system is not None and not chat:
+        raise UserError("--system needs --chat.")
+    if chat and not prompt:
+        raise UserError("--chat needs a message in --prompt.")
     try:
-        prompt.encode()
+        (prompt + (system or "")).encode()
     except UnicodeEncodeError as error:
         raise UserError("The prompt is not valid UTF-8.") from error
     saved = load_decoder(model, tokenizer, "generate")
-    tokens = saved.tokenizer.encode(prompt)
+    if chat:
+        turns = {"system": system, "user": prompt}.items()
+        messages = [{"role": role, "content": text} for role, text in turns if text is not None]
+        tokens = chat_prompt(saved.tokenizer, messages)
+    else:
+        tokens = saved.tokenizer.encode(prompt)
     if saved.model.context and len(tokens) > saved.model.context:
         _log.warning(
             "The prompt has %d tokens, and the model's context only %d, so it sees just the end.",
@@ -55,7 +69,7 @@ def _generate(
         seed=seed,
         stop_tokens=stop_tokens(saved.model.generation_settings),
     )
-    print(printable(saved.tokenizer.decode([*tokens, *new])))
+    print(printable(saved.tokenizer.decode(new if chat else [*tokens, *new])))
 
 
 def main(argv: list[str]) -> None:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
+import tempfile
 from pathlib import Path
 
 import jax
 
 from sparseloco_jax import models, named_code
-from sparseloco_jax.data import Tokenizer, load_tokenizer
-from sparseloco_jax.data.shards import INDEX
+from sparseloco_jax.data import Tokenizer, load_tokenizer, tokenizer_of
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params, stop_tokens
@@ -51,11 +51,11 @@ def load_saved(source: str, tokenizer: str | None = None, factory: str | None = 
         from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
 
         run, params, number = runs.load_anchor(source)
-        own = load_tokenizer(tokenizer or _swarm_tokenizer(run))
+        own = _swarm_tokenizer(run, runs.tokenizer_files(source), tokenizer)
         saved = Saved(_as_trained(run), jax.device_put(params), own, run, number)
     if factory not in (None, saved.model.factory):
         raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
-    if own.vocab_size > (rows := models.build(saved.model).vocab_size):
+    if own.base_size > (rows := models.build(saved.model).vocab_size):
         raise UserError(
             f"The tokenizer {own.name!r} has {own.vocab_size} tokens, and the model only "
             f"{rows}. Name the model's own with --tokenizer."
@@ -83,9 +83,9 @@ def _with_generation(saved: Saved) -> models.ModelConfig:
     theirs = saved.model.generation_settings or json.loads(
         tokenizer.files().get("generation_config.json", "{}")
     )
-    stops = stop_tokens(theirs)
+    stops = stop_tokens(theirs) or list(tokenizer.stop_tokens)
     # A run has learnt to end each document with this token, whatever ended them before.
-    if tokenizer.end_token is not None and (saved.run or not stops):
+    if saved.run and tokenizer.end_token is not None:
         stops = list(dict.fromkeys([*stops, tokenizer.end_token]))
     values = {"bos_token_id": tokenizer.start_tokens[0]} if tokenizer.start_tokens else {}
     values |= theirs | ({"eos_token_id": stops if stops[1:] else stops[0]} if stops else {})
@@ -97,7 +97,7 @@ def _with_generation(saved: Saved) -> models.ModelConfig:
 def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:
     chosen = load_tokenizer(given or source)
     has_own = given and model_file(source, "tokenizer.json")
-    if has_own and chosen.fingerprint != load_tokenizer(source).fingerprint:
+    if has_own and not chosen.agrees_with(load_tokenizer(source)):
         raise UserError(f"The tokenizer {given!r} is not the model's. Leave out --tokenizer.")
     return chosen
 
@@ -113,11 +113,19 @@ def _as_trained(run: Config) -> models.ModelConfig:
     return dataclasses.replace(run.model, context=context, attention="auto")
 
 
-def _swarm_tokenizer(run: Config) -> str:
-    """A swarm stores its tokenizer's name only, and prepared data need not even give that."""
-    if run.data.tokenizer != "bytes" or run.model.vocab_size == 256:
-        return run.data.tokenizer
-    for path in run.data.path:
-        if (Path(path).expanduser() / INDEX).is_file():
-            return path
-    raise UserError("This swarm does not name its tokenizer. Give it with --tokenizer.")
+def _swarm_tokenizer(run: Config, files: dict[str, bytes] | None, given: str | None) -> Tokenizer:
+    if files:
+        with tempfile.TemporaryDirectory(prefix="sparseloco-tokenizer-") as scratch:
+            for name, content in files.items():
+                Path(scratch, name).write_bytes(content)
+            return _own_tokenizer(scratch, given)
+    # An older swarm stores its tokenizer's name only, and prepared data need not give that.
+    if given or run.model.vocab_size == 256:
+        return load_tokenizer(given or run.data.tokenizer)
+    try:
+        found = tokenizer_of(run.data)
+    except UserError as error:
+        raise UserError(f"{error} Give this swarm's tokenizer with --tokenizer.") from error
+    if found.name == "bytes":
+        raise UserError("This swarm does not name its tokenizer. Give it with --tokenizer.")
+    return found

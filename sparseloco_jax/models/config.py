@@ -163,9 +163,3 @@ def stop_tokens(generation: dict[str, Any]) -> list[int]:
     if any(type(token) is not int for token in tokens):
         raise UserError(f"eos_token_id must be a token or a list of tokens, not {listed!r:.80}.")
     return tokens
-
-
-def param_shapes(config: ModelConfig) -> Params:
-    from sparseloco_jax.models.build import build
-
-    return build(config).shapes
