@@ -18,6 +18,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _IN_PLACE_OF_TEXT = (("messages",), ("completion", "prompt"), ("input_ids",))
 _MASKS = ("assistant_masks", "completion_mask")
 _EXTRAS = ("tools", "chat_template_kwargs", "attention_mask", "labels", *_MASKS)
+_ROLES = ("system", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -148,6 +149,11 @@ def _messages(values: Any, where: str) -> list[dict[str, Any]]:
         message = {key: item for key, item in value.items() if item is not None}
         if (thought := next((message[k] for k in _REASONING if k in message), None)) is not None:
             message = {"thinking": thought, **message, "reasoning_content": thought}
+        # A template would take either mistake without a word.
+        if not message.keys() & {"content", "tool_calls", "function_call", "thinking"}:
+            raise UserError(f'{where}: a message has no "content". Mend or remove the record.')
+        if (role := message["role"]) != (usual := role.strip().lower()) and usual in _ROLES:
+            raise UserError(f"{where}: the role {role!r} must be spelled {usual!r}.")
         messages.append(message)
     return messages
 

@@ -131,6 +131,8 @@ def test_a_template_is_kept_within_bounds(tmp_path, monkeypatch, source, message
     ("records", "message"),
     [
         ([TWO_TURNS, {"messages": [{"from": "human", "value": "a"}]}], '"role" and "content"'),
+        ([TWO_TURNS, chat(None, "b")], 'no "content"'),
+        ([TWO_TURNS, {"messages": [{"role": "Assistant", "content": "a"}]}], "must be spelled"),
         ([TWO_TURNS, chat("\ud83d", "b")], "surrogate"),
         ([TWO_TURNS, {"prompt": "a", "completion": None}], "must be a string"),
         ([{"text": "a"}, TWO_TURNS], "--data.weights"),

@@ -2,6 +2,7 @@ import errno
 import gzip
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.data.server import Server
 from tests.swarm.seaweed import s3_environment
 
 ROOTS = ["s3://bucket", "hf://datasets/team/set"]
+START_EARLY = streamed._Share._start_early
 HERE = Path(__file__).parent
 
 
@@ -230,7 +232,11 @@ def test_a_restart_reads_the_same_rows_without_fetching_the_past(server, large_r
 
 
 def test_the_next_file_is_tokenized_before_it_is_needed(server, large_raw, monkeypatch):
-    early = []
-    monkeypatch.setattr(streamed._Share, "_start_early", lambda _, number: early.append(number))
-    rows(large_raw, range(70), length=50)
-    assert set(early) == {order.shuffled(1, 6, 0)}
+    monkeypatch.setattr(streamed._Share, "_start_early", START_EARLY)
+    running = set(threading.enumerate())
+    rows(large_raw, range(70), 0, 2, length=50)
+    for thread in set(threading.enumerate()) - running:
+        thread.join(20)
+    expected = {f"raw/{n}.jsonl.gz" for n in (0, order.shuffled(0, 6, 0), order.shuffled(2, 6, 0))}
+    assert {name for name, _ in server.sent} == expected
+    assert len(expected) == 3
