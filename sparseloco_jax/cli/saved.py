@@ -109,6 +109,8 @@ def _is_swarm(source: str) -> bool:
 
 
 def _as_trained(run: Config) -> models.ModelConfig:
+    if run.model.factory:  # It may size its weights by any of the settings.
+        return run.model
     context = max(run.model.context or 0, run.data.sequence_length)
     return dataclasses.replace(run.model, context=context, attention="auto")
 

@@ -12,17 +12,10 @@ from sparseloco_jax.training.config import ClusterConfig, Config
 from sparseloco_jax.training.presets import DEFAULT, load_config, presets
 from sparseloco_jax.training.storage import folder
 
-_TUNING_RATE, _TUNING_LENGTH = 5e-5, 1024
-
-
-def _for_tuning(base: Config, init: str, stored: Config | None) -> Config:
-    """The defaults of `--init`. A run that has started keeps those that it had."""
-    if stored:
-        rate, length = stored.inner.learning_rate, stored.data.sequence_length
-    else:
-        rate, length = _TUNING_RATE, min(origin.model_of(init).context or 2**31, _TUNING_LENGTH)
-    changes = {"inner": {"learning_rate": rate}, "data": {"sequence_length": length}}
-    return settings.updated(base, changes)
+_TUNING = {
+    "inner": {"learning_rate": origin.TUNING_RATE},
+    "data": {"sequence_length": origin.TUNING_LENGTH},
+}
 
 
 def _for_branch(parent: Config, out: str) -> Config:
@@ -43,15 +36,14 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
     for name in ("out", "init", "branch"):
         ahead.add_argument(f"--{name}", nargs="?", default=getattr(base, name))
     given, _ = ahead.parse_known_args(flags)
-    if not given.out or {given.branch, given.init} <= {None, "None"}:
-        return base, flags
-    stored = folder.started_run(given.out)
-    if given.branch:
-        defaults = _for_branch(
-            stored or folder.read_config(Path(given.branch).expanduser()), base.out
-        )
+    if given.branch not in (None, "None"):
+        resumed = folder.started_run(given.out or base.out)
+        parent = resumed or folder.read_config(Path(given.branch).expanduser())
+        defaults = _for_branch(parent, base.out)
+    elif given.init not in (None, "None"):
+        defaults = settings.updated(Config() if source else base, _TUNING)
     else:
-        defaults = _for_tuning(Config() if source else base, given.init, stored)
+        return base, flags
     return load_config(source, defaults) if source else defaults, flags
 
 

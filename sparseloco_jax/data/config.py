@@ -25,7 +25,7 @@ class DataConfig:
     path: tuple[str, ...] = setting((), varies=_NAMES | Varies.BY_HOST)
     """Files and folders of text, records or tokens, or folders from `prepare`: here, in a bucket
     (s3://, gs://, az://) or on the hub (hf://). Default: Python's standard library."""
-    tokenizer: str = setting("bytes", varies=_NAMES)
+    tokenizer: str = setting("bytes", varies=_NAMES | Varies.BY_HOST)
     """bytes, or a Hugging Face tokenizer by name or path. A prepared folder brings its own."""
     text_field: str = setting("text", varies=_NAMES)
     """The field of a record that holds its text, messages or tokens. Of several with commas

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.settings import Varies
 from sparseloco_jax.training import schedulers
 from sparseloco_jax.training.config import ClusterConfig, Config
+
+_PATIENCE = 20
 
 
 def join(cluster: ClusterConfig) -> None:
@@ -66,13 +69,17 @@ def check_alike(config: Config, fingerprint: str) -> None:
 
 @contextlib.contextmanager
 def leaving_on_failure() -> Iterator[None]:
-    """Ends the process at once on an error that other hosts may not share.
+    """Ends the process soon on an error that other hosts may not share.
 
     An orderly exit would wait for hosts that are gone, or that wait in a collective.
     """
     try:
         yield
-    except (UserError, RunFailed):
+    except (UserError, RunFailed) as error:
+        if jax.distributed.is_initialized():  # Most are shared, and all hosts then leave in order.
+            timer = threading.Timer(_PATIENCE, os._exit, [2 if isinstance(error, UserError) else 1])
+            timer.daemon = True
+            timer.start()
         raise
     except Exception as error:
         if not jax.distributed.is_initialized():

@@ -36,12 +36,12 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
     set_up_cpu_devices(config)
     compile_cache.use(config.compile_cache)
     cluster.join(config.cluster)
+    stored = origin.stored_run(config)
     with hosts.together():
-        config = origin.resolved(config)
+        config = origin.resolved(config, stored)
         corpus = data.open_corpus(config.data)
-        corpus.check_model(
-            models.build(config.model).vocab_size, pretrained=origin.tokenizer_of(config)
-        )
+        pretrained = None if stored else origin.tokenizer_of(config)
+        corpus.check_model(models.build(config.model).vocab_size, pretrained=pretrained)
     cluster.check_alike(config, corpus.fingerprint)
 
     with contextlib.ExitStack() as stack:
@@ -57,6 +57,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         run = Run(config, corpus, engine, signal)
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
+        _check_rate(config, stored, transport.position.step)
         held_out = HeldOut(corpus, engine)
 
         def validate() -> dict[str, float]:
@@ -87,7 +88,6 @@ def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) 
     config, out, position = transport.config, Path(run.config.out), transport.position
     if position.step:
         _log.info("Resuming %s from step %d.", out, position.step)
-        _check_rate(config, position.step)
     trackers = open_trackers(config.log.trackers, out, config.to_dict())
     trackers += [folder.MetricsFile(out, position), ProgressBar(transport)]
     for tracker in trackers:
@@ -100,11 +100,14 @@ def _rate(config: Config, step: int) -> float:
     return float(schedule(config)(step))
 
 
-def _check_rate(config: Config, step: int) -> None:
+def _check_rate(config: Config, stored: Config | None, step: int) -> None:
     """Warns if a longer or branched run does not take up the learning rate where it was."""
-    last = [r for r in folder.read_metrics(Path(config.out)) if r.get("step") == step]
-    before = last[0].get("learning_rate") if last else None
-    if before and not math.isclose(before, now := _rate(config, step - 1), rel_tol=0.02):
+    if config.branch and not stored:
+        stored = folder.read_config(Path(config.branch).expanduser())
+    if not (stored and step):
+        return
+    before, now = _rate(stored, step - 1), _rate(config, step - 1)
+    if not math.isclose(before, now, rel_tol=0.02):
         _log.warning(
             f"The learning rate jumps from {before:.3g} to {now:.3g}. To avoid that, use the "
             "schedule wsd, and --branch from a round before its decay."

@@ -8,7 +8,7 @@ import jax
 import optax
 
 import sparseloco_jax as sl
-from sparseloco_jax import models
+from sparseloco_jax import models, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import optimizers
 from sparseloco_jax.training.config import Config
@@ -37,6 +37,27 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "demo": {"k": 32, "bits": 32, "decay": 0.999},
     "ddp": {},
 }
+
+
+_UNUSED = {
+    "sparseloco": (),
+    "diloco": (
+        "compress.selection",
+        "compress.k",
+        "compress.chunk",
+        "compress.decay",
+        "outer.step",
+    ),
+    "demo": ("fragments", "outer.learning", "outer.momentum", "outer.step", "outer.local"),
+    "ddp": ("fragments", "compress.", "outer."),
+}
+
+
+def unused(config: Config) -> list[str]:
+    """The settings that were given, and that the method has no use for."""
+    pairs = zip(settings.flatten(config), settings.flatten(Config()), strict=True)
+    given = (name for (name, value), (_, default) in pairs if value and value != default)
+    return [name for name in given if name.startswith(_UNUSED[config.method])]
 
 
 def with_defaults(config: Config) -> Config:

@@ -10,50 +10,89 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import Varies
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.methods import with_defaults
+from sparseloco_jax.training.methods import unused, with_defaults
 from sparseloco_jax.training.state import Position, TrainState
 from sparseloco_jax.training.storage import checkpoints, folder, ownership, place
 
+TUNING_RATE, TUNING_LENGTH = 5e-5, 1024
+"""The defaults of `--init`. A shorter context, or a stored run's own values, take their place."""
 _log = logging.getLogger(__name__)
 
 
 def _as_run(source: str) -> Path | None:
     path = Path(source).expanduser()
+    if "://" in source or (path / "members").is_dir():
+        raise UserError(f"{source} is a swarm or a bucket. Write its model out with export first.")
     return path if (path / folder.RUN).is_file() else None
 
 
-def model_of(init: str) -> models.ModelConfig:
+def _model_of(init: str) -> models.ModelConfig:
     if not (out := _as_run(init)):
         return models.pretrained_config(init)
     run = folder.read_config(out)
+    if run.model.factory:  # It may size its weights by any of the settings.
+        return run.model
     return dataclasses.replace(run.model, context=run.model.context or run.data.sequence_length)
 
 
 def tokenizer_of(config: Config) -> str | None:
     """Where the tokenizer that the first weights were trained with is kept, if there are any."""
-    if not (source := config.branch or config.init):
-        return None
-    # The run's own copy first: the source may be gone by the time that it resumes.
-    out = _as_run(config.out) if folder.started_run(config.out) else _as_run(source)
-    return str(out / "tokenizer") if out else source
+    source = config.branch or config.init
+    return str(out / "tokenizer") if source and (out := _as_run(source)) else source
 
 
-def resolved(config: Config) -> Config:
-    """With nothing left unset: from the run in `out`, from `init`, and last from the defaults."""
-    if stored := folder.started_run(config.out):
-        config = config.inheriting(stored)
+def stored_run(config: Config) -> Config | None:
+    """The run that `config` resumes, as the first host finds it: only that one has the folder."""
+    with hosts.together():
+        found = None
+        if hosts.is_first():
+            found = folder.started_run(config.out) or checkpoints.newest_config(config)
+    values = hosts.from_first(found and found.to_dict())
+    return values and Config.from_dict(values)
+
+
+def resolved(config: Config, stored: Config | None = None) -> Config:
+    """With nothing left unset: from the stored run, from `init`, and last from the defaults."""
+    for name in unused(config):
+        _log.warning("%s is ignored: %s has no use for it.", name, config.method)
     config = dataclasses.replace(config, out=str(Path(config.out).expanduser()))
     if config.checkpoint.directory:
         absolute = str(place.directory(config))
         config = settings.updated(config, {"checkpoint": {"directory": absolute}})
-    if config.branch and not stored:
+    config = _resumed(config, stored) if stored else _new(config)
+    return with_defaults(dataclasses.replace(config, data=config.data.resolved()))
+
+
+def _new(config: Config) -> Config:
+    if config.branch:
         config = _branched(config, Path(config.branch).expanduser())
     elif config.init:
-        resumes = stored and stored.init == config.init
-        config = _shaped(config, stored.model if stored and resumes else model_of(config.init))
-    if config.data.tokenizer == "bytes" and (own := tokenizer_of(config)):
+        config = _shaped(config, _model_of(config.init))
+        length = min(config.model.context or TUNING_LENGTH, TUNING_LENGTH)
+        if config.data.sequence_length == TUNING_LENGTH:
+            config = settings.updated(config, {"data": {"sequence_length": length}})
+    if (own := tokenizer_of(config)) and (config.branch or config.data.tokenizer == "bytes"):
         config = settings.updated(config, {"data": {"tokenizer": own}})
-    return with_defaults(dataclasses.replace(config, data=config.data.resolved()))
+    return config
+
+
+def _resumed(config: Config, stored: Config) -> Config:
+    """It needs nothing from where it began, which may be gone."""
+    config = config.inheriting(stored)
+    if config.init and config.init == stored.init:
+        config = _shaped(config, stored.model)
+        if config.inner.learning_rate == TUNING_RATE:
+            config = settings.updated(
+                config, {"inner": {"learning_rate": stored.inner.learning_rate}}
+            )
+        if config.data.sequence_length == TUNING_LENGTH:
+            length = stored.data.sequence_length
+            config = settings.updated(config, {"data": {"sequence_length": length}})
+    if (config.init or config.branch) and config.data.tokenizer in ("bytes", stored.data.tokenizer):
+        own = Path(config.out, "tokenizer")
+        tokenizer = str(own) if own.is_dir() else tokenizer_of(config)
+        config = settings.updated(config, {"data": {"tokenizer": tokenizer}})
+    return config
 
 
 def _shaped(config: Config, source: models.ModelConfig) -> Config:
@@ -75,6 +114,11 @@ def _branched(config: Config, source: Path) -> Config:
         raise UserError(
             f"A branch of {source} cannot differ so: {'; '.join(found)}. To take only its "
             "weights, use --init."
+        )
+    if config.data.path == parent.data.path and config.data.weights != parent.data.weights:
+        raise UserError(
+            "Other data.weights would deal the data out anew from step 0, and so repeat some. "
+            f"Give --data.reweight STEP:{','.join(map(str, config.data.weights))} instead."
         )
     if not (rounds := ownership.saved_rounds(place.directory(parent))):
         raise UserError(f"{source} has no checkpoint yet.")

@@ -7,6 +7,8 @@ import filelock
 import pytest
 
 from sparseloco_jax import cli
+from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.training.methods import unused
 from sparseloco_jax.training.presets import load_config, presets
 from tests.training import tiny
 
@@ -88,6 +90,21 @@ def test_a_file_extends_a_preset_or_a_file_beside_it(tmp_path):
     config = load_config(str(tmp_path / "mine.toml"))
     assert (config.out, config.steps) == ("runs/mine", 7)
     assert (config.model.layers, config.model.width) == (3, 1536)
+
+
+def test_init_takes_the_rate_for_tuning_whatever_lies_in_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/quickstart").mkdir(parents=True)
+    for name in ("run.json", "metrics.jsonl"):
+        (tmp_path / "runs/quickstart" / name).write_text("another run")
+    config = parse_config(["--init", "some/model"], "train")
+    assert (config.inner.learning_rate, config.data.sequence_length) == (5e-5, 1024)
+    assert parse_config(["llama-512m", "--init", "x"], "train").inner.learning_rate == 1e-3
+
+
+def test_a_setting_that_the_method_has_no_use_for_is_named():
+    flags = "--method diloco --compress.bits 16 --compress.k 9 --outer.step-ahead 0.5 --fragments 2"
+    assert unused(parse_config(flags.split(), "train")) == ["compress.k", "outer.step_ahead"]
 
 
 def test_unknown_presets_and_commands_list_the_known_ones(refused):

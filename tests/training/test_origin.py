@@ -7,6 +7,7 @@ import pytest
 
 from sparseloco_jax import cli
 from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.storage import folder
 from tests.training import tiny
 
@@ -71,6 +72,7 @@ def test_a_finished_run_can_be_made_longer_but_not_shorter(short, tmp_path, caps
     assert "jumps from 0.0006 to 0.006" in capsys.readouterr().err
     assert tiny.metrics(out)[:5] == tiny.metrics(short)
     assert tiny.saved(out)[1]["step"] == 21
+    assert 5 in tiny.rounds_saved(out)
 
 
 def test_a_branch_keeps_what_its_state_depends_on(short, tmp_path, capsys):
@@ -83,7 +85,7 @@ def test_init_takes_a_run_s_weights_and_the_defaults_for_tuning(short, tmp_path)
     source = shutil.copytree(short, tmp_path / "source")
     flags = f"--init {source} --out {tmp_path / 'tuned'} --data.path {tiny.TEXT} --replicas 8"
     flags += " --steps 1 --method ddp --log.sample-tokens 0 --log.eval-sequences 8"
-    config = parse_config(flags.split(), "train")
+    config = resolved(parse_config(flags.split(), "train"))
     assert (config.inner.learning_rate, config.data.sequence_length) == (5e-5, 16)
     cli.main(["train", *flags.split()])
     old, new = (tiny.saved(out)[0]["anchor-embedding"] for out in (short, tmp_path / "tuned"))

@@ -9,13 +9,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from sparseloco_jax import cli, settings
 from sparseloco_jax.errors import RunFailed
+from sparseloco_jax.training import origin
 from sparseloco_jax.training.collective import Collective
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
-from sparseloco_jax.training.storage import checkpoints, folder
+from sparseloco_jax.training.storage import checkpoints, folder, ownership
 from sparseloco_jax.training.storage.arrays import checksums, named
 from sparseloco_jax.training.storage.checkpoints import load_anchor
 from tests.training import tiny
@@ -192,6 +195,22 @@ def test_only_what_this_run_wrote_is_removed(unbroken, tmp_path, capsys):
     tiny.train(tmp_path / "run", *flags)
     assert before.items() <= tiny.snapshot(shared).items()
     assert sorted(p.name for p in shared.glob("?")) == ["4", "6", "8"]
+
+
+def test_a_stray_file_neither_hides_a_checkpoint_nor_goes_with_it(copy):
+    root = epath.Path(copy / "checkpoints")
+    (root / "8" / ".DS_Store").write_text("mine")
+    shutil.rmtree(root / "6" / "record")
+    assert ownership.saved_rounds(root) == [8, 6, 4]
+    ownership.remove(root, 8)
+    assert [path.name for path in (root / "8").iterdir()] == [".DS_Store"]
+    assert ownership.saved_rounds(root) == [6, 4]
+
+
+def test_a_machine_without_the_folder_takes_the_settings_from_the_checkpoints(unbroken, tmp_path):
+    stored = folder.read_config(unbroken)
+    places = {"out": str(tmp_path), "checkpoint": {"directory": str(unbroken / "checkpoints")}}
+    assert origin.stored_run(settings.updated(Config(), places)) == stored
 
 
 def test_metrics_that_were_cut_short_are_named_and_the_totals_stay_right(copy, capsys):

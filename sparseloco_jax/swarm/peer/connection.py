@@ -28,6 +28,10 @@ _BEAT = 0.25
 """Seconds between the first host's signs of life, which keep collectives from timing out."""
 
 
+class SwarmFailed(UserError):
+    """What the first host met in the store, raised on all of the peer's hosts at once."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     """Where the swarm stands after a peer has joined, or its payload's round is decided."""
@@ -147,7 +151,7 @@ class Connection:
             facts = hosts.from_first(event.facts)
             kind = facts.pop("kind")
             if kind == "mistake":
-                raise UserError(facts["message"])
+                raise SwarmFailed(facts["message"])
             if kind == "decided":
                 self._outcome = self._arrive(event, facts)
             elif kind == "score":

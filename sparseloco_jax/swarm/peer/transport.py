@@ -18,7 +18,7 @@ from sparseloco_jax import data
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
 from sparseloco_jax.settings import check, setting
-from sparseloco_jax.swarm.peer.connection import Connection
+from sparseloco_jax.swarm.peer.connection import Connection, SwarmFailed
 from sparseloco_jax.swarm.peer.replica import Replica
 from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.training.batches import Batches, HeldOut
@@ -207,7 +207,7 @@ class Swarm(Transport):
     def round(self) -> dict[str, Any] | None:
         try:
             return self._round()
-        except UserError:
+        except SwarmFailed:
             # The store may be gone for good, and with it every other copy of the anchor.
             try:
                 self._write_checkpoint()

@@ -71,9 +71,10 @@ def summarize(run: Run, transport: Transport, val_loss: float) -> None:
     if sent := position.bytes_sent or sum(record["bytes_sent"] for record in records):
         rounds = position.round if position.bytes_sent else len(records) / config.fragments
         exchanges = config.steps if run.engine.method.every_step else rounds
+        by = "by each replica" if position.bytes_sent else f"in the {len(records)} rounds on record"
         dense = round(4 * count(anchor) * exchanges)
         print(
-            f"Sent by each replica: {decimal(sent)}, against {decimal(dense)} in dense float32 "
+            f"Sent {by}: {decimal(sent)}, against {decimal(dense)} in dense float32 "
             f"({dense / sent:.1f}× less)"
         )
     write_atomically(

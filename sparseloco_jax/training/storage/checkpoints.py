@@ -167,7 +167,9 @@ class Checkpoints:
                 folder.check_same_run(record, self._config, self._fingerprint, old)
             except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
                 continue
-            if old != number and not is_last_stable(self._config, record["position"]["step"]):
+            step = record["position"]["step"]
+            was_the_end = step >= record["config"]["steps"]
+            if old != number and not (was_the_end or is_last_stable(self._config, step)):
                 ownership.remove(self._root, old)
 
     def _wait(self) -> None:
@@ -193,6 +195,16 @@ class Checkpoints:
         except Exception as error:  # TensorStore reports even a full disk as a ValueError.
             reason = first_line(error)
             raise OSError(f"A checkpoint could not be written to {self._root}: {reason}") from error
+
+
+def newest_config(config: Config) -> Config | None:
+    """The settings in the checkpoints of a run whose folder is gone, as on a new machine."""
+    root = directory(config)
+    with contextlib.suppress(Exception):  # `restore` meets the same, and says so.
+        for number in ownership.saved_rounds(root) if config.checkpoint.directory else ():
+            with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
+                return folder.stored_config(_read_record(root / str(number)), root)
+    return None
 
 
 def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: int | None) -> T:

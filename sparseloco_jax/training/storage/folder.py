@@ -120,6 +120,9 @@ def claim(config: Config, corpus: Corpus) -> Iterator[None]:
             return False
         stored = read_identity(out)
         if started := _has_results(out):
+            stored_config(stored, out)
+            # A length counts only once a checkpoint has it, so that a mistyped one can be undone.
+            stored["config"]["steps"] = config.steps
             check_same_run(stored, config, corpus.fingerprint, out)
         return started
 

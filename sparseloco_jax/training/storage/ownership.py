@@ -4,6 +4,7 @@ The directory may hold anything else, so nothing goes without proof. The proof f
 checkpoint is its record. That for one being written or removed is a mark, set beforehand.
 """
 
+import logging
 import re
 import uuid
 
@@ -13,7 +14,8 @@ from sparseloco_jax.errors import UserError
 
 _COMMIT, _UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
 _CONTENTS = re.compile(r"(record|state)(\.orbax-.*)?|_CHECKPOINT_METADATA|commit_success\.txt")
-_MARK = ".sparseloco-busy-"
+_log = logging.getLogger(__name__)
+_METADATA, _MARK = "_CHECKPOINT_METADATA", ".sparseloco-busy-"
 
 
 def _names(folder: epath.Path) -> set[str]:
@@ -32,9 +34,12 @@ def _in_bucket(path: epath.Path) -> bool:
     return "://" in str(path)
 
 
-def _looks_ours(names: set[str]) -> bool:
-    """Orbax is used for much else, and often with a folder named state."""
-    return all(map(_CONTENTS.fullmatch, names)) and any(n.startswith("record") for n in names)
+def _looks_ours(folder: epath.Path, names: set[str]) -> bool:
+    """Orbax is used for much else, and often with a folder named state, but not with a record."""
+    known = list(filter(_CONTENTS.fullmatch, names))
+    if any(name.startswith("record") for name in known):
+        return len(known) > 1
+    return _METADATA in names and b'"record"' in (folder / _METADATA).read_bytes()
 
 
 def saved_rounds(root: epath.Path) -> list[int]:
@@ -43,7 +48,7 @@ def saved_rounds(root: epath.Path) -> list[int]:
     for number in _numbers(present):
         names = _names(root / str(number))
         in_place = _in_bucket(root) or f"{_MARK}{number}" in present
-        if _looks_ours(names) and (_COMMIT in names or not in_place):
+        if _looks_ours(root / str(number), names) and (_COMMIT in names or not in_place):
             rounds.append(number)
     return rounds
 
@@ -64,7 +69,7 @@ def make_room(root: epath.Path, newest: int, last: int, own: bool) -> None:
             if not newest < number <= last:
                 continue
             names = _names(root / name)
-            if not (own or _looks_ours(names) or names == {"_CHECKPOINT_METADATA"}):
+            if not (own or _looks_ours(root / name, names) or names == {_METADATA}):
                 raise UserError(
                     f"{root / name} is not a checkpoint of this run, and round {number} needs "
                     "its name. Choose another --checkpoint.directory."
@@ -74,6 +79,7 @@ def make_room(root: epath.Path, newest: int, last: int, own: bool) -> None:
 
 def _set_aside(folder: epath.Path) -> None:
     target = folder.parent / "damaged" / f"{folder.name}-{uuid.uuid4().hex[:8]}"
+    _log.warning("%s is no whole checkpoint, and is moved to %s.", folder, target)
     if not _in_bucket(folder):
         target.parent.mkdir(exist_ok=True)
         folder.rename(target)
@@ -99,8 +105,14 @@ def unmark(root: epath.Path, number: int) -> None:
 
 
 def remove(root: epath.Path, number: int) -> None:
-    """The caller has the proof."""
+    """The caller has the proof. Files that someone else has put into the folder stay."""
     mark(root, number)
-    for name in (str(number), f"{number}{_UNFINISHED}"):
-        (root / name).rmtree(missing_ok=True)
+    (root / f"{number}{_UNFINISHED}").rmtree(missing_ok=True)
+    folder, names = root / str(number), _names(root / str(number))
+    ours = [folder / name for name in names if _CONTENTS.fullmatch(name)]
+    for path in [folder] if len(ours) == len(names) else ours:
+        if path == folder or path.is_dir():
+            path.rmtree(missing_ok=True)
+        else:
+            path.unlink()
     unmark(root, number)
