@@ -5,8 +5,8 @@
 
 Nothing is run: every figure is the compiler's, and leaves out cuDNN's and NCCL's own memory. The
 other flags are those of `sparseloco train`. Without `--cards`, each replica gets a node of eight,
-except in llama-512m (one card) and llama-70b (eight nodes). Set SPARSELOCO_HLO to a directory to
-keep the compiled program's text.
+except in llama-512m (one card), qwen3-30b-a3b (four nodes) and llama-70b (eight nodes). Set
+SPARSELOCO_HLO to a directory to keep the compiled program's text.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from compiling import cards, rounds
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
 
-CARDS_OF_A_REPLICA = {"llama-512m": 1, "llama-70b": 64}
+CARDS_OF_A_REPLICA = {"llama-512m": 1, "llama-70b": 64, "qwen3-30b-a3b": 32}
 
 
 def main() -> None:
