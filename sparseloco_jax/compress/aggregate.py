@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import packing
+from sparseloco_jax.compress import fences, packing
 from sparseloco_jax.compress.bands import chunks_in, scan_bands
 from sparseloco_jax.compress.decode import assemble, entries
 from sparseloco_jax.compress.kernels import dispatch
@@ -95,7 +95,9 @@ def _average(
             return scatter_add(sums, indices, values), None
 
         zeros = jnp.zeros((band.chunks, band.size), jnp.complex64 if count_senders else jnp.float32)
-        payloads = jax.vmap(unpack)(words, tables) if ahead else (words, tables)
+        payloads = words, tables
+        if ahead:  # Fused with the slicing above, that pass would take seven times as long.
+            payloads = fences.when(fences.after(first), lambda: jax.vmap(unpack)(words, tables))
         sums, _ = lax.scan(add, varying_like(zeros, words, seed), payloads)
         return sums.real / jnp.maximum(sums.imag if count_senders else replicas, 1)
 

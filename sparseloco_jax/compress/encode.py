@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import selection, target, tiling
+from sparseloco_jax.compress import fences, selection, target, tiling
 from sparseloco_jax.compress.bands import scan_bands
 from sparseloco_jax.compress.decode import decode, entries
 from sparseloco_jax.compress.kernels import dispatch
@@ -126,7 +126,10 @@ def _with_feedback(
         # Band by band, so that the buffer is overwritten in place even where it is reshaped.
         parts = tiling.read(delta, band, row), tiling.read(error, band, row)
         total = lax.optimization_barrier(accumulate(*parts, decay, send))
-        kept = _code(_select(total, format, band, send, seed, first), format)
+        kept = fences.when(
+            fences.after(first),
+            lambda: _code(_select(total, format, band, send, seed, first), format),
+        )
         indices, values = entries(kept, format, band, None, seed, first)
         if format.basis == "dct":
             sent = scatter_add(jnp.zeros_like(total), indices, values)

@@ -1,6 +1,7 @@
 """All of a model's leaves, with the compile time and the temporary memory of a few.
 
-Leaves that are alike are stacked and go through one loop, and groups take turns.
+Leaves that are alike are stacked and go through one loop, and groups take turns: a CPU's compiler
+would start on every leaf at once, which holds a copy of the whole model.
 """
 
 import functools
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import aggregate, choice, encode, target
+from sparseloco_jax.compress import aggregate, choice, encode, fences
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.kernels.dispatch import Choice
 from sparseloco_jax.compress.payload import Format, Payload
@@ -38,36 +39,13 @@ def _groups(formats: Sequence[Format], arrays: Sequence[Any]) -> list[list[int]]
     return groups
 
 
-def _after(array: jax.Array | None) -> jax.Array | None:
-    """True in a way that a CPU's compiler cannot know before a float32 array is computed.
-
-    It would start on every leaf at once, which holds a copy of the whole model, and it pays no
-    heed to `optimization_barrier`. Other compilers need nothing, and get None.
-    """
-    if array is None or not array.size or target.platform() != "cpu":
-        return None
-    return lax.population_count(array[(0,) * array.ndim].view(jnp.int32)) <= 32
-
-
-def _when(ready: jax.Array | None, function: Callable[[], Any]) -> Any:
-    """`function()`, with nothing allocated for it before `ready` is known."""
-    if ready is None:
-        return function()
-    shapes = jax.eval_shape(function)
-
-    def never() -> Any:
-        return jax.tree.map(lambda x: varying_like(jnp.zeros(x.shape, x.dtype), x), shapes)
-
-    return lax.cond(ready, function, never)
-
-
 def _stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
 
 
 def _unstack(stack: jax.Array) -> list[jax.Array]:
     """By positions hidden from the compiler, so that one compiled slice serves for all."""
-    positions = _when(_after(stack), lambda: [jnp.int32(n) for n in range(len(stack))])
+    positions = fences.when(fences.after(stack), lambda: [jnp.int32(n) for n in range(len(stack))])
     take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     return [take(stack, position) for position in lax.optimization_barrier(positions)]
 
@@ -83,7 +61,9 @@ def encode_all(
     for group in _groups([leaf[0] for leaf in leaves], [leaf[1:] for leaf in leaves]):
         (format, *_), deltas, errors, seeds = zip(*(leaves[n] for n in group), strict=True)
         path = choice.choose(format), format
-        if (ready := _after(last)) is not None and varying_axes(ready) <= varying_axes(deltas):
+        if (ready := fences.after(last)) is not None and varying_axes(ready) <= varying_axes(
+            deltas
+        ):
             deltas = tuple(jnp.where(ready, delta, 0) for delta in deltas)
         if len(group) == 1:
             done = [encode.encode_with(*path, deltas[0], errors[0], decay, send, seeds[0])]
@@ -134,7 +114,9 @@ def average_all(
     last = None
     for group, stack, words_RxW in zip(groups, stacks, gather(words), strict=True):
         path = choice.choose(stack.format, len(words_RxW)), stack.format, over
-        if (ready := _after(last)) is not None and varying_axes(ready) - varying_axes(words_RxW):
+        if (ready := fences.after(last)) is not None and varying_axes(ready) - varying_axes(
+            words_RxW
+        ):
             ready = None
         done = _average_group(*path, len(group), words_RxW, replicas, stack.seed, ready)
         results.update(zip(group, done, strict=True))
@@ -153,5 +135,5 @@ def _average_group(kernels: Choice, format: Format, over: Over, count: int, *arg
         return aggregate.average_with(kernels, format, over, words, replicas, seed)
 
     if count == 1:
-        return [_when(ready, lambda: average((0, seeds)))]
-    return _unstack(_when(ready, lambda: lax.map(average, (jnp.arange(count), seeds))))
+        return [fences.when(ready, lambda: average((0, seeds)))]
+    return _unstack(fences.when(ready, lambda: lax.map(average, (jnp.arange(count), seeds))))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparseloco_jax.compress import bits
-from sparseloco_jax.compress.rows import sums
+from sparseloco_jax.compress import bits, target
+from sparseloco_jax.compress.rows import sums, take
 from sparseloco_jax.compress.tiling import Region
 
 _SMALLEST_NORMAL = 0x0080_0000
@@ -82,21 +82,59 @@ def largest(
     return kept(_bisect(lambda bar: count(kept(bar)), size.bit_length(), reached, keep)[0])
 
 
+def _by_bisection(magnitude_NxS: jax.Array, keep: int) -> jax.Array:
+    """`largest`, as words of bits."""
+
+    def count(mask: jax.Array) -> jax.Array:
+        return sums(mask)[0]
+
+    size, found = magnitude_NxS.shape[1], bisection(magnitude_NxS, keep, count)
+    kept = largest(magnitude_NxS, bits.iota(size, magnitude_NxS), size, keep, count, *found)
+    return bits.to_words(kept)
+
+
+def _by_digits(magnitude_NxS: jax.Array, keep: int) -> jax.Array:
+    """The same in eight passes, of four bits each. A GPU waits for its host at an early end."""
+
+    def refine(step: jax.Array, bar: jax.Array) -> jax.Array:
+        shift = jnp.maximum(27 - 4 * step, 0)
+        digits = (magnitude_NxS - bar) >> shift
+        reaching = sums(*(digits >= digit for digit in range(1, 16)))
+        return bar + (sum((count >= keep).astype(jnp.int32) for count in reaching) << shift)
+
+    start = magnitude_NxS[:, :1] & 0
+    kth = jnp.maximum(lax.fori_loop(jnp.int32(0), jnp.int32(8), refine, start), 1)
+    masks = magnitude_NxS > kth, magnitude_NxS == kth
+    above, tied = (bits.to_words(mask).astype(jnp.int32) for mask in masks)
+    ties = lax.population_count(tied)
+    earlier = jnp.cumsum(ties, axis=1, dtype=jnp.int32) - ties
+    room = keep - sums(lax.population_count(above))[0] - earlier
+    first_ties = tied & ((1 << bits.nth_bit(tied, jnp.maximum(room, 0))) - 1)
+    return above | jnp.where(room >= ties, tied, first_ties)
+
+
 def top_k(x_NxS: jax.Array, keep: int, send: jax.Array) -> jax.Array:
     """Ascending indices of the `keep` largest non-zero magnitudes; ties go to the lower index.
 
     Unused slots hold the chunk's size. All are unused where `send` is false.
     """
-    size = x_NxS.shape[1]
-    magnitude = jnp.where(send, magnitudes(x_NxS), 0)
+    on_gpu = target.platform() == "gpu"
 
-    def count(mask: jax.Array) -> jax.Array:
-        return sums(mask)[0]
+    def search(magnitude: jax.Array) -> jax.Array:
+        words = (_by_digits if on_gpu else _by_bisection)(magnitude, keep)
+        indices, exists = bits.find_bits(words, keep)
+        return jnp.where(exists, indices, magnitude.shape[1])
 
-    found = bisection(magnitude, keep, count)
-    kept = largest(magnitude, bits.iota(size, magnitude), size, keep, count, *found)
-    indices, exists = bits.find_bits(bits.to_words(kept), keep)
-    return jnp.where(exists, indices, size)
+    (chunks, size), magnitude = x_NxS.shape, jnp.where(send, magnitudes(x_NxS), 0)
+    run = next((n for n in (8, 4) if size % n == 0 and 4 * n * keep <= size), None)
+    if not (on_gpu and run):
+        return search(magnitude)
+    # The largest entries lie in the `keep` runs with the largest maxima, so search only those.
+    runs = magnitude.reshape(chunks, size // run, run)
+    chosen = search(runs.max(-1))
+    inside = jnp.take_along_axis(runs, chosen[..., None], 1, mode="fill", fill_value=0)
+    found = search(inside.reshape(chunks, keep * run))
+    return jnp.where(found < keep * run, run * take(chosen, found // run) + found % run, size)
 
 
 def top_k_by_sorting(x_NxS: jax.Array, keep: int, send: jax.Array) -> jax.Array:
