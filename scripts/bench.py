@@ -1,6 +1,7 @@
 """What a sync costs in time and memory, on whatever backend is here. Prints a Markdown table.
 
 python scripts/bench.py [--only torch growth ...]
+python scripts/bench.py --only share --preset quickstart --measure-share    # quick on a CPU
 unshare -rn python scripts/bench.py --only tpu-memory
 """
 
@@ -15,7 +16,9 @@ from benchmarking import one_leaf, whole_model
 from benchmarking.timing import Row
 from jax.extend.backend import clear_backends
 
-Part = Literal["torch", "accelerator", "share", "growth", "memory", "compile", "tpu-memory"]
+Part = Literal[
+    "torch", "accelerator", "share", "growth", "memory", "compile", "leaves", "tpu-memory"
+]
 
 
 def _tpu_memory(preset: str) -> Iterable[Row]:
@@ -35,7 +38,15 @@ def _tpu_memory(preset: str) -> Iterable[Row]:
 
 
 def main(
-    only: tuple[Part, ...] = ("torch", "accelerator", "share", "growth", "memory", "compile"),
+    only: tuple[Part, ...] = (
+        "torch",
+        "accelerator",
+        "share",
+        "growth",
+        "memory",
+        "compile",
+        "leaves",
+    ),
     preset: str = "llama-512m",
     link_mbps: float = 500,
     measure_share: bool = False,
@@ -59,11 +70,12 @@ def main(
         "growth": one_leaf.growth,
         "memory": lambda: whole_model.memory(preset, lambda n: jax.devices("cpu")[:n]),
         "compile": whole_model.compile_time,
+        "leaves": whole_model.many_leaves,
         "tpu-memory": lambda: _tpu_memory(preset),
     }
     cores = f"{os.cpu_count()} {platform.machine()} cores"
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores}\n")
-    print("| | Result | Target | Method |\n| --- | --- | --- | --- |")
+    print("| | Result | Method |\n| --- | --- | --- |")
     for part in only:
         # Every CPU device adds a thread, which slows the timings of a single one.
         clear_backends()

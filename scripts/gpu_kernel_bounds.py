@@ -83,6 +83,8 @@ def main(k: tuple[int, ...] = (32, 128, 256, 1024), bits: int = 2, bisection: bo
         ]:
             cells = name, keep, compiled.registers, compiled.spilled, issue, f"{move:.1f} µs"
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        launches, passes = kernels.without_kernels(format)
+        print(f"| XLA alone | {keep} | | | {launches} launches | {passes:.1f} passes |", flush=True)
 
 
 if __name__ == "__main__":

@@ -53,9 +53,9 @@ class Leaf:
 
 
 def against_torch() -> list[Row]:
-    what, target = "CPU, encode and apply 8 payloads, 4096×4096", "1.5× faster than PyTorch"
+    what = "CPU against PyTorch, encode and apply 8 payloads, 4096×4096"
     if importlib.util.find_spec("torch") is None:
-        return [Row(what, "not measured", target, "Needs `pip install torch`.")]
+        return [Row(what, "not measured", "Needs `pip install torch`.")]
     import torch
 
     from benchmarking import torch_baseline as baseline
@@ -87,7 +87,7 @@ def against_torch() -> list[Row]:
         f"`scatter_reduce` ({ms['apply_by_reduce']:.0f}) or `scatter_add` "
         f"({ms['apply_by_add']:.0f})."
     )
-    return [Row(what, f"{by_reduce:.1f}× faster; {by_add:.1f}× with `scatter_add`", target, method)]
+    return [Row(what, f"{by_reduce:.1f}× faster; {by_add:.1f}× with `scatter_add`", method)]
 
 
 def kernels_against_xla(kernels: Kernels, shape: tuple[int, int] = SHAPE) -> tuple[float, float]:
@@ -107,12 +107,12 @@ def on_accelerator() -> list[Row]:
         method = f"The kernels failed their trial: {failure}"
     elif platform != "cpu":
         faster, slower = kernels_against_xla(choice.on_this_device())
-        results = [f"{faster:.1f}× faster", f"{slower:.1f}× as long"]
+        results = [f"{faster:.1f}× faster than XLA", f"{slower:.1f}× as long"]
         method = "Measured, medians of 9 runs of 20 calls."
     name = "TPU" if platform == "tpu" else "GPU"
     return [
-        Row(f"{name}, encode and apply 8 payloads", results[0], "3× faster than XLA", method),
-        Row(f"{name}, compress against a copy of the same bytes", results[1], "within 3×", method),
+        Row(f"{name}, encode and apply 8 payloads", results[0], method),
+        Row(f"{name}, compress against a copy of the same bytes", results[1], method),
     ]
 
 
@@ -124,4 +124,4 @@ def growth() -> list[Row]:
     seconds = medians(leaves, turns=5, calls=1 if platform == "cpu" else 20)
     result = f"{seconds[3] / seconds[1]:.1f}× and {seconds[10] / seconds[1]:.1f}×"
     method = f"Measured, medians of 5: encode and apply 8 payloads, from {seconds[1] * 1e3:.3g} ms "
-    return [Row("Time at 3× and 10× the size", result, "linear", method + "for 2048×4096.")]
+    return [Row("Time at 3× and 10× the size", result, method + "for 2048×4096.")]

@@ -13,7 +13,6 @@ Name = TypeVar("Name")
 class Row(NamedTuple):
     what: str
     result: str
-    target: str
     method: str
 
 

@@ -121,13 +121,11 @@ def share(preset: str, measure: bool, link_mbps: float) -> list[Row]:
         Row(
             f"Compression and aggregation in a round of `{preset}`, H = {config.sync_every}",
             f"{sync / (sync + steps):.2%}, {label}",
-            "under 1%",
             method,
         ),
         Row(
             f"Link time of that round at {link_mbps:g} Mbit/s",
             f"{link:.3g} s, calculated",
-            "",
             f"A replica sends {sent / 1e6:.3g} MB and receives {config.replicas - 1} times that.",
         ),
     ]
@@ -169,8 +167,7 @@ def memory(preset: str, devices_for: Callable[[int], list[Any]]) -> Iterator[Row
         few, many = (lower(e).compile().memory_analysis().temp_size_in_bytes for e in engines)
         yield Row(
             f"Temporary memory of {whose} sync, 8 and 20 replicas, {devices[0].platform.upper()}",
-            f"{few / shard:.2f} and {many / shard:.2f} copies",
-            "under 1 float32 copy of a shard",
+            f"{few / shard:.2f} and {many / shard:.2f} float32 copies of a shard",
             f"Compiled, not run: `{preset}` from weights to new anchor, fsdp {fsdp}.",
         )
 
@@ -188,4 +185,27 @@ def compile_time() -> list[Row]:
     few, many = map(min, seconds.values())
     backend = jax.default_backend().upper()
     method = f"Measured, best of 2: {few:.1f} CPU-seconds to compile a round for {backend}."
-    return [Row("Compile time, 60 layers against 6", f"{many / few:.2f}×", "no growth", method)]
+    return [Row("Compile time, 60 layers against 6", f"{many / few:.2f}×", method)]
+
+
+def many_leaves() -> list[Row]:
+    shapes = [(256, 256), (256, 1024), (1024, 256), (256,), (512, 256)]
+    tx = sl.sparseloco(optax.adamw(1e-3))
+
+    def seconds(leaves: int) -> float:
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = [jax.ShapeDtypeStruct(shapes[n % 5], "float32") for n in range(leaves)]
+        jax.clear_caches()
+        start = time.process_time()
+        state = jax.eval_shape(tx.init, params)
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+        return time.process_time() - start
+
+    few, many = seconds(10), seconds(200)
+    method = (
+        f"Measured: {few:.1f} and {many:.1f} CPU-seconds for a step of `sl.sparseloco` over AdamW."
+    )
+    return [Row("Compile time, 200 leaves of five shapes against 10", f"{many / few:.2f}×", method)]

@@ -1,5 +1,6 @@
 """The Mosaic GPU kernels as the compiler leaves them: PTX, registers, spills and instructions."""
 
+import math
 import os
 import re
 import tempfile
@@ -12,8 +13,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from compiling import cards
-from sparseloco_jax.compress import packing
+from compiling import cards, traffic
+from sparseloco_jax.compress import aggregate, encode, packing
 from sparseloco_jax.compress.kernels import gpu
 from sparseloco_jax.compress.kernels.dispatch import Kernels
 from sparseloco_jax.compress.payload import Format
@@ -46,16 +47,19 @@ class Compiled(NamedTuple):
         return sum(times)
 
 
-def _compile(
-    function: Callable[..., Any], *arguments: Any, donated: tuple[int, ...] = ()
-) -> Compiled:
+def _program(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     mesh = Mesh(cards.h100s(1), "x")
     shapes = [jax.ShapeDtypeStruct(*each, sharding=NamedSharding(mesh, P())) for each in arguments]
-    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(mesh):
-        # Only a kernel that is really compiled is dumped, not one that a cache holds.
-        jax.config.update("jax_enable_compilation_cache", False)
+    with jax.set_mesh(mesh):
+        return jax.jit(function, **options).lower(*shapes).compile()
+
+
+def _compile(function: Callable[..., Any], *arguments: Any, **options: Any) -> Compiled:
+    # Only a kernel that is really compiled is dumped, not one that a cache holds.
+    jax.config.update("jax_enable_compilation_cache", False)
+    with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-            program = jax.jit(function, donate_argnums=donated).lower(*shapes).compile()
+            program = _program(function, *arguments, **options)
         dumps = {path.suffix: path.read_text() for path in Path(folder).iterdir()}
     (spilled,), (registers,) = (
         re.findall(rf"(\d+) {what}", dumps[".ptxas"])
@@ -70,7 +74,7 @@ def _compile(
 def compress(format: Format, dtype: str = "float32") -> Compiled:
     """Its parameters are the two scalars, the pseudo-gradient, the error and the slots."""
     arguments = (format.shape, dtype), (format.shape, "float32"), ((), "float32"), ((), "bool")
-    return _compile(lambda *xs: gpu.compress(KERNELS, format, *xs), *arguments, donated=(1,))
+    return _compile(lambda *xs: gpu.compress(KERNELS, format, *xs), *arguments, donate_argnums=1)
 
 
 def average(format: Format, replicas: int, by_senders: bool = True) -> Compiled:
@@ -80,3 +84,16 @@ def average(format: Format, replicas: int, by_senders: bool = True) -> Compiled:
     return _compile(
         lambda *xs: gpu.average(KERNELS, format, by_senders, *xs), words, ((), "float32")
     )
+
+
+def without_kernels(format: Format) -> tuple[int, float]:
+    """The launches with which XLA encodes and packs a leaf, and its passes over the leaf."""
+
+    def encoded(*args: Any) -> Any:
+        payload, error = encode.encode_with(None, format, *args, None)
+        return aggregate.to_words(payload), error
+
+    leaf = format.shape, "float32"
+    program = _program(encoded, leaf, leaf, ((), "float32"), ((), "bool"), donate_argnums=1)
+    total = traffic.of(program.as_text(), while_trips=31)
+    return total["launches"], total["bytes"] / (4 * math.prod(format.shape))

@@ -72,6 +72,11 @@ def test_compress_works_in_place_and_is_bound_by_memory(script):
     assert script("compiling.kernels").compress(dataclasses.replace(DEFAULT, k=256)).spilled == 0
 
 
+def test_xla_alone_makes_few_passes_over_a_leaf(script):
+    # Reading two leaves and writing one is the least that any path needs.
+    assert 3 < script("compiling.kernels").without_kernels(DEFAULT)[1] <= 15
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_chain_compiles_for_sharded_and_for_batched_replicas(script, check_vma):
     mesh = Mesh(np.reshape(script("compiling.cards").h100s(4), (2, 2)), ("replica", "fsdp"))
