@@ -57,7 +57,7 @@ class _Flags:
     token_dtype: Literal["auto", "uint8", "uint16", "uint32"] | None = None
     """The type of the tokens in files that do not state it. Default: the run's, or auto."""
     tokenizer: str | None = None
-    """A tokenizer by name or path, for a model that holds none, such as a swarm's."""
+    """A tokenizer by name or path, for a model that holds none."""
     special_tokens: SpecialTokens | None = None
     """What the spelling of a special token is inside a document. Default: the run's, or auto."""
     isolate_documents: bool | None = None
@@ -66,6 +66,8 @@ class _Flags:
     """The most that data from a bucket or the hub takes on this disk. Default: the run's, or 20."""
     factory: Annotated[str | None, tyro.conf.arg(name="model.factory")] = None
     """The run's --model.factory, which is imported only if it is named here."""
+    round: int | None = None
+    """A run's checkpoint, or a swarm's milestone or recent round. Default: the newest."""
     json: bool = False
     """Print one JSON object, for scripts."""
 
@@ -114,7 +116,7 @@ def _measure(loss: Callable[[models.Batch], Any], rows: Row, size: int) -> tuple
 
 def main(argv: list[str]) -> None:
     flags = tyro.cli(_Flags, args=argv, prog="sparseloco eval")
-    saved = load_saved(flags.model, flags.tokenizer, flags.factory)
+    saved = load_saved(flags.model, flags.tokenizer, flags.factory, flags.round)
     corpus, config, split = _open(flags, saved)
     model, shape = models.build(saved.model), row_shape(corpus, config)
 

@@ -22,8 +22,9 @@ def _export(
     dtype: Literal["float32", "bfloat16"] = "float32",
     tokenizer: str | None = None,
     as_mistral: bool = False,
+    round: int | None = None,
 ) -> None:
-    """Writes the newest anchor, with its tokenizer, as a folder that transformers loads.
+    """Writes an anchor, with its tokenizer, as a folder that transformers loads.
 
     Args:
         run: A run's directory, or a swarm's URL or directory.
@@ -32,12 +33,13 @@ def _export(
         tokenizer: A tokenizer by name or path, for a model that holds none.
         as_mistral: Write a Llama as a Mistral with no sliding window, which is the same network.
             transformers then loads it even if its heads do not divide its width.
+        round: A run's checkpoint, or a swarm's milestone or recent round. Default: the newest.
     """
     require("safetensors", "hf")
     check_destination(out)
     # Host memory holds more, and the accelerators may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")
-    saved = load_decoder(run, tokenizer, "export")
+    saved = load_decoder(run, tokenizer, "export", round)
     model, files = saved.model, saved.tokenizer.files()
     if as_mistral:
         if model.family not in ("llama", "mistral"):

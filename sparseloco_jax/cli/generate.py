@@ -24,6 +24,7 @@ def _generate(
     tokenizer: str | None = None,
     chat: bool = False,
     system: str | None = None,
+    round: int | None = None,
 ) -> None:
     """Prints a prompt and the model's continuation of it.
 
@@ -37,6 +38,7 @@ def _generate(
         tokenizer: A tokenizer by name or path, for a model that holds none.
         chat: Send the prompt as a user's message, through the chat template, and print the answer.
         system: With --chat, a system message to put before it.
+        round: A run's checkpoint, or a swarm's milestone or recent round. Default: the newest.
     """
     if system is not None and not chat:
         raise UserError("--system needs --chat.")
@@ -46,7 +48,7 @@ def _generate(
         (prompt + (system or "")).encode()
     except UnicodeEncodeError as error:
         raise UserError("The prompt is not valid UTF-8.") from error
-    saved = load_decoder(model, tokenizer, "generate")
+    saved = load_decoder(model, tokenizer, "generate", round)
     if chat:
         turns = {"system": system, "user": prompt}.items()
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import tempfile
 from pathlib import Path
 
 import jax
@@ -31,27 +30,33 @@ class Saved:
     """The fingerprint of the data that a run trained on."""
 
 
-def load_saved(source: str, tokenizer: str | None = None, factory: str | None = None) -> Saved:
-    """Reads `source`, and changes nothing in it.
+def load_saved(
+    source: str, tokenizer: str | None = None, factory: str | None = None, round: int | None = None
+) -> Saved:
+    """Reads `source` as it was after `round` rounds, or its newest, and changes nothing in it.
 
     `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory.
     """
     named_code.allow(factory)
+    if round is not None and round < 0:
+        raise UserError(f"--round must be at least 0, not {round}.")
     path = Path(source).expanduser()
     if "://" not in source and not (path / folder.RUN).exists():
+        if round is not None:
+            raise UserError(f"{source} is neither a run nor a swarm, so it has no --round.")
         model = models.pretrained_config(source)
         own = _own_tokenizer(source, tokenizer)
         saved = Saved(model, models.load_pretrained(source, model), own)
     elif (path / "tokenizer").is_dir() or not _is_swarm(source):
-        run, params, position = load_anchor(path)
+        run, params, position = load_anchor(path, number=round)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
     else:
         from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
 
-        run, params, number = runs.load_anchor(source)
-        own = _swarm_tokenizer(run, runs.tokenizer_files(source), tokenizer)
+        run, params, number, stored = runs.load_anchor(source, round)
+        own = _swarm_tokenizer(run, stored, tokenizer)
         saved = Saved(_as_trained(run), jax.device_put(params), own, run, number)
     if factory not in (None, saved.model.factory):
         raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
@@ -63,10 +68,12 @@ def load_saved(source: str, tokenizer: str | None = None, factory: str | None = 
     return dataclasses.replace(saved, model=_with_generation(saved))
 
 
-def load_decoder(source: str, tokenizer: str | None, command: str) -> Saved:
+def load_decoder(
+    source: str, tokenizer: str | None, command: str, round: int | None = None
+) -> Saved:
     """`load_saved`, for a command that needs more of a model than a factory gives."""
     try:
-        if (saved := load_saved(source, tokenizer)).model.factory is None:
+        if (saved := load_saved(source, tokenizer, round=round)).model.factory is None:
             return saved
     except named_code.NotGiven as error:
         if error.setting != "model.factory":
@@ -115,12 +122,9 @@ def _as_trained(run: Config) -> models.ModelConfig:
     return dataclasses.replace(run.model, context=context, attention="auto")
 
 
-def _swarm_tokenizer(run: Config, files: dict[str, bytes] | None, given: str | None) -> Tokenizer:
-    if files:
-        with tempfile.TemporaryDirectory(prefix="sparseloco-tokenizer-") as scratch:
-            for name, content in files.items():
-                Path(scratch, name).write_bytes(content)
-            return _own_tokenizer(scratch, given)
+def _swarm_tokenizer(run: Config, stored: str | None, given: str | None) -> Tokenizer:
+    if stored:
+        return _own_tokenizer(stored, given)
     # An older swarm stores its tokenizer's name only, and prepared data need not give that.
     if given or run.model.vocab_size == 256:
         return load_tokenizer(given or run.data.tokenizer)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -12,18 +13,17 @@ from typing import Any
 import tyro
 
 from sparseloco_jax import swarm
+from sparseloco_jax.cli import swarm_steering
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.settings import Varies, flatten
-from sparseloco_jax.swarm.peer import demo, runs
-from sparseloco_jax.swarm.peer.founder import PATIENCE
+from sparseloco_jax.swarm.peer import demo, key_files, runs
+from sparseloco_jax.swarm.peer.founder import open_charter
 from sparseloco_jax.swarm.peer.transport import PeerOptions
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import repairs
-from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status as statuses
 from sparseloco_jax.swarm.views import verify as verification
 from sparseloco_jax.training import cluster
@@ -34,8 +34,12 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   init STORE [PRESET | FILE.toml]   start a swarm, and admit this machine's key
   join STORE                        train as a peer
   keygen                            print this machine's public key, made if need be
-  admit STORE PUBLIC_KEY            let a peer take part
+  admit STORE PUBLIC_KEY | FILE     let a peer take part, or all those in a file
   revoke STORE PEER                 shut a peer out
+  amend STORE --SETTING VALUE ...   change the length, the rates, H, k, the mixture or the rules
+  rollback STORE --round N          go on from a milestone
+  handover STORE PUBLIC_KEY         give the founder's rights to another key
+  prune STORE                       delete old payloads and snapshots, if the peers may not
   status STORE                      show the round, the peers and the exclusions
   verify STORE                      check every object, and name the damaged ones
   demo [PRESET | FILE.toml]         run several peers on this machine
@@ -88,7 +92,7 @@ def _store(argv: list[str], command: str) -> tuple[str, list[str]]:
 
 
 def _charter(store: str, founder: str | None = None) -> Charter:
-    return Charter(Store(Bucket(store), patience=PATIENCE), founder, writes=False)
+    return open_charter(store, founder, writes=False)
 
 
 def _init(argv: list[str]) -> None:
@@ -156,13 +160,21 @@ def admit(
 
     Args:
         store: The swarm.
-        public_key: What `join` or `keygen` printed on the peer's machine.
+        public_key: What `join` or `keygen` printed on the peer's machine; or a file with one
+            such key on each line, and perhaps a name after it.
         name: What to call the peer.
         seals: Whether the peer may also decide who counts in a round. A new peer may, by default.
         key: The founder's key file.
     """
-    swarm.admit(store, public_key, key=key, name=name, seals=seals)
-    print("Admitted.")
+    if not os.path.exists(path := os.path.expanduser(public_key)):
+        swarm.admit(store, public_key, key=key, name=name, seals=seals)
+        print("Admitted.")
+        return
+    if name:
+        raise UserError("--name is for one key. In a file, write each name after its key.")
+    names = key_files.public_keys(Path(path))
+    open_charter(store).admit_all(key_files.load(key), names, seals=seals)
+    print(f"Admitted {len(names)} peers.")
 
 
 def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
@@ -220,7 +232,9 @@ def _print_json(report: dict[str, Any]) -> None:
 def main(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     with_train_flags = {"init": _init, "join": _join, "demo": _demo}
+    with_train_flags |= {"amend": swarm_steering.amend, "rollback": swarm_steering.rollback}
     plain: list[Callable[..., None]] = [keygen, admit, revoke, status, verify]
+    plain += [swarm_steering.handover, swarm_steering.prune]
     if command in with_train_flags:
         with_train_flags[command](rest)
     elif function := next((f for f in plain if f.__name__ == command), None):

@@ -5,8 +5,19 @@ from sparseloco_jax.errors import require
 for _package in ("constriction", "cryptography", "msgspec", "obstore"):
     require(_package, "swarm")
 
+from sparseloco_jax.swarm.peer.amendments import amend, rollback  # noqa: E402
 from sparseloco_jax.swarm.peer.exchange import Exchange  # noqa: E402
-from sparseloco_jax.swarm.peer.founder import admit, create, keygen, revoke  # noqa: E402
+from sparseloco_jax.swarm.peer.founder import admit, create, hand_over, keygen, revoke  # noqa: E402
 from sparseloco_jax.swarm.protocol.settings import Settings  # noqa: E402
 
-__all__ = ["Exchange", "Settings", "admit", "create", "keygen", "revoke"]
+__all__ = [
+    "Exchange",
+    "Settings",
+    "admit",
+    "amend",
+    "create",
+    "hand_over",
+    "keygen",
+    "revoke",
+    "rollback",
+]

@@ -61,6 +61,8 @@ class Tally:
 
     def apply(self, shares, exponents):
         new = [u for share in shares for n in (0, 1) for u in json.loads(share.read(n))]
+        if self.rules.config:  # So that a peer under other rules ends in another state.
+            new.append(f"{self.rules.round} under {sorted(self.rules.config.items())}")
         self.updates = self.updates + new
 
 
@@ -93,7 +95,9 @@ class Objects(dict):
 class World:
     """The scheduler, and the objects in the store."""
 
-    def __init__(self, seed=0, *, rounds=6, failures=0.0, stalls=0.0, crashes=0.0, **settings):
+    def __init__(
+        self, seed=0, *, rounds=6, failures=0.0, stalls=0.0, crashes=0.0, terms=(), **settings
+    ):
         self.random, self.rounds = random.Random(seed), rounds
         self.failures, self.stalls, self.crashes = failures, stalls, crashes
         self.now, self.objects, self.outage, self.over = 0.0, Objects(), (0, 0), False
@@ -102,9 +106,8 @@ class World:
         self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
         store = Store(Direct(self.objects), Serial())
         settings = Settings(**{"grace": 10, "snapshot_every": 2} | settings)
-        self.charter = founding.found(
-            store, self.founder, Tally(), settings, rounds=rounds, round_tokens=10, id="1" * 64
-        )
+        terms = {"rounds": rounds, "round_tokens": 10, "id": "1" * 64} | dict(terms)
+        self.charter = founding.found(store, self.founder, Tally(), settings, **terms)
 
     def at(self, time, action):
         heapq.heappush(self._queue, (time, next(self._order), action))
@@ -175,11 +178,11 @@ class World:
         ledger = next(node for node in self.nodes if node.finished).peer.ledger
         signed = {}
         for key, data in self.objects.written:
-            if "/manifest." in key and data.startswith(b'{"format"'):
+            if "/manifest." in key and data.startswith(b'{"format"') and b'"start":' not in data:
                 manifest = records.parse(records.parse(data, records.Signed).body, records.Manifest)
                 signed[manifest.hash] = manifest
         chain = [signed[ledger.agreement.manifest]]
-        while chain[0].round:
+        while chain[0].round > ledger.rules.rolled_back:
             chain.insert(0, signed[chain[0].previous])
         return chain
 
@@ -280,6 +283,7 @@ class Node(Serial):
     def __post_init__(self):
         self.journal, self.made, self.buffer, self.said, self.steps = None, [], [], [], []
         self.requests, self.finished, self.refused = collections.Counter(), False, None
+        self.made_in = {}
         self._names = (f"{self.name}/{n}" for n in itertools.count())
 
     def now(self):
@@ -347,6 +351,8 @@ class Node(Serial):
         while True:
             if pending and not peer.exchange(pending):
                 self.buffer = self.buffer + [u for p in pending.parts for u in _updates(p)]
+            if pending and pending.round < peer.ledger.rules.rolled_back:
+                self.buffer = []
             agreement = peer.ledger.agreement
             self.world.states[agreement.round].add(agreement.hash)
             peer.begin()
@@ -362,6 +368,7 @@ class Node(Serial):
             pending = self.tamper(pending) if self.tamper else pending
             self.journal = pending, self.buffer
             self.made.append(update)
+            self.made_in[update] = agreement.round
 
     def _train(self):
         started = self.world.now

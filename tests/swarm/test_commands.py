@@ -17,6 +17,7 @@ import tyro
 from sparseloco_jax import cli
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.peer.founder import open_charter
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.config import Config
@@ -100,7 +101,7 @@ def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
     written = [tmp_path / "b.txt", *filter(Path.is_file, (tmp_path / "b").rglob("*"))]
     assert not any(private in path.read_bytes() for path in written)
 
-    _, from_store, round = runs.load_anchor(swarm.url)
+    _, from_store, round, _ = runs.load_anchor(swarm.url)
     assert round == 4
     jax.tree.map(
         np.testing.assert_array_equal, from_store, checkpoints.load_anchor(tmp_path / "b")[1]
@@ -191,7 +192,8 @@ def test_flags_that_a_command_cannot_use_are_warned_of_or_passed_on(tmp_path, ca
     [warning] = re.findall("Not used: .*", capsys.readouterr().err)
     assert all(name in warning for name in ("eval-every", "profile", "--replicas", ".keep"))
     assert "--out" not in warning
-    assert runs.tokenizer_files(str(tmp_path / "store")) == load_tokenizer("bytes").files()
+    stored = runs.stored_tokenizer(open_charter(tmp_path / "store"))
+    assert load_tokenizer(stored).files() == load_tokenizer("bytes").files()
 
     started = []
 

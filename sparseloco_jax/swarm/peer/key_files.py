@@ -1,4 +1,4 @@
-"""Private keys on disk."""
+"""Keys on disk."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.keys import Key, parse_public
 
 
 def default_path() -> Path:
@@ -43,3 +43,24 @@ def load(path: Path | str | None = None, *, make: bool = False) -> Key:
 def _as_ascii(pem: bytes) -> bytes:
     """A key that was copied through Windows may have gained a byte-order mark, or be UTF-16."""
     return pem.decode("utf-16" if pem[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").encode()
+
+
+def public_keys(path: Path) -> dict[str, str | None]:
+    """Each line has a public key, and perhaps a name. # starts a comment."""
+    try:
+        text = _as_ascii(path.read_bytes()).decode()
+    except UnicodeError:
+        raise UserError(f"{path} is not text in UTF-8 or UTF-16.") from None
+    found: dict[str, str | None] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (words := line.partition("#")[0].replace(",", " ").split()):
+            continue
+        try:
+            key, name = parse_public(words[0]), " ".join(words[1:]) or None
+        except UserError as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
+        if found.setdefault(key, name) != name:
+            raise UserError(f"{path}, line {number}: that key has another name further up.")
+    if not found:
+        raise UserError(f"{path} holds no public key.")
+    return found

@@ -5,12 +5,15 @@ import contextlib
 import shlex
 import statistics
 
+import msgspec
+
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import Invalid, Offer, Presence
 from sparseloco_jax.swarm.protocol.scoring import Scorer
 from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
+from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
 from sparseloco_jax.swarm.store import repairs, tickets
@@ -26,7 +29,7 @@ _AUDIT = 60
 class Peer:
     def __init__(self, charter: Charter, key: Key, shared: SharedState, spool: Spool) -> None:
         self.ledger = Ledger(charter, shared, spool, key.public)
-        self._charter, self._key, self._settings = charter, key, charter.terms.settings
+        self._charter, self._key = charter, key
         self._store, self._clock = charter.store, charter.store.clock
         self._durations: collections.deque[float] = collections.deque(maxlen=5)
         self._began: float | None = None
@@ -41,6 +44,10 @@ class Peer:
             lambda round: tickets.order(charter.store, round),
             keeps_scores=charter.keeps_proofs,
         )
+
+    @property
+    def _settings(self) -> Settings:
+        return self.ledger.rules.settings
 
     @property
     def _round_seconds(self) -> float:
@@ -87,17 +94,24 @@ class Peer:
         ledger = self.ledger
         try:
             ledger.look()
+            round = ledger.agreement.round
             for attempt in ledger.listing.attempts:
-                key = records.manifest_key(ledger.agreement.round, attempt)
-                with contextlib.suppress(Invalid):
-                    data = self._store.get(key, records.LARGEST)
-                    self._charter.attested(data or b"", ledger.agreement.round, attempt)
+                if not self._charter.history.took(round, attempt) and self._seals(round, attempt):
                     return True
+            if self._charter.history.skips(round):
+                return True
             others = set(self._open_round().complete) - {self._key.public}
         except Pruned:
             return True
         ready = len(others) >= max(1, self._settings.quorum - 1)
         return self._seconds_true("others are ready", ready) >= self.grace / 2
+
+    def _seals(self, round: int, attempt: int) -> bool:
+        data = self._store.get(records.manifest_key(round, attempt), records.LARGEST) or b""
+        with contextlib.suppress(Invalid):
+            if not self._charter.is_amendment(data, round, attempt):
+                return bool(self._charter.attested(data, round, attempt))
+        return False
 
     def exchange(self, pending: Pending) -> bool:
         """Delivers a payload, sees its round decided, and says whether the payload was used.
@@ -170,7 +184,7 @@ class Peer:
         self._require_admitted()
         charter, ledger = self._charter, self.ledger
         open_round = OpenRound(
-            charter.terms, charter.members, ledger.agreement, ledger.listing, ledger.inbox.verdicts
+            ledger.rules, charter.members, ledger.agreement, ledger.listing, ledger.inbox.verdicts
         )
         ledger.inbox.fetch(open_round.sure_of_a_turn())
         return open_round
@@ -190,6 +204,8 @@ class Peer:
         waited = self._seconds_true("quorum", len(arrived) >= quorum) - (self._clock.now() - listed)
         due = len(arrived) >= quorum and (not open_round.missing or waited >= self.grace)
         if due and members.table[self._key.public].seals and (manifest := self._draft(open_round)):
+            pin = self._charter.history.before(round, manifest.attempt).pin
+            manifest = msgspec.structs.replace(manifest, amendments=pin)
             data = records.sign(manifest, self._key)
             key = records.manifest_key(round, manifest.attempt)
             if not ledger.still_open():

@@ -5,16 +5,19 @@ import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from sparseloco_jax import data, models
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
+from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.rules import Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor
@@ -165,18 +168,37 @@ def is_swarm(location: str) -> bool:
     return "://" in location or sum(sign.exists() for sign in signs) >= 2
 
 
-def tokenizer_files(url: str) -> dict[str, bytes] | None:
-    """The founder's tokenizer, by file name. None for a swarm that stored only its name."""
-    charter = Charter(Store(Bucket(url), patience=PATIENCE), writes=False)
-    return {name: charter.file(name) for name in charter.file_hashes} or None
+def stored_tokenizer(charter: Charter) -> str | None:
+    """A local copy of the founder's tokenizer. None for a swarm that stored only its name."""
+    if not (hashes := charter.file_hashes):
+        return None
+    place = cache_folder() / "swarm-tokenizers" / records.root(map("".join, sorted(hashes.items())))
+    place.mkdir(parents=True, exist_ok=True)
+    for name, hash in hashes.items():
+        if not (place / name).is_file() or records.sha256((place / name).read_bytes()) != hash:
+            write_atomically(place / name, charter.file(name))
+    return str(place)
 
 
-def load_anchor(url: str) -> tuple[Config, Any, int]:
-    """The config, the newest anchor in NumPy arrays, and its round. It needs no key."""
+class Stored(NamedTuple):
+    """A swarm's model."""
+
+    config: Config
+    params: Any
+    """In NumPy arrays."""
+    round: int
+    tokenizer: str | None
+
+
+def load_anchor(url: str, round: int | None = None) -> Stored:
+    """As it was before `round`, or the newest. It needs no key."""
     charter = Charter(Store(Bucket(url), say=_log.warning, patience=PATIENCE), writes=False)
     config = config_of(charter)
     anchor = _anchor(config)
     with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:
         ledger = Ledger(charter, anchor, DiskSpool(Path(scratch, "downloads")), None)
-        ledger.reload()
-    return config, anchor.params, ledger.agreement.round
+        if round is None:
+            ledger.reload()
+        else:
+            ledger.go_to(round)
+    return Stored(config, anchor.params, ledger.agreement.round, stored_tokenizer(charter))

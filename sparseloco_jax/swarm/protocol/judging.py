@@ -9,6 +9,7 @@ from msgspec import UNSET
 from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
+    Amendment,
     Header,
     Invalid,
     Manifest,
@@ -18,12 +19,18 @@ from sparseloco_jax.swarm.protocol.records import (
     Turn,
     Unreadable,
 )
-from sparseloco_jax.swarm.protocol.rules import Rules
+from sparseloco_jax.swarm.protocol.rules import History, Rules
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
+
+OTHER_AMENDMENTS = "names other amendments than those before it"
 
 
 def attested(
-    terms: Terms, members_of: Callable[[int], Members | None], data: bytes, round: int, attempt: int
+    history: History,
+    members_of: Callable[[int], Members | None],
+    data: bytes,
+    round: int,
+    attempt: int,
 ) -> Manifest:
     """A manifest whose signatures hold: a sealer's, and a quorum's over its parent.
 
@@ -33,8 +40,14 @@ def attested(
         manifest, sealer = records.open_signed(data, Manifest)
     except Invalid as error:
         raise Unreadable(str(error), [records.manifest_key(round, attempt)]) from None
+    terms, history = history.terms, history.before(round, attempt)
     if (manifest.run, manifest.round, manifest.attempt) != (terms.id, round, attempt):
         raise Invalid("made for another run, round or attempt")
+    if manifest.amendments != history.pin:
+        raise Invalid(OTHER_AMENDMENTS)
+    rules = history.rules(round)
+    if rules.finished or history.skips(round):
+        raise Invalid("made after the swarm's end, or for a round that a rollback has ended")
     members = members_of(manifest.members)
     if members is None:
         key = records.members_key(manifest.members)
@@ -44,7 +57,7 @@ def attested(
     peers = [c.offer.peer for c in manifest.contributions]
     if peers != sorted(set(peers)) or not all(map(members.admits, peers)):
         raise Invalid("counts a peer twice, or one that is not admitted")
-    if not terms.settings.quorum <= len(peers) <= terms.settings.cap:
+    if not rules.settings.quorum <= len(peers) <= rules.settings.cap:
         raise Invalid("below the quorum or above the cap")
     for contribution in manifest.contributions:
         offer = contribution.offer
@@ -76,7 +89,7 @@ def open_payload(terms: Terms, round: int, key: str, data: bytes) -> tuple[Heade
 
 
 def deliveries(
-    terms: Terms, manifest: Manifest, verdicts: Sequence[Delivery | Rejection]
+    rules: Rules, manifest: Manifest, verdicts: Sequence[Delivery | Rejection]
 ) -> list[Delivery]:
     """The manifest's payloads, if all are valid and it weighs them by the rules."""
     rejections = [verdict for verdict in verdicts if isinstance(verdict, Rejection)]
@@ -89,10 +102,10 @@ def deliveries(
     contributions = manifest.contributions
     tokens, measures = [c.offer.tokens for c in contributions], [d.measure for d in valid]
     weights, clips = zip(*((c.weight, c.clip) for c in contributions), strict=True)
-    usable = weighing.weigh(terms, tokens, measures).weights
+    usable = weighing.weigh(rules, tokens, measures).weights
     dropped = [n for n, weight in enumerate(weights) if usable[n] and not weight]
-    allowed = weighing.most_dropped(len(weights)) if terms.settings.score else 0
-    expected = weighing.weigh(terms, tokens, measures, dropped)
+    allowed = weighing.most_dropped(len(weights)) if rules.settings.score else 0
+    expected = weighing.weigh(rules, tokens, measures, dropped)
     if len(dropped) > allowed or (weights, clips, manifest.exponents) != expected:
         raise Invalid("wrong weights, clip factors or exponents")
     return valid
@@ -114,6 +127,13 @@ def after(rules: Rules, before: Agreement, manifest: Manifest, state: str) -> Ag
     return Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
 
 
+def after_rollback(amendment: Amendment) -> Agreement:
+    """It follows from the founder's record alone, so it is reached without the rounds before."""
+    back = amendment.rollback
+    assert back
+    return Agreement(amendment.start, back.state, amendment.hash, back.members, {}, back.tokens)
+
+
 class Evidence(NamedTuple):
     """What later rounds show of an earlier one."""
 
@@ -126,22 +146,21 @@ class Evidence(NamedTuple):
 
 
 def followed(
-    terms: Terms,
+    rules: Rules,
     members: Members,
-    round: int,
     manifests: Iterable[Manifest],
     presences: Mapping[str, Presence],
     trusted: Collection[str | None],
 ) -> set[str]:
-    """The manifests that `round` follows, on the word of a quorum or of a trusted key.
+    """The manifests that a round follows, on the word of a quorum or of a trusted key.
 
     Fewer keys than a quorum are dishonest, so they cannot make an open round look decided.
     """
-    here, quorum, found = (terms.id, round), terms.settings.quorum, set()
+    here, quorum, found = (members.run, rules.round), rules.settings.quorum, set()
     for manifest in manifests:
         signers = {
             c.offer.peer
-            for c in manifest.contributions[: terms.settings.cap]
+            for c in manifest.contributions[: rules.settings.cap]
             if (c.offer.run, c.offer.round) == here and c.offer.signed_with(c.signature)
         }
         if len(signers & members.table.keys()) >= quorum:
@@ -152,9 +171,9 @@ def followed(
     return found | {previous for previous, count in votes.items() if count >= quorum}
 
 
-def may_be_decided(terms: Terms, found: Evidence, *, unreadable: bool, writes: bool) -> bool:
+def may_be_decided(quorum: int, found: Evidence, *, unreadable: bool, writes: bool) -> bool:
     """For a swarm whose peers signed no presences, so that its last round has no proof.
 
     Someone who only reads holds nobody up by refusing, and so needs no hint at all.
     """
-    return found.hints >= terms.settings.quorum or (unreadable and (found.hints > 0 or not writes))
+    return found.hints >= quorum or (unreadable and (found.hints > 0 or not writes))

@@ -1,4 +1,4 @@
-"""The records in the store, their names, and their signatures. docs/swarm.md lists them."""
+"""The records in the store, their names, and their signatures. See docs/swarm-protocol.md."""
 
 import contextlib
 import hashlib
@@ -102,6 +102,21 @@ class Amendment(Record, frozen=True):
     def rules(self) -> Settings:
         return Settings(**self.settings)
 
+    @property
+    def understood(self) -> bool:
+        return self.settings.keys() <= vars(Settings()).keys()
+
+
+class Handover(Record, frozen=True):
+    """The founder's word that `key` signs all versions and amendments after these."""
+
+    run: Hex
+    number: Count
+    previous: Hex
+    key: Hex
+    members: Count
+    amendments: Count
+
 
 class Member(Record, frozen=True):
     name: Name
@@ -114,6 +129,8 @@ class Members(Record, frozen=True):
     run: Hex
     version: Count
     table: dict[Hex, Member]
+    founded_by: Hex | UnsetType = UNSET
+    """The first founder's key. A later founder, by signing it, accepts the swarm."""
 
     def admits(self, peer: str) -> bool:
         return peer in self.table and not self.table[peer].revoked
@@ -297,13 +314,14 @@ def open_signed(data: bytes, kind: type[R]) -> tuple[R, str]:
     return parse(signed.body, kind), signed.signer
 
 
-def signed_as_now(data: bytes, kind: type[Record]) -> bool:
-    """Whether its signature is one of this version of the protocol, whatever its label says."""
+def signer_of(data: bytes, kind: type[Record]) -> str | None:
+    """If its signature is one of this version of the protocol, whatever its label and body say."""
     try:
         signed = parse(data, Signed)
     except Invalid:
-        return False
-    return verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature)
+        return None
+    valid = verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature)
+    return signed.signer if valid else None
 
 
 def remains_of(data: bytes, kind: type[Record], signer: str) -> bool:

@@ -8,7 +8,8 @@ import msgspec
 from sparseloco_jax.swarm.protocol.records import Amendment, Terms
 from sparseloco_jax.swarm.protocol.settings import Settings
 
-_LAST_ATTEMPT = 2**53
+NEVER = 2**53
+"""Beyond any round or attempt."""
 
 
 class Rules(NamedTuple):
@@ -74,7 +75,7 @@ class History(NamedTuple):
     def fragments(self) -> int:
         return self.terms.fragments or 1
 
-    def before(self, round: int, attempt: int = _LAST_ATTEMPT) -> "History":
+    def before(self, round: int, attempt: int = NEVER) -> "History":
         """With only the amendments that were made before this attempt at a manifest."""
         made = [a for a in self.amendments if (a.round, a.attempt) < (round, attempt)]
         return History(self.terms, made)
@@ -83,6 +84,10 @@ class History(NamedTuple):
     def pin(self) -> str | msgspec.UnsetType:
         """Names the whole log, since each amendment names the one before."""
         return self.amendments[-1].hash if self.amendments else msgspec.UNSET
+
+    def took(self, round: int, attempt: int) -> bool:
+        """Whether an amendment is in the place of this attempt."""
+        return any((a.round, a.attempt) == (round, attempt) for a in self.amendments)
 
     def period(self, round: int) -> Period:
         for a in reversed(self.amendments):
@@ -101,7 +106,7 @@ class History(NamedTuple):
         steps = -((period.start - round) * pace.sync_every // self.fragments)
         return min(period.progress + steps, pace.steps)
 
-    def rollback(self, round: int = _LAST_ATTEMPT) -> Amendment | None:
+    def rollback(self, round: int = NEVER) -> Amendment | None:
         """The latest one that starts no later than this round."""
         return next((a for a in reversed(self.amendments) if a.rollback and a.start <= round), None)
 
@@ -112,7 +117,8 @@ class History(NamedTuple):
     def is_milestone(self, round: int) -> bool:
         """Whether a snapshot of this round is kept for good."""
         every = self.period(round).settings.milestone_every
-        spared = (a.rollback.spares for a in self.amendments if a.rollback)
+        rollbacks = (a.rollback for a in self.amendments if a.rollback)
+        spared = (kept for rollback in rollbacks for kept in (rollback.round, rollback.spares))
         return bool(every and round % every == 0) or round in spared
 
     def spares(self, round: int) -> bool:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from msgspec import UNSET
 
 from sparseloco_jax.swarm.protocol import screening, weighing
-from sparseloco_jax.swarm.protocol.records import Contribution, Members, Terms
+from sparseloco_jax.swarm.protocol.records import Contribution, Members
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
 
@@ -100,22 +101,22 @@ class Scorer:
                     found.setdefault(n, reason(deliveries[m], alike[m, n]))
         return found
 
-    def assess(self, terms: Terms, members: Members, deliveries: Sequence[Delivery]) -> Assessment:
+    def assess(self, rules: Rules, members: Members, deliveries: Sequence[Delivery]) -> Assessment:
         """Payloads that fail the screening are left out, as far as the quorum allows."""
         suspects = screening.concentrated([d.measure for d in deliveries])
         suspects |= self._copies(members, deliveries)
         reasons = {_name(deliveries[n])[0]: reason for n, reason in suspects.items()}
-        spare = list(reasons)[: len(deliveries) - terms.settings.quorum]
+        spare = list(reasons)[: len(deliveries) - rules.settings.quorum]
         kept = [d for d in deliveries if _name(d)[0] not in spare]
         peers = [_name(d)[0] for d in kept]
         tokens, measures = [d.header.offer.tokens for d in kept], [d.measure for d in kept]
-        weights, clips, _ = weighing.weigh(terms, tokens, measures)
+        weights, clips, _ = weighing.weigh(rules, tokens, measures)
         for peer, weight, clip in zip(peers, weights, clips, strict=True):
             if not weight:
                 reasons.setdefault(peer, "empty" if clip else "norm far above the median")
         used = [n for n, weight in enumerate(weights) if weight]
         dropped, scores = [], {}
-        if terms.settings.score and (most := weighing.most_dropped(len(used))) > 0:
+        if rules.settings.score and (most := weighing.most_dropped(len(used))) > 0:
             gains = self._gains_of([Share(kept[n].read, ONE, clips[n]) for n in used])
             for n, gain in zip(used, gains, strict=True):
                 scores[n] = float(f"{gain:.4g}") if math.isfinite(gain) else WORST
@@ -126,7 +127,7 @@ class Scorer:
                     f"low score: it gains {scores[n]:.2g}, and the best {max(scores.values()):.2g}"
                 )
                 reasons.setdefault(peers[n], low)
-        weights, clips, exponents = weighing.weigh(terms, tokens, measures, dropped)
+        weights, clips, exponents = weighing.weigh(rules, tokens, measures, dropped)
         for peer, weight in zip(peers, weights, strict=True):
             if weight and peer in reasons:
                 reasons[peer] += COUNTED

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Manifest, Members, Terms
+from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Manifest, Members
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scoring import Scorer
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
 
@@ -15,21 +16,21 @@ class OpenRound:
 
     def __init__(
         self,
-        terms: Terms,
+        rules: Rules,
         members: Members,
         agreement: Agreement,
         listing: Listing,
         verdicts: Mapping[str, Delivery | Rejection],
     ) -> None:
         """The caller adds to `verdicts` those that `sure_of_a_turn` and `unchecked` name."""
-        self._terms, self._members, self._agreement = terms, members, agreement
-        self._settings, self._payloads, self._verdicts = terms.settings, listing.payloads, verdicts
+        self._rules, self._members, self._agreement = rules, members, agreement
+        self._settings, self._payloads, self._verdicts = rules.settings, listing.payloads, verdicts
         recent = (peer for peer, t in agreement.turns.items() if t.round == agreement.round - 1)
         active = {*listing.present, *self._payloads, *recent}
 
         def waited_since(peer: str) -> tuple[int, int, str]:
             turn = agreement.turns.get(peer)
-            last, count = (turn.round, turn.count) if turn else (-1, 0)
+            last, count = turn.of_fragment(rules.fragment) if turn else (-1, 0)
             return last, count, records.sha256(f"{agreement.round}{peer}".encode())
 
         self.active = sorted(filter(self._members.admits, active), key=waited_since)
@@ -57,7 +58,7 @@ class OpenRound:
     @property
     def complete(self) -> list[str]:
         """Those known to have delivered a whole round's work."""
-        tokens = self._terms.round_tokens or 0
+        tokens = self._rules.round_tokens or 0
         found = ((peer, self._verdicts.get(self._standing(peer)[0])) for peer in self.arrived)
         return [p for p, v in found if isinstance(v, Delivery) and v.header.offer.tokens >= tokens]
 
@@ -87,11 +88,11 @@ class OpenRound:
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
         agreement = self._agreement
-        contributions, exponents, notes = scorer.assess(self._terms, self._members, deliveries)
+        contributions, exponents, notes = scorer.assess(self._rules, self._members, deliveries)
         notes += self._left_out(dict(zip(chosen, deliveries, strict=True)))
         exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
-            run=self._terms.id,
+            run=self._members.run,
             round=agreement.round,
             attempt=attempt,
             parent=agreement.hash,

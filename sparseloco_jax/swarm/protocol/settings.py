@@ -27,6 +27,10 @@ class Settings:
     """Most peers admitted at one time. The data is cut into this many disjoint parts."""
     milestone_every: int = setting(0, 0, 10**6)
     """Rounds between the snapshots that are kept for good, to export or go back to. 0: none."""
+    own_data: bool = False
+    """Let a peer train on data of its own, which it names with --data.path."""
+    own_batch_size: bool = False
+    """Let a peer choose its --data.batch-size. A larger one gives it no more weight."""
 
     def __post_init__(self) -> None:
         check(self)

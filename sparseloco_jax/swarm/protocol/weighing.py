@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from sparseloco_jax.swarm.protocol.records import Terms
+from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure
 
 MOST_TOKENS = 4
@@ -22,20 +22,20 @@ class Weighing(NamedTuple):
 
 
 def weigh(
-    terms: Terms, tokens: Sequence[int], measures: Sequence[Measure], dropped: Collection[int] = ()
+    rules: Rules, tokens: Sequence[int], measures: Sequence[Measure], dropped: Collection[int] = ()
 ) -> Weighing:
     """A payload that is empty, dropped, or clipped to nothing gets a weight of 0."""
     sent = [n for n, measure in enumerate(measures) if measure.squares and tokens[n]]
     weights, clips = [0] * len(measures), [ONE] * len(measures)
-    if sent:
-        most = terms.round_tokens or MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
+    if sent and rules.round_tokens != 0:
+        most = rules.round_tokens or MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
         most = min(most, max(tokens[n] for n in sent))
         # A short round gives a small norm, which is scaled up so as not to clip the others. The
         # lower median, so that of two peers neither can raise the limit.
         median = statistics.median_low(
             measures[n].squares * Fraction(most, min(tokens[n], most)) ** 2 for n in sent
         )
-        limit = Fraction(terms.settings.clip) ** 2 * median
+        limit = Fraction(rules.settings.clip) ** 2 * median
         for n in sent:
             clips[n] = min(ONE, math.isqrt(limit * ONE**2 // measures[n].squares))
             if clips[n] and n not in dropped:

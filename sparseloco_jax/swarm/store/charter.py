@@ -1,29 +1,34 @@
-"""What the founder signs: the run, and the log of who may take part."""
+"""What the founder signs: the run, who may take part, the amendments and the handovers."""
 
 import contextlib
 import json
-import re
+from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
+from msgspec import UNSET
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import judging, records
+from sparseloco_jax.swarm.protocol import judging, membership, records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
+    Amendment,
+    Handover,
     Invalid,
     Manifest,
     Member,
     Members,
     Terms,
+    Unreadable,
 )
 from sparseloco_jax.swarm.protocol.rules import History, Rules
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
+from sparseloco_jax.swarm.store import logs
+from sparseloco_jax.swarm.store.logs import COPIES, UPGRADE, Log
 from sparseloco_jax.swarm.store.retries import Store
 
 RUN = "run.json"
-COPIES = "copies/"
-"""Each version of the log lies here too. Nothing else would show that a revocation was lost."""
 _WITHOUT_A_VERSION = (
     "It may have revoked a peer. Restore it from a backup. Or delete it and any copy of it under "
     f"{COPIES}, and have the founder repeat the last `admit` or `revoke`."
@@ -32,7 +37,7 @@ _WITHOUT_A_VERSION = (
 
 def _open_terms(data: bytes) -> tuple[Terms, str]:
     version = records.format_of(data)
-    if version not in (None, records.FORMAT) and not records.signed_as_now(data, Terms):
+    if version not in (None, records.FORMAT) and not records.signer_of(data, Terms):
         raise UserError(
             f"The swarm uses version {version} of the protocol, and this release version "
             f"{records.FORMAT}. Install the release that its founder uses."
@@ -41,13 +46,20 @@ def _open_terms(data: bytes) -> tuple[Terms, str]:
         records.check_nesting(data)
         terms, founder = records.open_signed(data, Terms)
     except Invalid as error:
+        if str(error) == "malformed" and records.signer_of(data, Terms):
+            raise UserError(UPGRADE) from None
         raise UserError(
             f"The swarm's {RUN} is damaged or altered: {error}. A running peer will put it back "
             "within a round or two. If none runs, restore it from a backup."
         ) from None
-    if json.loads(data)["body"]["settings"].keys() - vars(terms.settings).keys():
-        raise UserError("The swarm has rules that this release does not know. Upgrade.")
+    if _named_rules(data) - vars(terms.settings).keys():
+        raise UserError(UPGRADE)
     return terms, founder
+
+
+def _named_rules(run: bytes) -> set[str]:
+    """A release refuses a swarm that names a rule it does not know."""
+    return set(json.loads(run)["body"]["settings"])
 
 
 class Charter:
@@ -60,22 +72,53 @@ class Charter:
             raise Damaged([RUN])
         if data is None:
             raise UserError("This store holds no swarm. Start one with: sparseloco swarm init")
-        self.terms, self.founder = _open_terms(data)
-        if founder not in (None, self.founder):
-            raise UserError(f"This swarm was founded by {self.founder}, not by {founder}.")
+        self.terms, self.first_founder = _open_terms(data)
+        run = self.terms.id
+        self.handovers: Log[Handover] = Log(
+            store, "founders", Handover, run, lambda _: self.founder, writes=writes
+        )
+        self.amendments: Log[Amendment] = Log(
+            store, "amendments", Amendment, run, self._signer_of_amendment, writes=writes
+        )
         self.held = {RUN: data}
-        """The good bytes of all that has been read here."""
+        """The good bytes of run.json, and of the versions that have been read here."""
         self.members = Members(self.terms.id, 0, {})
         self._versions: dict[int, Members] = {}
         self._copies = self.listed(COPIES)
         self.keeps_proofs = 1 in self._copies
         """False if it was founded by a release that wrote no copies and signed no presences."""
+        self.handovers.refresh()
         if not self.refresh().version:
             raise Damaged([records.members_key(1)])
+        # Anyone can hand a swarm over to any key, so that alone proves nothing.
+        accepted = self.members.founded_by == self.first_founder
+        signer = self._signer("members", self.members.version) if accepted else None
+        if founder not in (None, self.first_founder, signer):
+            raise UserError(f"This swarm was founded by {self.first_founder}, not by {founder}.")
+        self.amendments.refresh()
+
+    @property
+    def founder(self) -> str:
+        """The key that has the founder's rights now."""
+        return self.handovers.entries[-1].key if self.handovers.entries else self.first_founder
+
+    def _signer(self, log: Literal["members", "amendments"], number: int) -> str:
+        earlier = [h.key for h in self.handovers.entries if getattr(h, log) < number]
+        return earlier[-1] if earlier else self.first_founder
+
+    def _signer_of_amendment(self, number: int) -> str:
+        self.handovers.refresh()
+        return self._signer("amendments", number)
+
+    def good_bytes(self, key: str) -> bytes | None:
+        """Of an object of the founder's, or of its copy."""
+        held, key = self.held | self.handovers.held | self.amendments.held, key.removeprefix(COPIES)
+        places = {records.manifest_key(a.round, a.attempt): a for a in self.amendments.entries}
+        return held.get(f"amendments/{places[key].number}" if key in places else key)
 
     @property
     def history(self) -> History:
-        return History(self.terms)
+        return History(self.terms, list(self.amendments.entries))
 
     def rules(self, round: int) -> Rules:
         return self.history.rules(round)
@@ -103,9 +146,7 @@ class Charter:
 
     def listed(self, inside: str = "") -> set[int]:
         """The versions of the log that have an object, valid or not."""
-        keys = self.store.keys(f"{inside}members")
-        found = (re.fullmatch(inside + r"members/([1-9][0-9]{0,8})", key) for key in keys)
-        return {int(match[1]) for match in found if match}
+        return logs.numbers(self.store, f"{inside}members")
 
     def refresh(self) -> Members:
         """The newest version of the log."""
@@ -135,23 +176,28 @@ class Charter:
                 "backup, or start a new swarm from this peer's weights."
             )
         with contextlib.suppress(Invalid):
-            if records.open_signed(found or b"", Terms)[0].id != self.terms.id:
+            terms, signer = records.open_signed(found or b"", Terms)
+            if terms.id != self.terms.id:
                 raise UserError(f"The store holds another swarm now: its {RUN} was replaced.")
+            newer = found and _named_rules(found) > _named_rules(self.held[RUN])
+            if found and newer and signer == self.first_founder:
+                _open_terms(found)
+                self.held[RUN] = found
         for key in (RUN, newest) if self.writes else ():
             store.put_back(key, self.held[key])
 
     def read_members(self, version: int, inside: str = "") -> tuple[Members, bytes] | None:
         """None unless that object is the founder's."""
         data = self.store.get(inside + records.members_key(version), records.LARGEST) or b""
-        with contextlib.suppress(Invalid):
-            members, signer = records.open_signed(data, Members)
-            if (signer, members.run, members.version) == (self.founder, self.terms.id, version):
-                return members, data
-        return None
+        members = logs.founders_record(data, Members, self._signer("members", version))
+        valid = members and (members.run, members.version) == (self.terms.id, version)
+        return (members, data) if members and valid else None
 
     def version(self, version: int) -> Members | None:
         """A version of the log, from its copy if need be."""
         if version not in self._versions:
+            if version > self.members.version > 0:
+                self.handovers.refresh()
             key, first = records.members_key(version), self.read_members(version)
             found = first or self.read_members(version, COPIES) or self.read_members(version)
             if found is None:
@@ -169,47 +215,72 @@ class Charter:
             self.store.get(inside + records.members_key(version), records.LARGEST)
             for inside in ("", COPIES)
         ]
-        return any(records.remains_of(data or b"", Members, self.founder) for data in found)
+        signer = self._signer("members", version)
+        return any(records.remains_of(data or b"", Members, signer) for data in found)
 
     def admit(
         self, key: Key, peer: str, name: str | None = None, *, seals: bool | None = None
     ) -> Member:
         """Admits a public key, or changes the name or the rights of one that is admitted."""
-        self._require_founder(key)
-        if name is not None and not re.match(records.NAME, name):
-            raise UserError(
-                f"A name is up to 32 letters, digits, dots, dashes or underscores, not {name!r}."
-            )
+        self.admit_all(key, {peer: name}, seals=seals)
+        return self.members.table[peer]
+
+    def admit_all(
+        self, key: Key, names: Mapping[str, str | None], *, seals: bool | None = None
+    ) -> None:
+        """All of these public keys, in one version, or none."""
+        self.require_founder(key)
         while True:
             members = self.refresh()
-            others = [m for other, m in members.table.items() if other != peer]
-            if any(m.name == name and not m.revoked for m in others):
-                raise UserError(f"Another peer is called {name} already.")
-            slot = members.table[peer].slot if members.admits(peer) else self._free_slot(others)
-            could_seal = peer not in members.table or members.table[peer].seals
-            member = Member(
-                name or members.name(peer), slot, could_seal if seals is None else seals
-            )
-            if self._append(key, peer, member):
-                return member
+            for peer, name in names.items():
+                members = membership.admitted(members, self.terms.settings.slots, peer, name, seals)
+            if self._append(key, members.table):
+                return
 
-    def _require_founder(self, key: Key) -> None:
+    def require_founder(self, key: Key) -> None:
+        self.handovers.refresh()
         if key.public != self.founder:
-            raise UserError(
-                "Only the founder can admit and revoke. Give --key the file that `init` used."
-            )
+            which = f"of {self.founder}" if self.handovers.entries else "that `init` used"
+            raise UserError(f"Only the founder can do that. Give --key the file {which}.")
 
-    def _free_slot(self, others: list[Member]) -> int:
-        """One that was never used if there is any, or else that of a revoked peer."""
-        slots = set(range(self.terms.settings.slots))
-        free = slots - {m.slot for m in others} or slots - {m.slot for m in others if not m.revoked}
-        if not free:
-            raise UserError(f"All {len(slots)} slots of this swarm are taken. Revoke a peer first.")
-        return min(free)
+    def hand_over(self, key: Key, new: str) -> None:
+        """From now on, only `new` can admit, revoke, amend and hand over."""
+        log = self.handovers
+        while True:
+            self.require_founder(key)
+            if new == self.founder:
+                raise UserError("That key is the founder's already.")
+            self.shut_out_earlier_releases(key)
+            self.amendments.refresh()
+            last = self.refresh().version, self.amendments.last
+            handover = Handover(self.terms.id, log.free_number(), log.head, new, *last)
+            data = records.sign(handover, key)
+            if self.store.create(f"{log.folder}/{handover.number}", data, records.LARGEST) == data:
+                log.extend(handover, data)
+                return
+
+    def shut_out_earlier_releases(self, key: Key) -> None:
+        """They would pass over amendments and handovers as junk, and train on apart.
+
+        Those that start refuse a run.json that names today's rules. Those that are running find
+        themselves revoked, in the newest version of the members that they can read.
+        """
+        if key.public != self.first_founder:
+            return
+        if _named_rules(self.held[RUN]) != vars(self.terms.settings).keys():
+            if not self.store.put_back(RUN, data := records.sign(self.terms, key), quietly=True):
+                raise UserError(f"An earlier release founded this swarm: {RUN} must be writable.")
+            self.held[RUN] = data
+        if not self.keeps_proofs and not self.refresh().founded_by:
+            old, version = self.members, max(self.listed()) + 1
+            table = {p: msgspec.structs.replace(m, revoked=True) for p, m in old.table.items()}
+            if self._write(key, Members(old.run, version + 1, old.table, key.public)):
+                self._write(key, Members(old.run, version, table))
+            self.refresh()
 
     def revoke(self, key: Key, who: str) -> Member:
         """Revokes a peer by name or public key."""
-        self._require_founder(key)
+        self.require_founder(key)
         while True:
             table = self.refresh().table
             found = [p for p, m in table.items() if who.strip() in (p, m.name) and not m.revoked]
@@ -218,24 +289,49 @@ class Charter:
                 names = ", ".join(admitted) or "nobody"
                 raise UserError(f"No admitted peer has that name or key. Admitted: {names}.")
             old = table[found[0]]
-            if self._append(key, found[0], Member(old.name, old.slot, old.seals, revoked=True)):
+            if self._append(key, table | {found[0]: msgspec.structs.replace(old, revoked=True)}):
                 return old
 
-    def _append(self, key: Key, peer: str, member: Member) -> bool:
+    def _append(self, key: Key, table: dict[str, Member]) -> bool:
         """False if another change by the founder came first."""
-        if self.members.table.get(peer) == member:
+        if self.members.table == table:
             return True
         version = self.members.version
         while True:
             version += 1
-            members = Members(self.terms.id, version, {**self.members.table, peer: member})
-            data = records.sign(members, key)
-            stored = self.store.create(records.members_key(version), data, records.LARGEST)
-            if stored == data:
-                self.store.put_back(COPIES + records.members_key(version), data)
+            known = self.members.founded_by or self.handovers.entries
+            members = Members(self.terms.id, version, table, self.first_founder if known else UNSET)
+            written = self._write(key, members)
             if self.version(version):
                 self.refresh()
-                return stored == data
+                return written
+            self.require_founder(key)
+
+    def _write(self, key: Key, members: Members) -> bool:
+        name, data = records.members_key(members.version), records.sign(members, key)
+        if written := self.store.create(name, data, records.LARGEST) == data:
+            self.store.put_back(COPIES + name, data)
+        return written
+
+    def is_amendment(self, data: bytes, round: int, attempt: int) -> bool:
+        """Whether this attempt at a manifest is the founder's amendment. If so, the log has it."""
+        if not self.history.took(round, attempt) and records.signer_of(data, Amendment):
+            self.amendments.refresh()
+            self.handovers.refresh()
+            found = logs.founders_record(data, Amendment, self.founder)
+            if found and (found.round, found.attempt) == (round, attempt):
+                self.amendments.extend(found, data)
+        return self.history.took(round, attempt)
 
     def attested(self, data: bytes, round: int, attempt: int) -> Manifest:
-        return judging.attested(self.terms, self.version, data, round, attempt)
+        try:
+            return judging.attested(self.history, self.version, data, round, attempt)
+        except Invalid as error:
+            if str(error) != judging.OTHER_AMENDMENTS:
+                raise
+        self.amendments.refresh()
+        pin = records.open_signed(data, Manifest)[0].amendments
+        if pin and pin not in (amendment.hash for amendment in self.amendments.entries):
+            key = f"{self.amendments.folder}/{self.amendments.last + 1}"
+            raise Unreadable("names an amendment that does not exist", [key])
+        return judging.attested(self.history, self.version, data, round, attempt)

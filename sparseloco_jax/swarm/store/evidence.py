@@ -46,7 +46,8 @@ def attempts(charter: Charter, round: int, listing: Listing | None = None) -> At
         key = records.manifest_key(round, attempt)
         try:
             data = charter.store.get(key, records.LARGEST) or b""
-            found.manifests.append(charter.attested(data, round, attempt))
+            if not charter.is_amendment(data, round, attempt):
+                found.manifests.append(charter.attested(data, round, attempt))
         except Unreadable as error:
             found.unreadable[error.keys[0]] = str(error) if key in error.keys else "missing"
         except Invalid as error:
@@ -70,7 +71,8 @@ def presences(charter: Charter, round: int, listing: Listing) -> dict[str, Prese
 def quorum_stands_at(charter: Charter, agreement: Agreement) -> bool:
     listing = Listing.of(charter.store.keys(records.round_folder(agreement.round)))
     signed = presences(charter, agreement.round, listing).values()
-    return sum(p.parent == agreement.hash for p in signed) >= charter.terms.settings.quorum
+    quorum = charter.rules(agreement.round).settings.quorum
+    return sum(p.parent == agreement.hash for p in signed) >= quorum
 
 
 def followed(charter: Charter, round: int, listing: Listing, me: str | None = None) -> set[str]:
@@ -82,9 +84,8 @@ def followed(charter: Charter, round: int, listing: Listing, me: str | None = No
             manifests.append(records.open_signed(data or b"", Manifest)[0])
     trusted = {charter.founder, me}
     return judging.followed(
-        charter.terms,
+        charter.rules(round),
         charter.members,
-        round,
         manifests,
         presences(charter, round, listing),
         trusted,
@@ -106,11 +107,13 @@ def gather(charter: Charter, round: int, me: str | None, *, everywhere: bool) ->
 
 def suspects_loss(charter: Charter, round: int, *, unreadable: bool) -> bool:
     """For readers: whether a round with no manifest that can be read was decided all the same."""
+    if charter.history.skips(round):
+        return False
     found = gather(charter, round, None, everywhere=True)
     return found.decided or may_be_decided(charter, found, unreadable=unreadable)
 
 
 def may_be_decided(charter: Charter, found: Evidence, *, unreadable: bool) -> bool:
     return not charter.keeps_proofs and judging.may_be_decided(
-        charter.terms, found, unreadable=unreadable, writes=charter.writes
+        charter.terms.settings.quorum, found, unreadable=unreadable, writes=charter.writes
     )

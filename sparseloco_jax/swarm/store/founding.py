@@ -14,8 +14,9 @@ from sparseloco_jax.swarm.protocol.records import Agreement, Member, Members, Te
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.store import snapshots
-from sparseloco_jax.swarm.store.charter import COPIES, RUN, Charter
+from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.swarm.store.logs import COPIES
 from sparseloco_jax.swarm.store.retries import Store
 
 
@@ -24,12 +25,14 @@ def require_empty(store: Store) -> None:
         raise UserError("This store holds a swarm already. Join it, or choose another path.")
     # Pruning would take them for its own.
     remains = store.keys("members") + store.keys(f"{COPIES}members")
+    remains += store.keys("amendments") + store.keys("founders")
     remains += [key for key in store.keys("snapshots") if snapshots.is_index(key)]
     remains += [key for key in store.keys("rounds") if "/manifest." in key]
     if remains:
         raise UserError(
             f"This store holds no run.json, but {remains[0]} looks like the remains of a swarm. "
-            "If it is, delete its members/, copies/, rounds/ and snapshots/, or choose another."
+            "If it is, delete its members/, amendments/, founders/, copies/, rounds/ and "
+            "snapshots/, or choose another."
         )
 
 
@@ -43,7 +46,7 @@ def probe(store: Store) -> None:
 
         seen = {*store.clock.parallel(race, range(TRANSFERS)), race(TRANSFERS), store.get(key, 1)}
         listed = key in store.keys("probes")
-        store.delete(key)
+        store.discard(key)
         if len(seen) != 1 or not listed:
             fault = "let several writers create one object" if listed else "lists new objects late"
             raise UserError(

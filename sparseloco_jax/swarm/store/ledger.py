@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Manifest,
     Unreadable,
 )
-from sparseloco_jax.swarm.protocol.rules import Rules
+from sparseloco_jax.swarm.protocol.rules import NEVER, Rules
 from sparseloco_jax.swarm.protocol.shared_state import Share, SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Damaged, Delivery, Listing
 from sparseloco_jax.swarm.store import evidence, repairs, snapshots
@@ -29,6 +30,14 @@ _SMALLEST_BUDGET = 2**28
 
 class _Mismatch(Exception):
     """A quorum has signed another agreement than ours."""
+
+
+class _Amended(Exception):
+    """The log has grown, so the round must be looked at afresh."""
+
+
+class _RolledBack(Exception):
+    pass
 
 
 class _Valid(NamedTuple):
@@ -61,7 +70,8 @@ class Ledger:
                 "the founder's settings, and the same release of sparseloco-jax."
             )
         self.charter, self.shared, self._store, self._me = charter, shared, charter.store, me
-        settings = charter.terms.settings
+        self.rules, self._until, self._followed = charter.rules(0), NEVER, 0
+        settings = charter.history.period(NEVER).settings
         budget = max(sum(shared.snapshot_limits), _SMALLEST_BUDGET)
         self._holdings = Holdings(spool, 2 * settings.snapshot_every if me else 0, budget)
         self._repairs = repairs.Repairs(charter, self._holdings, me)
@@ -84,6 +94,15 @@ class Ledger:
         """Builds the state afresh, from the newest snapshot that is whole."""
         self._with_repairs(self._reload)
 
+    def go_to(self, round: int) -> None:
+        """For readers: builds the state as it was before this round, if that is still kept."""
+        self._until = round
+        self._reload()
+        if self.agreement.round != round:
+            skipped = self.charter.history.skips(round)
+            why = "a rollback skipped it" if skipped else f"it is at round {self.agreement.round}"
+            raise UserError(f"The swarm has no round {round}: {why}.")
+
     def catch_up(self, *, wary: bool = False) -> None:
         """Applies every manifest that there is, and lists the round that is open.
 
@@ -95,15 +114,18 @@ class Ledger:
                 self._replay(wary)
             except Pruned:
                 self._skip()
+            except _RolledBack:
+                self._reload()
 
         self._with_repairs(replay)
 
     def still_open(self) -> bool:
         """Asked before sealing, which would otherwise write over the place of a lost manifest."""
-        before = self.agreement, self.attempt
-        if self._store.keys(records.round_folder(self.agreement.round + 1)):
+        before = self.agreement, self.attempt, self._followed
+        self.charter.amendments.refresh(copies=False)
+        if self._amended or self._store.keys(records.round_folder(self.agreement.round + 1)):
             self.catch_up(wary=True)
-        return (self.agreement, self.attempt) == before
+        return (self.agreement, self.attempt, self._followed) == before
 
     def require_round(self, round: int) -> None:
         """Catches up with a round that this peer has been in, so all before it were decided."""
@@ -120,7 +142,7 @@ class Ledger:
 
     def take(self, data: bytes) -> None:
         """Applies this attempt's manifest, already in hand. `catch_up` deals with a bad one."""
-        with contextlib.suppress(Invalid, _Mismatch, Damaged):
+        with contextlib.suppress(Invalid, _Mismatch, _Amended, Damaged):
             self._apply(self._judge(data, self.attempt))
 
     def skip(self) -> None:
@@ -165,22 +187,48 @@ class Ledger:
         tried: set[str] = set()
         damaged: list[str] = []
         while True:
-            whole = snapshots.trusted(self.charter, damaged=damaged)
-            snapshot = next((s for s in whole if s.hash not in tried), None)
-            if snapshot is None:
-                raise Damaged(damaged or [snapshots.index_key(0)])
-            tried.add(snapshot.hash)
+            self.charter.amendments.refresh(copies=False)
+            starts = snapshots.starts(self.charter, self._until, damaged)
+            start, snapshot = next((s for s in starts if s[0].hash not in tried), (None, None))
+            if start is None or snapshot is None:
+                raise self._not_kept() or Damaged(damaged or [snapshots.index_key(0)])
+            tried.add(start.hash)
+            if (damaged or self._until != NEVER) and self._dead_end(start.round):
+                continue
             try:
-                with self._lease(snapshot.position.round):
+                with self._lease(start.round):
                     snapshots.load(self._store, snapshot, self.shared)
-                    self._enter(snapshot.position)
+                    self._enter(start)
                     self._replay(wary=True, joining=True)
+            except _RolledBack:
+                damaged.clear()
             except (Pruned, Unreadable) as error:
                 damaged += error.keys
             else:
                 if damaged:
                     self._store.say(f"Passed over {damaged[0]}, which is damaged or incomplete.")
                 return
+
+    def _dead_end(self, round: int) -> bool:
+        """Whether a milestone's payloads are gone, so that loading it would lead nowhere."""
+        history = self.charter.history
+        if round == self._until or not history.is_milestone(round) or history.spares(round):
+            return False
+        newer = list(itertools.islice(snapshots.trusted(self.charter, after=round), 2))
+        listing = Listing.of(self._store.keys(records.round_folder(round)))
+        return len(newer) == 2 and not listing.payloads
+
+    def _not_kept(self) -> UserError | None:
+        """If the round that a reader wants is older than all that pruning keeps."""
+        kept, history = sorted(snapshots.by_round(self._store))[-2:], self.charter.history
+        whole = history.spares(self._until) or self._until in snapshots.milestones(self.charter)
+        if not kept or self._until >= kept[0] or whole:
+            return None
+        milestones = snapshots.in_words(snapshots.milestones(self.charter)) or "none"
+        return UserError(
+            f"Round {self._until} is no longer kept. The swarm has the rounds from {kept[0]} on, "
+            f"and these milestones: {milestones}."
+        )
 
     @contextlib.contextmanager
     def _lease(self, round: int) -> Iterator[None]:
@@ -190,10 +238,10 @@ class Ledger:
         self._store.create(key := snapshots.lease_key(round, self._me), b"")
         try:
             yield
-        except (Pruned, Unreadable, Damaged):
-            self._store.delete(key)
+        except (Pruned, Unreadable, Damaged, _RolledBack):
+            self._store.discard(key)
             raise
-        self._store.delete(key)
+        self._store.discard(key)
 
     def _enter(self, agreement: Agreement) -> None:
         self.agreement, self.attempt, self.passed_over = agreement, 0, []
@@ -206,23 +254,58 @@ class Ledger:
         """Only the rounds before a snapshot are ever pruned."""
         return next(snapshots.trusted(self.charter, after=self.agreement.round), None) is not None
 
+    @property
+    def _amended(self) -> bool:
+        return self._followed != self.charter.amendments.last
+
+    def _follow_log(self) -> None:
+        history, round = self.charter.history, self.agreement.round
+        self._followed = history.amendments[-1].number if history.amendments else 0
+        if (amendment := history.rollback(self._until)) and amendment.start > round:
+            assert amendment.rollback
+            self._store.say(
+                f"The founder has taken the swarm back to its state of round "
+                f"{amendment.rollback.round}. It goes on as round {amendment.start}."
+            )
+            raise _RolledBack
+        if (rules := history.rules(round)) != self.rules:
+            self.rules = rules
+            self.shared.enter(rules)
+
     def _replay(self, wary: bool, joining: bool = False) -> None:
-        while not self.finished:
+        if wary:
+            self.charter.amendments.refresh(copies=False)
+        while self.agreement.round < self._until:
+            self._follow_log()
             self.look()
             try:
-                valid = self._first_valid(joining) or (wary and self._lost_manifest(joining))
+                valid = self._next(wary, joining)
             except _Mismatch:
                 self.doubt()
-                continue
-            if not valid:
-                return
-            self._apply(valid)
+            except _Amended:
+                pass
+            else:
+                if valid:
+                    self._apply(valid)
+                elif not self._amended:
+                    return
+
+    def _next(self, wary: bool, joining: bool) -> _Valid | None:
+        round = self.agreement.round
+        if not self.finished and not self.charter.history.skips(round):
+            return self._first_valid(joining) or (self._lost_manifest(joining) if wary else None)
+        for attempt in sorted(self.listing.attempts):  # Only an amendment can follow.
+            data = self._store.get(records.manifest_key(round, attempt), records.LARGEST)
+            self.charter.is_amendment(data or b"", round, attempt)
+        return None
 
     def _first_valid(self, joining: bool) -> _Valid | None:
         round = self.agreement.round
         if (choice := self._quorums_choice.pop(round, None)) and len(self.listing.attempts) > 1:
             return self._decided(Evidence(True, frozenset([choice]), 0))
-        while self.attempt in self.listing.attempts:
+        while (took := self._pass_amendment()) or self.attempt in self.listing.attempts:
+            if took:
+                continue
             try:
                 try:
                     return self._read(self.attempt)
@@ -234,6 +317,16 @@ class Ledger:
                 self.passed_over.append(records.exclusion(None, note))
                 self.attempt += 1
         return None
+
+    def _pass_amendment(self) -> bool:
+        """If one took this attempt. If it is lost, it is put back before a manifest comes there."""
+        if not self.charter.history.took(self.agreement.round, self.attempt):
+            return False
+        key = records.manifest_key(self.agreement.round, self.attempt)
+        if self.charter.writes and self.attempt not in self.listing.attempts:
+            self._store.put_back(key, self.charter.good_bytes(key) or b"")
+        self.attempt += 1
+        return True
 
     def _evidence(self, joining: bool) -> Evidence:
         return evidence.gather(self.charter, self.agreement.round, self._me, everywhere=joining)
@@ -276,8 +369,11 @@ class Ledger:
     def _decided(self, found: Evidence) -> _Valid:
         """The manifest that the swarm went on from. Any other would split it."""
         self.look()
+        self._expect_no_amendment()
         damaged: list[str] = []
         for attempt in sorted(self.listing.attempts):
+            if self.charter.history.took(self.agreement.round, attempt):
+                continue
             try:
                 valid = self._read(attempt)
             except Unreadable as error:
@@ -294,11 +390,22 @@ class Ledger:
         key = records.manifest_key(self.agreement.round, attempt)
         with contextlib.suppress(Unreadable):  # The first download may be damaged.
             return self._judge(self._store.get(key, records.LARGEST) or b"", attempt)
+        self._expect_no_amendment()
         return self._judge(self._store.get(key, records.LARGEST) or b"", attempt)
+
+    def _expect_no_amendment(self) -> None:
+        """What looks like a damaged manifest may be one, which the log has kept whole."""
+        self.charter.amendments.refresh()
+        if self._amended:
+            raise _Amended
 
     def _judge(self, data: bytes, attempt: int) -> _Valid:
         agreement = self.agreement
+        if self.charter.is_amendment(data, agreement.round, attempt):
+            raise _Amended
         manifest = self.charter.attested(data, agreement.round, attempt)
+        if self._amended:
+            raise _Amended
         if manifest.members < agreement.members:
             raise Invalid("names an outdated membership")
         if manifest.parent != agreement.hash:
@@ -308,7 +415,7 @@ class Ledger:
         self.inbox.forget_unreadable()
         self.inbox.fetch(keys := [c.offer.key for c in manifest.contributions])
         verdicts = [self.inbox.verdicts[key] for key in keys]
-        return _Valid(data, manifest, judging.deliveries(self.charter.terms, manifest, verdicts))
+        return _Valid(data, manifest, judging.deliveries(self.rules, manifest, verdicts))
 
     def _mismatch(self, manifest: Manifest) -> Exception:
         round, same_past = self.agreement.round, manifest.previous == self.agreement.manifest
@@ -340,7 +447,7 @@ class Ledger:
 
     def turn(self, peer: str, round: int) -> tuple[str, bool] | None:
         """Which payload a past round had of a peer, and if it was used. Pruning hides neither."""
-        last = self.agreement.turns.get(peer)
+        last = self.agreement.turns.get(peer) if round >= self.rules.rolled_back else None
         if last is None or last.round <= round:
             return (last.content, last.used) if last and last.round == round else None
         wanted = self.agreement.manifest

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid, Wanted
 from sparseloco_jax.swarm.store import evidence
-from sparseloco_jax.swarm.store.charter import COPIES, Charter
+from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.holdings import Holdings
+from sparseloco_jax.swarm.store.logs import COPIES
 
 LONGEST_PAUSE = 30.0
 """Seconds between a running peer's listings, at most."""
@@ -33,7 +34,7 @@ def occupied(charter: Charter, me: str | None) -> list[int]:
     rounds = [
         n for n, found in evidence.all_rounds(charter.store).items() if found.present & others
     ]
-    return [] if rounds and rounds[-1] == charter.terms.rounds else rounds[:-3:-1]
+    return [] if rounds and charter.rules(rounds[-1]).finished else rounds[:-3:-1]
 
 
 def post_to_all(charter: Charter, keys: Sequence[str]) -> bool:
@@ -61,12 +62,14 @@ class Repairs:
         return lacking
 
     def _put_back(self, key: str) -> bool:
+        if data := self._charter.good_bytes(key):
+            return self._store.put_back(key, data)
         if match := re.fullmatch(r"(rounds/\d+/manifest\.)\d+", key):
             # Whoever asks cannot know which attempt was applied.
             key = next(iter(self._holdings.starting_with(match[1])), key)
         if match := re.fullmatch(f"(?:{COPIES})?members/([1-9][0-9]{{0,8}})", key):
             self._charter.version(int(match[1]))
-        data = self._charter.held.get(key.removeprefix(COPIES)) or self._holdings.get(key)
+        data = self._charter.good_bytes(key) or self._holdings.get(key)
         return data is not None and self._store.put_back(key, data)
 
     def ask(self, keys: Sequence[str], seconds: float = PATIENCE) -> bool:
@@ -99,5 +102,5 @@ class Repairs:
                 break
             self.serve(store.keys(f"{records.round_folder(rounds[0])}/wanted"))
             clock.sleep(pause := min(2 * pause, seconds / 8))
-        clock.parallel(store.delete, requests.values())
+        clock.parallel(store.discard, requests.values())
         return changed

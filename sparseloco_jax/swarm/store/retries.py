@@ -41,6 +41,7 @@ class Store:
         self.backend, self.clock, self.say = backend, clock or Clock(), say
         self._patience = patience
         self._complained = -float("inf")
+        self.may_delete = True
 
     def _insist(self, request: Callable[[], T]) -> T:
         clock = self.clock
@@ -81,7 +82,15 @@ class Store:
     def delete(self, key: str) -> None:
         self._insist(lambda: self.backend.delete(key))
 
-    def put_back(self, key: str, data: bytes) -> bool:
+    def discard(self, key: str) -> None:
+        """Deletes an object, if the store lets this peer. One refusal ends the attempts."""
+        try:
+            if self.may_delete:
+                self.delete(key)
+        except UserError:
+            self.may_delete = False
+
+    def put_back(self, key: str, data: bytes, *, quietly: bool = False) -> bool:
         """Makes the object hold `data`, which must be the only right content for that name.
 
         False if the store does not let this peer write over an object.
@@ -92,5 +101,6 @@ class Store:
             except UserError as error:
                 self.say(f"{key} is damaged, and could not be put back. {error}")
                 return False
-            self.say(f"{key} was damaged, and has been put back.")
+            if not quietly:
+                self.say(f"{key} was damaged, and has been put back.")
         return True

@@ -1,10 +1,12 @@
 """Snapshots of the shared state, and the pruning of what they make unnecessary."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot, Unreadable
+from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.protocol.shared_state import Read, SharedState
 from sparseloco_jax.swarm.store import evidence
 from sparseloco_jax.swarm.store.charter import Charter
@@ -54,7 +56,7 @@ def by_round(store: Store) -> dict[int, list[str]]:
 
 
 def trusted(
-    charter: Charter, after: int = -1, damaged: list[str] | None = None
+    charter: Charter, after: int = -1, damaged: list[str] | None = None, until: int = NEVER
 ) -> Iterator[Snapshot]:
     """Snapshots, newest first, of agreements that a quorum has signed; the first is the founder's.
 
@@ -62,7 +64,7 @@ def trusted(
     """
     before, given = None, set[int]()
     # Until two listings agree: all that one shows may be pruned before it is read.
-    while (rounds := {n for n in by_round(charter.store) if n > after}) != before:
+    while (rounds := {n for n in by_round(charter.store) if after < n <= until}) != before:
         before = rounds
         for round in sorted(rounds - given, reverse=True):
             for last_try in False, True:  # The first download may be damaged.
@@ -86,8 +88,10 @@ def vouched_for(charter: Charter, round: int) -> Snapshot:
         if round:
             key = records.manifest_key(round, snapshot.attempt)
             data = charter.store.get(key, records.LARGEST)
-            if data is not None:
+            if data is not None and not charter.is_amendment(data, round, snapshot.attempt):
                 signed = charter.attested(data, round, snapshot.attempt).parent
+            elif later := evidence.attempts(charter, round).manifests:
+                signed = later[0].parent
             elif evidence.quorum_stands_at(charter, agreement):
                 signed = agreement.hash
             else:  # The manifest is lost, or the index names the wrong one.
@@ -102,17 +106,57 @@ def vouched_for(charter: Charter, round: int) -> Snapshot:
     return snapshot
 
 
+def starts(
+    charter: Charter, until: int, damaged: list[str]
+) -> Iterator[tuple[Agreement, Snapshot]]:
+    """Where a replay up to round `until` can begin, newest first, and the state to load there."""
+    rollback = charter.history.rollback(until)
+    after = rollback.start - 1 if rollback else -1
+    yield from ((s.position, s) for s in trusted(charter, after, damaged, until))
+    if rollback and rollback.rollback:
+        key = index_key(rollback.rollback.round)
+        for _ in range(2):
+            with contextlib.suppress(Invalid):
+                snapshot = records.parse(charter.store.get(key, records.LARGEST) or b"", Snapshot)
+                found = snapshot.position.round, records.root(snapshot.parts)
+                if found == (rollback.rollback.round, rollback.rollback.state):
+                    yield judging.after_rollback(rollback), snapshot
+                    return
+        damaged.append(key)
+
+
+def milestones(charter: Charter) -> list[int]:
+    """The rounds of the snapshots that are kept for good."""
+    history, found = charter.history, by_round(charter.store)
+    return [n for n in sorted(found) if history.is_milestone(n) and index_key(n) in found[n]]
+
+
+def in_words(rounds: Sequence[int]) -> str:
+    shown = rounds if len(rounds) <= 12 else [*rounds[:3], "...", *rounds[-8:]]
+    return ", ".join(map(str, shown))
+
+
+def _part(store: Store, snapshot: Snapshot, n: int, limit: int) -> bytes:
+    key = part_key(snapshot.position.round, snapshot.parts[n])
+    for _ in range(2):
+        data = store.get(key, limit)
+        if data is not None and records.sha256(data) == snapshot.parts[n]:
+            return data
+    raise Unreadable("missing or altered", [key])
+
+
+def check(store: Store, snapshot: Snapshot) -> None:
+    """Raises `Unreadable` unless every part is whole."""
+    numbers = range(len(snapshot.parts))
+    store.clock.parallel(lambda n: len(_part(store, snapshot, n, records.LARGEST_PART)), numbers)
+
+
 def load(store: Store, snapshot: Snapshot, shared: SharedState) -> None:
     """Raises `Unreadable`, with nothing changed, if a part is damaged or has been pruned."""
     round = snapshot.position.round
 
     def read(n: int) -> bytes:
-        key = part_key(round, snapshot.parts[n])
-        for _ in range(2):
-            data = store.get(key, shared.snapshot_limits[n])
-            if data is not None and records.sha256(data) == snapshot.parts[n]:
-                return data
-        raise Unreadable("missing or altered", [key])
+        return _part(store, snapshot, n, shared.snapshot_limits[n])
 
     try:
         if len(snapshot.parts) != len(shared.snapshot_limits):
@@ -124,6 +168,9 @@ def load(store: Store, snapshot: Snapshot, shared: SharedState) -> None:
         raise Unreadable(str(error), [index_key(round)]) from None
 
 
+_Frozen = tuple[Agreement, int, Sequence[str], Read]
+
+
 class Publisher:
     """Writes the snapshots that fall to one peer, in the background."""
 
@@ -131,29 +178,51 @@ class Publisher:
         self._charter, self._store, self._shared = charter, charter.store, shared
         self._wait: Callable[[], None] = lambda: None
         self._wanted = False
+        self._owed: tuple[_Frozen, int] | None = None
+        """A milestone that another peer is to write, and how much of it was last seen."""
 
     def wait(self) -> None:
         self._wait()
 
     def passing(self, agreement: Agreement, attempt: int, *, sealed: bool) -> None:
         """Is told of the state before a round, which the round's manifest vouches for."""
-        due = self._wanted or agreement.round % self._charter.terms.settings.snapshot_every == 0
+        round, history = agreement.round, self._charter.history
+        milestone = history.is_milestone(round)
+        due = (
+            self._wanted or milestone or round % history.period(round).settings.snapshot_every == 0
+        )
         self._wanted = False
-        if sealed and due and agreement.round:
-            self._publish(agreement, attempt)
+        self._stand_in(sealed)
+        if sealed and due and round:
+            self._publish(self._freeze(agreement, attempt))
+        elif milestone and round and self._charter.writes and not self._owed:
+            self._owed = self._freeze(agreement, attempt), -1
+
+    def _stand_in(self, sealed: bool) -> None:
+        """No later snapshot makes up for a milestone, so a sealer finishes one that has stalled."""
+        if self._owed:
+            (frozen, before), round = self._owed, self._owed[0][0].round
+            keys, self._owed = self._store.keys(f"snapshots/{round}"), None
+            if index_key(round) in keys:
+                return
+            if sealed and len(keys) <= max(before, 0):
+                self._publish(frozen)
+            else:
+                self._owed = frozen, len(keys)
 
     def stalled(self, agreement: Agreement, attempt: int) -> None:
         """The round may be waiting for the very peer that needs a snapshot."""
         if self._wanted and evidence.quorum_stands_at(self._charter, agreement):
-            self._publish(agreement, attempt)
+            self._publish(self._freeze(agreement, attempt))
             self._wanted = False
 
-    def _publish(self, agreement: Agreement, attempt: int) -> None:
-        arguments = agreement, attempt, self._shared.hashes(), self._shared.freeze()
+    def _freeze(self, agreement: Agreement, attempt: int) -> _Frozen:
+        return agreement, attempt, self._shared.hashes(), self._shared.freeze()
 
+    def _publish(self, frozen: _Frozen) -> None:
         def publish() -> None:
-            if write(self._store, *arguments):
-                prune(self._charter, agreement.round)
+            if write(self._store, *frozen) and self._store.may_delete:
+                prune(self._charter, frozen[0].round, self._store.discard)
 
         self.wait()
         self._wait = self._store.clock.background(publish)
@@ -176,11 +245,14 @@ def lease_key(round: int, peer: str) -> str:
     return f"leases/{round}-{peer}"
 
 
-def prune(charter: Charter, newest: int) -> None:
-    """Keeps the snapshot before `newest`, those under a lease, and the payloads since then."""
+def prune(charter: Charter, newest: int, delete: Callable[[str], None]) -> int:
+    """Keeps the snapshot before `newest`, those under a lease, and the payloads since then.
+
+    It also keeps the milestones, and what a rollback spares. Gives the number of objects deleted.
+    """
     store = charter.store
     floor = next((s.position.round for s in trusted(charter) if s.position.round < newest), 0)
-    oldest_lease = newest - LEASE * charter.terms.settings.snapshot_every
+    oldest_lease = newest - LEASE * charter.rules(newest).settings.snapshot_every
     doomed = []
     for key in store.keys("leases"):
         match = re.fullmatch(r"leases/([0-9]{1,9})-([0-9a-f]{64})", key)
@@ -188,10 +260,17 @@ def prune(charter: Charter, newest: int) -> None:
             floor = min(floor, int(match[1]))
         elif match:
             doomed.append(key)
-    old = {round: keys for round, keys in by_round(store).items() if round < floor}
-    for round in range(min(old, default=floor), floor):
+    charter.amendments.refresh()
+    history = charter.history
+    old = {n: keys for n, keys in by_round(store).items() if n < floor}
+    old = {n: keys for n, keys in old.items() if not history.is_milestone(n)}
+    # The oldest go first and snapshots last, so that the next pruner finds what this one leaves.
+    for round in (n for n in range(floor - 1, -1, -1) if not history.spares(n)):
         keys = store.keys(records.round_folder(round)) + store.keys(f"parts/{round}")
-        doomed += filter(_PRUNED.fullmatch, keys)
-    store.clock.parallel(store.delete, doomed)
-    # These go last: they tell the next pruner where to start, should this one die.
-    store.clock.parallel(store.delete, [key for keys in old.values() for key in keys])
+        doomed += (found := list(filter(_PRUNED.fullmatch, keys)))
+        if not found and round < min(old, default=floor):
+            break
+    parts = [key for keys in old.values() for key in keys]
+    store.clock.parallel(delete, doomed[::-1])
+    store.clock.parallel(delete, parts)
+    return len(doomed) + len(parts)

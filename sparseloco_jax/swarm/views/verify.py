@@ -5,9 +5,11 @@ import functools
 
 from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.records import Invalid, Manifest, Presence, Unreadable
+from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.protocol.verdicts import Listing
-from sparseloco_jax.swarm.store import evidence, snapshots
-from sparseloco_jax.swarm.store.charter import COPIES, Charter
+from sparseloco_jax.swarm.store import evidence, logs, snapshots
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.logs import COPIES
 
 _NOTHING = Listing.of(())
 
@@ -35,6 +37,14 @@ class _Check:
         charter = self._charter
         hashes = charter.file_hashes.values()
         self.found.damaged |= self._faults({records.file_key(hash): hash for hash in hashes})
+        for log in charter.handovers, charter.amendments:
+            for key, data in log.held.items():
+                self._compare([key, COPIES + key], data)
+            junk = (f"{log.folder}/{n}" for n in logs.numbers(self._store, log.folder))
+            self.found.ignored |= {key: "not the founder's" for key in junk if key not in log.held}
+        for amendment in charter.amendments.entries:
+            key = records.manifest_key(amendment.round, amendment.attempt)
+            self._compare([key], charter.good_bytes(key))
         copies = charter.listed(COPIES)
         listed = charter.listed()
         for version in sorted({*listed, *copies, *range(1, charter.members.version)}):
@@ -47,6 +57,11 @@ class _Check:
             elif not first:
                 self.found.ignored[key] = "not the founder's"
 
+    def _compare(self, keys: list[str], data: bytes | None) -> None:
+        for key in keys:
+            if self._store.get(key, records.LARGEST) != data:
+                self.found.damaged[key] = "missing or altered"
+
     def _attempts(self, round: int) -> evidence.Attempts:
         return evidence.attempts(self._charter, round, self._listings.get(round, _NOTHING))
 
@@ -55,10 +70,16 @@ class _Check:
         charter, applied, newest_first = self._charter, {}, reversed(self._listings.items())
         proofs = ((n, evidence.followed(charter, n, listing)) for n, listing in newest_first)
         proved, named = next((proof for proof in proofs if proof[1]), (0, set[str]()))
+        history = charter.history
+        if (rollback := history.rollback()) and rollback.start > proved:
+            proved, named = rollback.start, set()
         last = proved + bool(self._attempts(proved).manifests)
         wanted = set[str]()
         for found in self._store.clock.parallel(self._attempts, range(last, -1, -1)):
             round = found.round
+            if history.skips(round):
+                wanted = set()
+                continue
             manifests = [m for m in found.manifests if m.hash in wanted or not wanted]
             self.found.ignored |= found.invalid
             if manifests:
@@ -123,27 +144,37 @@ class _Check:
 
     def _pruned(self, round: int) -> bool:
         """Asked afresh, as the swarm may be running."""
+        if self._charter.history.spares(round):
+            return False
         newer = snapshots.trusted(self._charter, after=round)
         return next(newer, None) is not None and next(newer, None) is not None
 
     def snapshots(self) -> None:
-        terms, listed = self._charter.terms, snapshots.by_round(self._store)
-        for round in sorted(listed) or [0]:
-            index = snapshots.index_key(round)
+        history, listed = self._charter.history, snapshots.by_round(self._store)
+        needed = {n for a in history.amendments if (r := a.rollback) for n in (r.round, r.spares)}
+        rollback = history.rollback()
+        for round in sorted(listed.keys() | needed) or [0]:
+            index, rules = snapshots.index_key(round), history.rules(round)
             try:
                 parts = snapshots.vouched_for(self._charter, round).parts
                 faults = self._faults({snapshots.part_key(round, part): part for part in parts})
             except Unreadable as error:
                 faults = dict.fromkeys(error.keys, "missing or altered")
             if not faults:
-                self.found.joinable |= round > self._broken
-            elif round > self.found.round or self._pruned(round):
+                begins = round
+                if rollback and rollback.rollback and round < rollback.start:
+                    begins = rollback.start if round == rollback.rollback.round else -1
+                self.found.joinable |= begins > self._broken
+            elif round > self.found.round or (
+                self._pruned(round) and not history.is_milestone(round)
+            ):
                 self.found.ignored |= faults
             elif (
                 round
+                and round not in needed
                 and index not in listed[round]
                 and self.found.round
-                < min(round + terms.settings.snapshot_every, terms.rounds or 2**53)
+                < min(round + rules.settings.snapshot_every, rules.rounds or NEVER)
             ):
                 self.found.ignored[index] = "missing; the snapshot may be on its way"
             else:
@@ -155,8 +186,10 @@ def verify(charter: Charter) -> Findings:
     check = _Check(charter)
     check.founders_objects()
     applied = check.history()
-    for round in range(check.kept_from(), check.found.round + 1):
-        check.round(round, applied.get(round))
+    history, kept_from = charter.history, check.kept_from()
+    for round in range(check.found.round + 1):
+        if round >= kept_from or history.spares(round):
+            check.round(round, applied.get(round))
     check.snapshots()
     return check.found
 

@@ -1,0 +1,366 @@
+"""Amendments, rollbacks, milestones and handovers, in the simulation."""
+
+import collections
+import itertools
+import json
+
+import msgspec
+import pytest
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.peer.amendments import revision
+from sparseloco_jax.swarm.protocol import amending, records
+from sparseloco_jax.swarm.protocol.records import Rollback, Terms
+from sparseloco_jax.swarm.protocol.rules import History
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.protocol.verdicts import Damaged
+from sparseloco_jax.swarm.store import snapshots, steering
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.ledger import Ledger
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.views.verify import verify
+from tests.swarm.simulation import HARMS, Direct, Node, Serial, Tally, World, harm, key_of
+
+
+def charter_of(objects, founder=None, writes=False):
+    return Charter(Store(Direct(objects), Serial()), founder, writes=writes)
+
+
+def amend(world, back_to=None, key=None, **changes):
+    charter, key = charter_of(world.objects, writes=True), key or world.founder
+    return steering.amend(charter, key, revision(**changes), back_to=back_to)
+
+
+def state_at(objects, round=None):
+    ledger = Ledger(charter_of(objects), Tally(), {}, None)
+    ledger.reload() if round is None else ledger.go_to(round)
+    return ledger.shared.updates
+
+
+def swarm(peers=2, **options):
+    world = World(**options)
+    for n in range(peers):
+        world.add(f"p{n}", step=0.2)
+    return world
+
+
+def again(world, until=10**5):
+    """Starts the peers anew, with their journals."""
+    for node in world.nodes:
+        node.finished, node.starts = False, world.now
+    world.over = False
+    return world.run(world.now + until)
+
+
+def check(world):
+    """All agree, and since the last rollback each update is applied once or is in a buffer."""
+    peers = [node for node in world.nodes if type(node) is Node]
+    history, applied = charter_of(world.objects).history, state_at(world.objects)
+    assert [(node.name, node.refused) for node in peers if not node.finished] == []
+    assert {round for round, seen in world.states.items() if len(seen) > 1} == set()
+    last = history.rollback()
+    start, before = (last.start, state_at(world.objects, last.rollback.round)) if last else (0, [])
+    assert applied[: len(before)] == before
+    assert [m.round for m in world.manifests()] == list(range(start, history.rules(10**6).rounds))
+    for node in peers:
+        assert node.shared.updates == applied
+        ours = [update for update in applied[len(before) :] if update.startswith(node.name + "/")]
+        assert sorted(ours + node.buffer) == sorted(
+            u for u in node.made if node.made_in[u] >= start
+        )
+    return applied
+
+
+class Founder(Node):
+    """Gives its commands over the same bad connection as a peer's, and may die in any of them."""
+
+    def _process(self):
+        while self.plan:
+            pause, back_to, changes = self.plan.pop(0)
+            self.sleep(pause)
+            try:
+                charter = Charter(Store(self, self))
+                steering.amend(charter, self.key, revision(**changes), back_to=back_to)
+            except Damaged:
+                raise
+            except UserError as error:
+                self.said.append(str(error))
+        self.finished = True
+
+
+def steered(seed, decays=0):
+    faults = {"failures": 0.05, "stalls": 0.002, "crashes": 0.004}
+    terms = {"config": {"k": 1}, "fragments": 1 + seed % 2}
+    world = World(seed, rounds=6, quorum=2, cap=3, milestone_every=2, terms=terms, **faults)
+    pick = world.random
+    for n in range(pick.randint(2, 3)):
+        world.add(f"p{n}", starts=pick.choice([0, 0, 30]), step=pick.choice([0.2, 0.25, 1]))
+    for name in "ab":  # Two commands at a time race with each other too.
+        world.nodes.append(founder := Founder(world, name, world.founder))
+        choices = [
+            (None, {"k": pick.randint(2, 4096)}),
+            (None, {"rounds": 8, "outer_learning_rate": pick.random()}),
+            (None, {"settings": {"quorum": pick.randint(1, 2), "clip": 1 + pick.random()}}),
+            (pick.choice([0, 2]), {}),
+        ]
+        founder.plan = [(pick.uniform(0, 20), *pick.choice(choices)) for _ in range(2)]
+    for _ in range(decays):
+        world.at(pick.uniform(0, 40), world.decay)
+    world.run(3000 if decays else 10**5)
+    return world if decays else again(world)  # For those that ended before the last amendment.
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 16))])
+def test_amendments_and_rollbacks_race_with_sealing(first):
+    seen = collections.Counter()
+    for seed in range(first, first + 8):
+        try:
+            check(world := steered(seed))
+            assert verify(charter_of(world.objects)).damaged == {}
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        seen.update(bool(a.rollback) for a in charter_of(world.objects).amendments.entries)
+        writers = collections.defaultdict(set)
+        for key, data in world.objects.written:
+            writers[key].add(b'"start":' in data)
+        seen["races"] += sum(len(kinds) > 1 for kinds in writers.values())
+    assert min(seen[True], seen[False], seen["races"]) > 0, seen
+
+
+@pytest.fixture(scope="module")
+def storied():
+    """A swarm that was amended, rolled back from its end, handed over and extended."""
+    world = swarm(rounds=7, milestone_every=3, terms={"config": {"k": 1}})
+    world.at(3, lambda: amend(world, k=2))
+    world.run()
+    world.left = state_at(world.objects), dict(world.objects)
+    assert amend(world, back_to=3).start == 8
+    world.rolled = state_at(world.objects), dict(world.objects)
+    again(world).charter.hand_over(world.founder, key_of("heir").public)
+    assert amend(world, key=key_of("heir"), rounds=15, k=3).start == 12
+    return again(world)
+
+
+def test_history_replays_under_the_rules_of_its_day(storied):
+    first = charter_of(storied.objects).amendments.entries[0].start
+    ks = {0: 1, 1: 1, 2: 1} | dict.fromkeys(range(first, 3), 2)
+    ks |= dict.fromkeys(range(8, 12), 2) | dict.fromkeys(range(12, 15), 3)
+    assert 0 < first < 3
+    assert [u for u in check(storied) if " under " in u] == [
+        f"{round} under [('k', {k})]" for round, k in ks.items()
+    ]
+
+
+def test_a_rollback_destroys_nothing_and_pruning_keeps_what_it_left(storied):
+    (left, before), (rolled, after) = storied.left, storied.rolled
+    assert before.items() <= after.items()
+    assert rolled == state_at(storied.objects, 3) == state_at(storied.objects, 8) != left
+    assert state_at(storied.objects, 7) == left
+    assert sorted(snapshots.by_round(storied.charter.store)) == [0, 3, 6, 9, 12, 14]
+    payloads = {int(key.split("/")[1]) for key in storied.objects if "/payloads/" in key}
+    assert payloads == {6, 12, 13, 14}
+    for round, why in (4, "no longer kept.*0, 3, 6, 9, 12"), (16, "it is at round 15"):
+        with pytest.raises(UserError, match=why):
+            state_at(storied.objects, round)
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"k": 3}, "change nothing"),
+        ({"k": 5000}, "from 1 to 4096"),
+        ({"outer_learning_rate": -1}, "above 0"),
+        ({"outer_learning_rate": float("nan")}, "plain JSON"),
+        ({"rounds": 14}, "at least 15"),
+        ({"settings": {"slots": 64}}, "slots cannot change"),
+        ({"settings": {"quorum": 21}}, "never be met"),
+        ({"settings": {"qourum": 1}}, "Did you mean quorum"),
+        ({"config": {"trainer": {}}}, "uses it itself"),
+        ({"back_to": 14}, "not a milestone.*0, 3, 6, 9, 12"),
+        ({"k": 4, "key": key_of("p0")}, "Only the founder"),
+    ],
+)
+def test_a_refused_amendment_changes_nothing_and_says_why(storied, changes, why):
+    before = dict(storied.objects)
+    with pytest.raises((UserError, ValueError), match=why):
+        amend(storied, **{"key": key_of("heir")} | changes)
+    assert storied.objects == before
+
+
+@pytest.mark.parametrize("how", HARMS)
+def test_any_one_object_of_the_founders_may_be_harmed_and_verify_names_it(storied, how):
+    charter, whole = charter_of(storied.objects), state_at(storied.objects)
+    assert vars(verify(charter)) == {"round": 15, "damaged": {}, "ignored": {}, "joinable": True}
+    places = [records.manifest_key(a.round, a.attempt) for a in charter.amendments.entries]
+    for key in *places[1:], "amendments/3", "copies/amendments/2", "founders/1":
+        harm(objects := dict(storied.objects), key, how)
+        assert state_at(objects) == whole
+        assert list(verify(charter_of(objects)).damaged) == [key]
+
+
+def test_a_log_that_is_damaged_twice_or_a_rotten_milestone_is_named(storied):
+    for name in "amendments/2", "founders/1":
+        objects = dict(storied.objects)
+        for key in name, f"copies/{name}":
+            harm(objects, key, "flip")
+        with pytest.raises(Damaged, match=name):
+            charter_of(objects)
+    objects = dict(storied.objects)
+    harm(objects, key := snapshots.by_round(storied.charter.store)[9][0], "lose")
+    assert list(verify(charter_of(objects)).damaged) == [key]
+    with pytest.raises(Damaged, match=key):
+        steering.amend(charter_of(objects), key_of("heir"), revision(), back_to=9)
+
+
+@pytest.mark.parametrize("signer", ["p0", "p1"])
+def test_neither_a_peer_nor_the_former_founder_can_amend_or_admit(storied, signer):
+    charter, objects, key = charter_of(storied.objects), dict(storied.objects), key_of(signer)
+    forged = records.sign(amending.draft(charter.history, 4, 15, 0, revision(rounds=99)), key)
+    members = msgspec.structs.replace(charter.members, version=9, table={})
+    objects |= dict.fromkeys(["amendments/4", "rounds/15/manifest.0"], forged)
+    objects["members/9"] = records.sign(members, key)
+    assert state_at(objects) == state_at(storied.objects)
+    heirs = charter_of(objects, writes=True)
+    assert (heirs.rules(15).finished, heirs.members) == (True, charter.members)
+    made = steering.amend(heirs, key_of("heir"), revision(rounds=16))
+    assert (made.number, made.attempt, charter_of(objects).rules(15).rounds) == (5, 1, 16)
+
+
+def test_a_new_founders_key_is_trusted_once_it_has_accepted_the_swarm(storied):
+    objects, heir = dict(storied.objects), key_of("heir")
+    with pytest.raises(UserError, match="not by"):
+        charter_of(objects, heir.public)
+    charter_of(objects, writes=True).revoke(heir, "p0")
+    for key in heir, storied.founder:
+        assert not charter_of(objects, key.public).members.admits(storied.founder.public)
+
+
+@pytest.mark.parametrize("where", ["settings", None])
+def test_an_amendment_that_this_release_does_not_understand_is_refused(where):
+    world = swarm()
+    body = json.loads(amending.draft(world.charter.history, 1, 0, 0, revision(rounds=9)).encode())
+    (body[where] if where else body)["novelty"] = 1
+    signature = world.founder.sign(
+        b"sparseloco 1 Amendment\n" + (text := json.dumps(body).encode())
+    )
+    signed = records.Signed(1, world.founder.public, signature, msgspec.Raw(text))
+    world.objects["rounds/0/manifest.0"] = signed.encode()
+    assert all("Upgrade" in node.refused for node in world.run().nodes)
+
+
+def test_a_lower_quorum_frees_a_swarm_that_is_stuck():
+    world = swarm(rounds=2, quorum=3)
+    world.at(500, lambda: amend(world, settings={"quorum": 2}))
+    check(world.run(until=600))
+    assert world.now > 500
+
+
+def test_an_amendment_holds_though_its_founder_dies_after_the_first_write():
+    world = swarm(rounds=2)
+    amend(world, rounds=3)
+    del world.objects["amendments/1"], world.objects["copies/amendments/1"]
+    check(world.run())
+    assert len(world.manifests()) == 3
+    assert verify(charter_of(world.objects)).damaged == {}
+
+
+def test_a_milestone_is_written_though_its_sealer_never_does():
+    world, skipped = swarm(rounds=8, milestone_every=3, snapshot_every=100), []
+    write = snapshots.write
+
+    def failing_once(store, agreement, *rest):
+        skipped.append(agreement.round)
+        return len(skipped) > 1 and write(store, agreement, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(snapshots, "write", failing_once)
+        world.add("p2", step=0.2)
+        world.run()
+    assert skipped[:2] == [3, 3]
+    assert snapshots.milestones(world.charter) == [0, 3, 6]
+
+
+def test_peers_need_no_right_to_delete_and_a_pruner_makes_up_for_it():
+    def refuse(_, operation, key):
+        if operation == "delete":
+            raise UserError("403")
+
+    world = World(rounds=24, snapshot_every=1)
+    nodes = [world.add(f"p{n}", step=0.01, hook=refuse) for n in range(2)]
+    world.run().check()
+    assert len(snapshots.by_round(store := world.charter.store)) == 24
+    assert snapshots.prune(world.charter, 23, store.delete) > 100
+    assert sorted(snapshots.by_round(store)) == [22, 23]
+    assert state_at(world.objects) == nodes[0].shared.updates
+
+
+def test_every_peer_takes_its_turn_at_every_fragment():
+    world = swarm(4, rounds=8, cap=2, terms={"fragments": 2}).run().check()
+    turns = [(m.round % 2, c.offer.peer) for m in world.manifests() for c in m.contributions]
+    assert list(collections.Counter(turns).values()) == [2] * 8
+    assert world.nodes[0].peer.ledger.agreement.tokens == 16 * 10 // 2
+
+
+def trainers(steps, sync_every, fragments):
+    config = {"trainer": {"steps": steps, "sync_every": sync_every, "fragments": fragments}}
+    rounds = (-(-steps // sync_every) + (fragments > 1)) * fragments
+    facts = Settings(), "senders", rounds, 100 * sync_every, "", "", config, fragments
+    return History(Terms("1" * 64, *facts))
+
+
+def amended(history, round, rollback=None, **trainer):
+    made = amending.draft(history, 1, round, 0, revision(config=trainer), rollback)
+    return History(history.terms, [*history.amendments, made])
+
+
+@pytest.mark.parametrize("fragments", [1, 2, 3])
+def test_each_step_is_taken_once_and_sent_once_in_each_fragment(fragments):
+    history = amended(trainers(23, 5, fragments), fragments, sync_every=7)
+    history = amended(history, history.rules(99).rounds, steps=40, sync_every=4)
+    all_rules = list(itertools.takewhile(lambda r: not r.finished, map(history.rules, range(99))))
+    assert [step for rules in all_rules for step in range(*rules.steps)] == list(range(40))
+    assert len(all_rules) % fragments == 0
+    for fragment in range(fragments) if fragments > 1 else ():
+        assert sum(rules.round_tokens for rules in all_rules[fragment::fragments]) == 4000
+    ends = {1: [5], 2: [3, 5], 3: [2, 4, 5]}[fragments]
+    assert [rules.steps[1] for rules in all_rules[:fragments]] == ends
+    later = amended(history, len(all_rules), inner={"learning_rate": 0.5})
+    assert later.rules(len(all_rules)).finished
+
+
+def test_a_rollback_takes_the_schedule_back_too():
+    history = amended(trainers(20, 4, 2), 8, Rollback(4, "0" * 64, 0, 1, 4))
+    first = history.rules(10)
+    assert [history.skips(round) for round in range(7, 11)] == [False, True, True, False]
+    assert (first.steps, first.round_tokens, first.rolled_back, first.rounds) == (
+        (8, 10),
+        200,
+        10,
+        18,
+    )
+    assert amending.describe(history, history.amendments[0]) == [
+        "back to round 4",
+        "rounds 12 → 18",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"steps": 11}, "at least 12"),
+        ({"sync_every": 1}, "at most sync_every"),
+        ({"compress": {"k": 5000}}, "at most compress.chunk_size"),
+        ({"outer": {"momentum": 0.9}}, "outer.momentum cannot be amended"),
+        ({"data": {"weights": [1, 2]}}, "mixes no corpora"),
+    ],
+)
+def test_a_trainers_swarm_refuses_what_its_peers_could_not_follow(changes, why):
+    with pytest.raises(UserError, match=why):
+        amended(trainers(20, 4, 2), 4, **changes)
+
+
+def test_a_new_mixture_begins_at_the_step_that_its_round_does():
+    history = trainers(20, 4, 2)
+    history.terms.config["trainer"]["data"] = {"path": ["a", "b"], "weights": [1, 1]}
+    history = amended(history, 3, data={"weights": [0, 3]})
+    assert history.rules(4).config["trainer"]["data"]["reweight"] == ["8:0.0,3.0"]
