@@ -88,7 +88,7 @@ class Founder(Node):
         self.finished = True
 
 
-def steered(seed, decays=0):
+def steered(seed):
     faults = {"failures": 0.05, "stalls": 0.002, "crashes": 0.004}
     terms = {"config": {"k": 1}, "fragments": 1 + seed % 2}
     world = World(seed, rounds=6, quorum=2, cap=3, milestone_every=2, terms=terms, **faults)
@@ -104,10 +104,7 @@ def steered(seed, decays=0):
             (pick.choice([0, 2]), {}),
         ]
         founder.plan = [(pick.uniform(0, 20), *pick.choice(choices)) for _ in range(2)]
-    for _ in range(decays):
-        world.at(pick.uniform(0, 40), world.decay)
-    world.run(3000 if decays else 10**5)
-    return world if decays else again(world)  # For those that ended before the last amendment.
+    return again(world.run())  # For those that ended before the last amendment.
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 16))])

@@ -18,7 +18,7 @@ from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.rules import Pace
+from sparseloco_jax.swarm.protocol.rules import NEVER, Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor
 from sparseloco_jax.swarm.state.journal import DiskSpool
@@ -124,25 +124,52 @@ def config_of(charter: Charter) -> Config:
         raise UserError(f"The swarm was made by another release. Install that. {error}") from None
 
 
-def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> int:
-    """Trains as a peer. Gives 0 when the swarm has finished, or the signal that stopped it."""
-    if found := config.differences(config_of(charter)):
+def _for_peer(charter: Charter, config: Config) -> Config:
+    """With the swarm's tokenizer. Refuses the flags that the founder does not leave to peers."""
+    founders, rules = config_of(charter), charter.history.period(NEVER).settings
+    ours, mixture = config.data, ("weights", "reweight", "names")
+    if rules.own_data and len(ours.path) != len(ours.weights) and ours.path != founders.data.path:
+        ours = updated(ours, dict.fromkeys(mixture, ()))
+    free = [*mixture, "validation_fraction"] * rules.own_data + [
+        "batch_size"
+    ] * rules.own_batch_size
+    allowed = updated(founders.data, {name: getattr(ours, name) for name in free})
+    config = dataclasses.replace(config, data=ours)
+    expected = dataclasses.replace(
+        founders, data=allowed, inner=updated(founders.inner, {"accumulate": 1})
+    )
+    if found := config.differences(expected):
         raise UserError(
             f"The swarm trains a different run: {'; '.join(found)}. Leave those flags out."
         )
+    # Otherwise the data's fingerprint vouches for its tokens.
+    if (stored := stored_tokenizer(charter)) and (rules.own_data or ours.tokenizer != "bytes"):
+        if ours.tokenizer == founders.data.tokenizer:
+            return updated(config, {"data": {"tokenizer": stored}})
+        given, theirs = (data.load_tokenizer(name, ours.rules) for name in (ours.tokenizer, stored))
+        if not given.agrees_with(theirs):
+            raise UserError("--data.tokenizer is not the swarm's tokenizer. Leave that flag out.")
+    return config
+
+
+def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> int:
+    """Trains as a peer. Gives 0 when the swarm has finished, or the signal that stopped it."""
+    config, founding = _for_peer(charter, config), charter.terms.config
     if config.replicas != 1 or config.mesh.offload:
         raise UserError(
             "A peer is one replica over all of its devices. Leave out --replicas and "
             "--mesh.offload."
         )
 
-    def check(corpus: data.Corpus) -> None:
-        if corpus.fingerprint != charter.terms.config.get("corpus"):
+    def is_own(corpus: data.Corpus) -> bool:
+        own = corpus.fingerprint != founding.get("corpus")
+        if own and not charter.history.period(NEVER).settings.own_data:
             source = ", ".join(config_of(charter).data.path) or "their Python's standard library"
             raise UserError(
                 f"This peer's data is not the founder's, which is {source}. Give --data.path a "
                 "copy of it."
             )
+        return own
 
     out = Path(config.out).expanduser()
     if not (out / DIRECTORY).exists():
@@ -150,12 +177,18 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
             raise UserError(f"{out} holds a run that is not a swarm's. Choose another --out.")
         # Ahead of the loop, which would tie --out to the wrong data. Hosts must first meet there.
         if config.cluster.processes is None:
-            check(data.open_corpus(config.data))
+            is_own(data.open_corpus(config.data))
 
     def connect(run: Run) -> Swarm:
-        check(run.corpus)
-        pinned = dataclasses.replace(options, founder=charter.founder)
-        return Swarm(run, url, lambda day: _amended(run.config, charter.terms.config, day), pinned)
+        own_data = is_own(run.corpus)
+
+        def of_the_day(day: dict[str, Any]) -> Config:
+            if own_data:  # The founder's mixture is of other corpora.
+                day = day | {"trainer": day["trainer"] | {"data": founding["trainer"]["data"]}}
+            return _amended(run.config, founding, day)
+
+        pinned = dataclasses.replace(options, founder=charter.first_founder)
+        return Swarm(run, url, of_the_day, pinned, own_data=own_data)
 
     return loop.train(config, connect)
 

@@ -99,7 +99,10 @@ class Swarm(Transport):
         url: str,
         config_of: Callable[[dict[str, Any]], Config],
         options: PeerOptions,
+        *,
+        own_data: bool = False,
     ) -> None:
+        self._own_data = own_data
         self._run, self.config, self._config_of, self._options = run, run.config, config_of, options
         self._steps, self.position = _Steps(run.engine), Position()
         self._held_out: HeldOut | None = None
@@ -160,9 +163,8 @@ class Swarm(Transport):
                 self._steps = _Steps(Engine(self.config, run.engine.mesh, run.engine.model))
             same = self.config.data == run.config.data
             corpus = run.corpus if same else data.open_corpus(self.config.data)
-            self._batches = Batches(
-                corpus, self.config, run.engine.mesh, outcome.slot, outcome.slots
-            )
+            share = (0, 1) if self._own_data else (outcome.slot, outcome.slots)
+            self._batches = Batches(corpus, self.config, run.engine.mesh, *share)
         assert outcome.steps
         step, self._end = outcome.steps
         if outcome.rolled_back:
