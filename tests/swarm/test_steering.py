@@ -3,6 +3,8 @@
 import collections
 import itertools
 import json
+import tarfile
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -361,3 +363,15 @@ def test_a_new_mixture_begins_at_the_step_that_its_round_does():
     history.terms.config["trainer"]["data"] = {"path": ["a", "b"], "weights": [1, 1]}
     history = amended(history, 3, data={"weights": [0, 3]})
     assert history.rules(4).config["trainer"]["data"]["reweight"] == ["8:0.0,3.0"]
+
+
+def test_the_stored_sample_of_a_steered_swarm_still_replays():
+    """Two fragments and four rounds; k amended, a rollback to round 2, and a handover."""
+    with tarfile.open(Path(__file__).with_name("steered-version-1.tar.gz")) as archive:
+        objects = {member.name: archive.extractfile(member).read() for member in archive}
+    ledger = Ledger(charter := charter_of(objects, key_of("heir").public), Tally(), {}, None)
+    ledger.reload()
+    assert (ledger.agreement.round, ledger.agreement.hash[:16]) == (8, "761f83a43942a224")
+    assert (ledger.rules.config, ledger.rules.rolled_back) == ({"k": 2}, 6)
+    assert state_at(objects, 4)[-1] == "3 under [('k', 2)]"
+    assert verify(charter).damaged == {}

@@ -1,0 +1,116 @@
+"""The founder's commands, and what `join` leaves to a peer. Nothing here trains."""
+
+import json
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from sparseloco_jax import cli, named_code
+from sparseloco_jax.data import load_tokenizer
+from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.retries import Store
+from tests.swarm.simulation import Tally, key_of
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SPARSELOCO_CACHE", str(tmp_path / "cache"))
+    Path("key.pem").write_bytes(key_of("sample").pem())
+    Path("text.txt").write_text("Some text of a peer's own. " * 999)
+
+
+def command(words):
+    cli.main(["swarm", *words.split()])
+
+
+def refusal(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        command(words)
+    return capsys.readouterr().err
+
+
+def found(trainer=(), **rules):
+    config, files = (
+        {"trainer": {"steps": 8, "sync_every": 2, **dict(trainer)}},
+        load_tokenizer("bytes").files(),
+    )
+    store, key = Store(Bucket("store", make=True)), key_of("sample")
+    founding.found(store, key, Tally(), Settings(**rules), rounds=4, config=config, files=files)
+
+
+def test_a_version_1_swarm_is_amended_and_shuts_out_the_release_that_founded_it(capsys):
+    with tarfile.open(Path(__file__).with_name("trainer-version-1.tar.gz")) as archive:
+        archive.extractall(filter="data")
+    before = {path: path.read_bytes() for path in Path("store").rglob("*") if path.is_file()}
+    assert "at least" in refusal(capsys, "amend store --key key.pem --steps 2")
+    assert "--seed cannot be amended" in refusal(capsys, "amend store --key key.pem --seed 2")
+    assert "not a milestone" in refusal(capsys, "rollback store --key key.pem --round 4")
+    assert before == {p: p.read_bytes() for p in Path("store").rglob("*") if p.is_file()}
+
+    command("amend store --key key.pem --outer.learning-rate 0.5 --score --inner.schedule wsd")
+    said = capsys.readouterr().out
+    assert all(w in said for w in ("From round 6", "learning_rate 1.0 → 0.5", "score False → True"))
+    charter = open_charter("store")
+    assert [charter.rules(n).settings.score for n in (5, 6)] == [False, True]
+    assert "own_data" in json.loads(Path("store/run.json").read_bytes())["body"]["settings"]
+    readable, newest = charter.version(2), charter.members
+    assert [m.admits(charter.founder) for m in (readable, newest)] == [False, True]
+    assert [b"founded_by" in m.encode() for m in (readable, newest)] == [False, True]
+    command("verify store")
+    command("prune store")
+    assert runs.load_anchor("store", 4).round == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_keys_is_admitted_whole_or_not_at_all(capsys, encoding):
+    found(slots=3)
+    a, b, c = (records.sha256(name.encode()) for name in "abc")
+    Path("keys").write_text(f"# The lab\r\n{a.upper()} ann\r\n\r\n{b}  # new", encoding)
+    for text, why in (f"{a}\n{b}\n{c}", "slots"), (f"{a}\nsecret", "line 2"), ("", "no public key"):
+        Path("bad").write_text(text)
+        assert why in refusal(capsys, "admit store bad --key key.pem")
+    command("admit store keys --key key.pem")
+    members = open_charter("store").members
+    assert (members.version, members.name(a), members.table[b].slot) == (2, "ann", 2)
+    command(f"handover store {a} --key key.pem")
+    assert "Only the founder" in refusal(capsys, "revoke store ann --key key.pem")
+
+
+def test_own_data_and_batch_size_need_the_founders_leave(capsys, monkeypatch):
+    found({"data": {"tokenizer": "/only/on/the/founders/machine"}})
+    joined = []
+    monkeypatch.setattr(runs.loop, "train", lambda config, _: joined.append(config))
+    words = "join store --data.path text.txt --data.batch-size 4"
+    assert "data.batch_size is 8 there" in refusal(capsys, words)
+    command("amend store --key key.pem --own-batch-size")
+    assert "not the founder's" in refusal(capsys, words)
+    command("amend store --key key.pem --own-data")
+    command(words)
+    assert joined[0].data.batch_size == 4
+    assert load_tokenizer(joined[0].data.tokenizer).fingerprint == "bytes"
+
+
+@pytest.mark.parametrize("flag", ["model.factory", "inner.optimizer"])
+def test_only_a_peers_own_flag_imports_code_that_the_swarm_names(capsys, monkeypatch, flag):
+    monkeypatch.setattr(named_code, "_allowed", set())
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(runs.loop, "train", lambda config, _: runs.build_method(config))
+    Path("theirs.py").write_text("open('imported', 'w').close()")
+    section, name = flag.split(".")
+    found({section: {name: "theirs:make"}}, own_data=True)
+    command("amend store --key key.pem --steps 10")
+    assert f"give the same name with --{flag}" in refusal(capsys, "join store --data.path text.txt")
+    assert not Path("imported").exists()
+    assert "no function make" in refusal(
+        capsys, f"join store --data.path text.txt --{flag} theirs:make"
+    )
+    assert Path("imported").exists()
+    del sys.modules["theirs"]
