@@ -1,48 +1,29 @@
 """What a swarm is doing, read from its store alone."""
 
+import datetime
+import itertools
+import statistics
+import time
 from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from sparseloco_jax.swarm.protocol.records import Manifest
 from sparseloco_jax.swarm.protocol.sealing import waiting
 from sparseloco_jax.swarm.protocol.shared_state import ONE
-from sparseloco_jax.swarm.protocol.verdicts import Damaged, Listing
-from sparseloco_jax.swarm.store import evidence, snapshots
 from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.views.chronicle import Chronicle, Mark
+from sparseloco_jax.swarm.views.claims import Claims
+
+_PACE_ROUNDS = 5
+_MOST_NAMED = 6
+_NOT_ITS_TURN = "over the cap: another peer's turn"
 
 
-def _open_round(charter: Charter) -> tuple[int, Listing]:
-    round = next((s.position.round for s in snapshots.trusted(charter)), 0)
-    while True:
-        found = evidence.attempts(charter, round)
-        if not found.manifests:
-            if not evidence.suspects_loss(charter, round, unreadable=bool(found.unreadable)):
-                return round, found.listing
-            found = evidence.attempts(charter, round)  # It may have been sealed meanwhile.
-            if not found.manifests:
-                raise Damaged(found.lost)
-        round += 1
-
-
-def _history(charter: Charter, rounds: int) -> tuple[int, Listing, list[Manifest]]:
-    """The open round, its folder, and the manifests before it, newest first."""
-    round, listing = _open_round(charter)
-    chain: list[Manifest] = []
-    for earlier in range(round - 1, max(round - 1 - rounds, -1), -1):
-        # No payload is read here, so of several attempts the next round must name the valid one.
-        attempts = evidence.attempts(charter, earlier).manifests
-        chain += [m for m in attempts if not chain or m.hash == chain[-1].previous][-1:]
-    return round, listing, chain
-
-
-def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
-    """The swarm, its peers, and the exclusions of its last `rounds` rounds, as JSON data."""
-    terms, members = charter.terms, charter.members
-    round, listing, history = _history(charter, rounds)
-    finished = terms.rounds is not None and round >= terms.rounds
+def _states(chronicle: Chronicle) -> dict[str, str]:
+    members, listing = chronicle.charter.members, chronicle.listing
+    finished = chronicle.charter.rules(chronicle.round).finished
 
     def state(peer: str) -> str:
         if not members.admits(peer):
@@ -53,69 +34,165 @@ def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
             return "delivered"
         return "training" if peer in listing.present else "away"
 
+    return {peer: state(peer) for peer in members.table}
+
+
+def _peers(chronicle: Chronicle, claims: Claims, rounds: int) -> list[dict[str, Any]]:
+    listing, states, shown = chronicle.listing, _states(chronicle), chronicle.last(rounds)
+    here = {*listing.present, *listing.payloads} & states.keys()
+    seen = chronicle.last_delivery | dict.fromkeys(here, chronicle.round)
+    latest = claims.latest(seen)
+
     def describe(peer: str) -> dict[str, Any]:
-        member = members.table[peer]
-        facts = {"name": member.name, "key": peer, "slot": member.slot, "seals": member.seals}
-        turns = [c for m in history for c in m.contributions if c.offer.peer == peer]
+        member, turn = chronicle.charter.members.table[peer], chronicle.last_turn.get(peer)
+        round, figures = latest.get(peer, (None, {}))
         last = None
-        if turns:
-            offer = turns[0].offer
+        if turn and turn.offer.round in shown:
             last = {
-                "round": offer.round,
-                "tokens": offer.tokens,
-                "bytes": offer.size,
-                "training_seconds": offer.training_ms / 1000,
-                "exchange_seconds": offer.exchange_ms / 1000,
-                "weight": turns[0].weight / ONE,
-                "clip": turns[0].clip / ONE,
+                "round": turn.offer.round,
+                "tokens": turn.offer.tokens,
+                "bytes": turn.offer.size,
+                "training_seconds": turn.offer.training_ms / 1000,
+                "exchange_seconds": turn.offer.exchange_ms / 1000,
+                "weight": turn.weight / ONE,
+                "clip": turn.clip / ONE,
             }
-        return facts | {
-            "state": state(peer),
-            "used": sum(c.weight > 0 for c in turns),
+        return {
+            "name": member.name,
+            "key": peer,
+            "slot": member.slot,
+            "seals": member.seals,
+            "state": states[peer],
+            "used": sum(peer in past.used for past in shown.values()),
             "last": last,
+            "last_seen_round": seen.get(peer),
+            "last_seen": figures.get("time"),
+            "reported": {"round": round, **figures} if figures else None,
         }
 
-    arrived, missing = (
-        [p for p in members.table if state(p) == s] for s in ("delivered", "training")
+    return sorted(map(describe, states), key=lambda peer: (peer["slot"], peer["name"]))
+
+
+def _round_seconds(chronicle: Chronicle, claims: Claims) -> float | None:
+    """By the peers' clocks, or else by what their payloads say that they took."""
+    points = claims.points(range(chronicle.round - _PACE_ROUNDS, chronicle.round + 1))
+    times = [(round, point["time"]) for round, point in points.items() if "time" in point]
+    paces = [(t - s) / (n - m) for (m, s), (n, t) in itertools.pairwise(times) if t > s]
+    paces = paces or [past.seconds for past in chronicle.last(_PACE_ROUNDS).values()]
+    return statistics.median(paces) if any(paces) else None
+
+
+def _some(names: list[str]) -> str:
+    names, more = sorted(names)[:_MOST_NAMED], len(names) - _MOST_NAMED
+    return ", ".join(names) + (f" and {more} more" if more > 0 else "")
+
+
+def _doing(chronicle: Chronicle) -> str:
+    """What the swarm is waiting for."""
+    members, round, states = chronicle.charter.members, chronicle.round, _states(chronicle)
+    rules = chronicle.charter.rules(round)
+    arrived, training, away = (
+        [members.name(peer) for peer in states if states[peer] == state]
+        for state in ("delivered", "training", "away")
     )
-    below = not finished and len(arrived) < terms.settings.quorum
+    quorum, active = rules.settings.quorum, len(arrived) + len(training)
+    if rules.finished:
+        return f"The swarm has finished its {round:,} rounds."
+    if len(arrived) >= quorum and training:
+        return f"Round {round:,} has its quorum, and gives {_some(training)} a little longer."
+    if len(arrived) >= quorum:
+        return (
+            f"Round {round:,} has its payloads, and waits for a peer to seal it. If that lasts, "
+            "too few of them are valid, or no peer that may seal is running."
+        )
+    text = f"Round {round:,} waits for a quorum: {len(arrived)} of {quorum} payloads have arrived."
+    if training:
+        text += f" Still training: {_some(training)}."
+    if active + len(away) < quorum:
+        return f"{text} Too few peers are admitted: admit another, or amend the quorum."
+    if active < quorum:
+        text += f" It cannot end until {quorum - active} more of these join: {_some(away)}."
+    return text
+
+
+def summary(chronicle: Chronicle, claims: Claims, rounds: int) -> dict[str, Any]:
+    """All of `report` but the exclusions. The last `rounds` rounds must have been read."""
+    charter, round, states = chronicle.charter, chronicle.round, _states(chronicle)
+    rules, pace = charter.rules(round), _round_seconds(chronicle, claims)
+    arrived, missing = ([p for p in states if states[p] == s] for s in ("delivered", "training"))
+    quorum = rules.settings.quorum
+    below = not rules.finished and len(arrived) < quorum
+    # What was reported before a rollback is of weights that the swarm has left.
+    train, val = (claims.newest(name, rules.rolled_back) for name in ("train_loss", "val_loss"))
+    left = None if rules.rounds is None or pace is None else (rules.rounds - round) * pace
     return {
-        "run": terms.id,
+        "run": charter.terms.id,
         "founder": charter.founder,
         "round": round,
-        "rounds": terms.rounds,
-        "finished": finished,
-        "waiting": waiting(round, terms.settings.quorum, members, arrived, missing)
-        if below
-        else None,
-        "rounds_shown": len(history),
-        "peers": sorted(map(describe, members.table), key=lambda peer: peer["slot"]),
-        "exclusions": [
-            {"round": m.round, "peer": e.peer and members.name(e.peer), "reason": e.reason}
-            for m in history
-            for e in m.exclusions
-        ],
+        "rounds": rules.rounds,
+        "finished": rules.finished,
+        "waiting": waiting(round, quorum, charter.members, arrived, missing) if below else None,
+        "doing": _doing(chronicle),
+        "tokens": chronicle.tokens().get(round),
+        "train_loss": train and train[1],
+        "val_loss": val and val[1],
+        "val_round": val and val[0],
+        "round_seconds": pace,
+        "seconds_left": 0.0 if rules.finished else left,
+        "rounds_shown": len(chronicle.last(rounds)),
+        "peers": _peers(chronicle, claims, rounds),
     }
+
+
+def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
+    """The swarm, its peers, and the exclusions of its last `rounds` rounds, as JSON data."""
+    chronicle, claims = Chronicle(charter), Claims(charter)
+    chronicle.read_last(rounds)
+    claims.refresh(chronicle.round)
+    exclusions = []
+    for round, past in reversed(chronicle.last(rounds).items()):
+        queued = (p for p in chronicle.columns if chronicle.mark(past, p) == Mark.NOT_ITS_TURN)
+        for peer, reason in (*past.exclusions, *((p, _NOT_ITS_TURN) for p in sorted(queued))):
+            name = peer and charter.members.name(peer)
+            exclusions.append({"round": round, "peer": name, "reason": reason})
+    return summary(chronicle, claims, rounds) | {"exclusions": exclusions}
+
+
+def _span(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(min(max(seconds, 0), 1e12))))
+
+
+def _seen(peer: dict[str, Any]) -> str:
+    if peer["last_seen"]:
+        return f"{_span(time.time() - peer['last_seen'])} ago"
+    return "" if peer["last_seen_round"] is None else f"round {peer['last_seen_round']}"
 
 
 def show(status: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     progress = f"round {status['round']}" + (f" of {status['rounds']}" if status["rounds"] else "")
+    if status["tokens"]:
+        progress += f", {status['tokens']:,} tokens"
+    if status["seconds_left"]:
+        progress += f", about {_span(status['seconds_left'])} left"
     console.print(f"Swarm {status['run'][:8]}: {'finished, ' * status['finished']}{progress}")
-    if status["waiting"]:
-        console.print(status["waiting"])
-    columns = "Peer", "State", "Used", "Last", "Tokens", "Sent", "Train", "Exchange", "Clip"
-    peers = Table(*columns, box=None)
+    losses = {"training": "train_loss", f"held-out (round {status['val_round']})": "val_loss"}
+    if said := [f"{n} {status[key]:.4f}" for n, key in losses.items() if status[key] is not None]:
+        console.print(f"Loss, as peers report it: {', '.join(said)}")
+    if not status["finished"]:
+        console.print(status["doing"])
+    columns = "Peer", "State", "Seen", "Used", "Last", "Tokens", "Sent", "Train", "Exchange", "Clip"
+    peers = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
     for peer in status["peers"]:
-        row = [peer["name"], peer["state"], f"{peer['used']}/{status['rounds_shown']}"]
+        row = [peer["name"], peer["state"], _seen(peer), f"{peer['used']}/{status['rounds_shown']}"]
         if last := peer["last"]:
             row += [str(last["round"]), f"{last['tokens']:,}", decimal(last["bytes"])]
             row += [f"{last[name]:.1f} s" for name in ("training_seconds", "exchange_seconds")]
             row.append(f"{last['clip']:.3g}")
         peers.add_row(*row)
     console.print(peers)
-    if status["exclusions"]:
-        excluded = Table("Round", "Left out", "Reason", box=None)
-        for entry in status["exclusions"]:
+    if faults := [entry for entry in status["exclusions"] if entry["reason"] != _NOT_ITS_TURN]:
+        excluded = Table("Round", "Left out", "Reason", box=None, pad_edge=False)
+        for entry in faults:
             excluded.add_row(str(entry["round"]), entry["peer"] or "", entry["reason"])
         console.print(excluded)

@@ -1,0 +1,138 @@
+"""The commands of `sparseloco swarm` that show a swarm. Reading the store is enough for them."""
+
+import contextlib
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from sparseloco_jax import swarm
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.peer.founder import PATIENCE
+from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.protocol.ratings import beyond
+from sparseloco_jax.swarm.store import policies
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.views import standings
+from sparseloco_jax.swarm.views import status as statuses
+from sparseloco_jax.swarm.views.chronicle import Chronicle
+from sparseloco_jax.swarm.views.server import Watcher
+
+
+def read_only(store: str, founder: str | None = None) -> Charter:
+    founder = founder and keys.parse_public(founder)
+    return Charter(Store(Bucket(store), patience=PATIENCE), founder, writes=False)
+
+
+def _print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def _require_positive(**flags: float | None) -> None:
+    for name, value in flags.items():
+        if value is not None and not value >= 1:
+            raise UserError(f"--{name} must be at least 1, not {value}.")
+
+
+def status(store: str, /, rounds: int = 10, json: bool = False) -> None:
+    """Shows the round, the loss, the time left, each peer's state and timings, and the exclusions.
+
+    Args:
+        store: The swarm.
+        rounds: How many rounds to look back.
+        json: Print JSON.
+    """
+    _require_positive(rounds=rounds)
+    (_print_json if json else statuses.show)(statuses.report(read_only(store), rounds))
+
+
+def watch(
+    store: str,
+    /,
+    port: int = 8700,
+    host: str = "127.0.0.1",
+    every: int = 5,
+    founder: str | None = None,
+) -> None:
+    """Serves a live page about a swarm, until Ctrl-C.
+
+    Args:
+        store: The swarm.
+        port: Where to listen; 0 for any free port.
+        host: The address to listen on. With another, whoever can reach it can read the page.
+        every: Seconds between looks at the store, while a page is open.
+        founder: The public key that must have signed the run.
+    """
+    if not 1 <= every <= 86400:
+        raise UserError(f"--every must be from 1 to 86400, not {every}.")
+    if not 0 <= port < 2**16:
+        raise UserError(f"--port must be from 0 to 65535, not {port}.")
+    watcher = Watcher(read_only(store, founder), host, port, every)
+    with watcher.serving(), contextlib.suppress(KeyboardInterrupt):
+        print(f"Watching at {watcher.url} until Ctrl-C.", flush=True)
+        watcher.follow(threading.Event())
+
+
+def ratings(
+    store: str, /, rounds: int = standings.ROUNDS, json: bool = False, csv: bool = False
+) -> None:
+    """Shows each peer's rating, its work and its faults.
+
+    Args:
+        store: The swarm.
+        rounds: How many rounds to look back.
+        json: Print JSON.
+        csv: Print CSV.
+    """
+    _require_positive(rounds=rounds)
+    if json and csv:
+        raise UserError("Choose one of --json and --csv.")
+    chronicle = Chronicle(read_only(store))
+    chronicle.read_last(rounds)
+    show = _print_json if json else standings.write_csv if csv else standings.show
+    show(standings.table(chronicle, rounds))
+
+
+def choose(
+    store: str,
+    /,
+    keep: int,
+    revoke: bool = False,
+    rounds: int = standings.ROUNDS,
+    key: Path | None = None,
+) -> None:
+    """Names the peers that are not among the best rated. It spares new peers and the founder.
+
+    Args:
+        store: The swarm.
+        keep: How many of the rated peers stay.
+        revoke: Also revoke the others. Run that on the founder's machine.
+        rounds: How many rounds to look back.
+        key: The founder's key file.
+    """
+    _require_positive(rounds=rounds)
+    chronicle = Chronicle(charter := read_only(store))
+    if keep < (quorum := charter.rules(chronicle.round).settings.quorum):
+        raise UserError(f"--keep must be at least the quorum, {quorum}, not {keep}.")
+    chronicle.read_last(rounds)
+    members, rated = charter.members, standings.rated(chronicle, rounds)
+    others = beyond(rated, filter(members.admits, members.table), keep)
+    for peer in (others := [peer for peer in others if peer != charter.founder]):
+        if revoke:
+            swarm.revoke(store, peer, key=key)
+        action = "Revoked" if revoke else "--revoke would revoke"
+        print(f"{action} {members.name(peer)}, rated {rated[peer].value:.1f}.")
+    if not others:
+        print(f"Nobody needs to go: at most {keep} peers, and the founder, have a settled rating.")
+
+
+def policy(store: str, role: policies.Role, /) -> None:
+    """Prints an S3 policy with no more rights than a role needs. It does not reach the store.
+
+    Args:
+        store: The swarm, as s3://BUCKET/PATH.
+        role: Whose credentials the policy is for.
+    """
+    _print_json(policies.policy(store, role))
