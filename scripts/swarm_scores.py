@@ -107,9 +107,8 @@ def show(rounds: list[dict[str, Any]]) -> None:
             for n in scoring.doubted(r["honest"] + ([r[attack]] if attack else []))
         )
         caught = f"; bad {out[False]} of {len(rounds)}" if attack else ""
-        print(
-            f"{attack or 'no bad peer':12} left out: honest {out[True]} of {peers * len(rounds)}{caught}"
-        )
+        honest = f"honest {out[True]} of {peers * len(rounds)}"
+        print(f"{attack or 'no bad peer':12} left out: {honest}{caught}")
     shared = [max(r["shared"]) for r in rounds]
     copies = sum(share >= r["copy_threshold"] for r in rounds for share in r["shared"])
     print(f"Honest pairs share at most {shared[0]:.0%} of their indices in the first round,")

@@ -13,7 +13,7 @@ from typing import Any
 import tyro
 
 from sparseloco_jax import swarm
-from sparseloco_jax.cli import swarm_steering
+from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.settings import Varies, flatten
@@ -24,7 +24,6 @@ from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import repairs
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.views import status as statuses
 from sparseloco_jax.swarm.views import verify as verification
 from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import Config
@@ -40,7 +39,11 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   rollback STORE --round N          go on from a milestone
   handover STORE PUBLIC_KEY         give the founder's rights to another key
   prune STORE                       delete old payloads and snapshots, if the peers may not
-  status STORE                      show the round, the peers and the exclusions
+  status STORE                      show the round, the loss, the peers and the exclusions
+  watch STORE                       serve a live page on localhost
+  ratings STORE                     show or export each peer's rating and work
+  choose STORE --keep N             name or revoke the peers that are not among the best
+  policy STORE ROLE                 print an S3 policy for a peer, a pruner or a viewer
   verify STORE                      check every object, and name the damaged ones
   demo [PRESET | FILE.toml]         run several peers on this machine
 
@@ -189,19 +192,6 @@ def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
     print("Revoked. Withdraw the peer's credentials for the store too.")
 
 
-def status(store: str, /, rounds: int = 10, json: bool = False) -> None:
-    """Shows the round, each peer's state, bytes and timings, and the exclusions.
-
-    Args:
-        store: The swarm.
-        rounds: How many rounds to look back.
-        json: Print JSON.
-    """
-    if rounds < 1:
-        raise UserError(f"--rounds must be at least 1, not {rounds}.")
-    (_print_json if json else statuses.show)(statuses.report(_charter(store), rounds))
-
-
 def verify(
     store: str, /, founder: str | None = None, repair: bool = False, json: bool = False
 ) -> None:
@@ -233,7 +223,8 @@ def main(argv: list[str]) -> None:
     command, *rest = argv or ["--help"]
     with_train_flags = {"init": _init, "join": _join, "demo": _demo}
     with_train_flags |= {"amend": swarm_steering.amend, "rollback": swarm_steering.rollback}
-    plain: list[Callable[..., None]] = [keygen, admit, revoke, status, verify]
+    plain: list[Callable[..., None]] = [keygen, admit, revoke, verify]
+    plain += swarm_views.COMMANDS
     plain += [swarm_steering.handover, swarm_steering.prune]
     if command in with_train_flags:
         with_train_flags[command](rest)

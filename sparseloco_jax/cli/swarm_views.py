@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -136,3 +137,6 @@ def policy(store: str, role: policies.Role, /) -> None:
         role: Whose credentials the policy is for.
     """
     _print_json(policies.policy(store, role))
+
+
+COMMANDS: list[Callable[..., None]] = [status, watch, ratings, choose, policy]

@@ -36,12 +36,12 @@ def s3_environment(endpoint):
 class Seaweed:
     """Serves the bucket "swarm". It can be stopped, and started again on the same data."""
 
-    def __init__(self, folder, address="127.0.0.1"):
+    def __init__(self, folder, address="127.0.0.1", flags=()):
         services = [
             f"{s}.port{g}" for s in ("master", "volume", "filer", "s3") for g in ("", ".grpc")
         ]
         self.ports = dict(zip(services, free_ports(len(services)), strict=True))
-        self.folder, self.address = folder, address
+        self.folder, self.address, self.flags = folder, address, flags
         self.environment = s3_environment(f"http://{address}:{self.ports['s3.port']}")
 
     def start(self):
@@ -50,6 +50,7 @@ class Seaweed:
         command += [f"-ip={self.address}", f"-ip.bind={self.address}", "-master.telemetry=false"]
         command += ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.preStopSeconds=0"]
         command += [f"-{name}={port}" for name, port in self.ports.items()]
+        command += self.flags
         log = self.folder / "log"
         with log.open("a") as file:
             self.process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)

@@ -106,7 +106,9 @@ class Chronicle:
 
         for start in range(0, len(rounds), _BATCH):
             batch = rounds[start : start + _BATCH]
-            for round, data in zip(batch, self._store.clock.parallel(first_attempt, batch), strict=True):
+            for round, data in zip(
+                batch, self._store.clock.parallel(first_attempt, batch), strict=True
+            ):
                 if found := self._applied(round, data):
                     self._note(*found)
                 else:

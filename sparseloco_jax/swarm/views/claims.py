@@ -46,7 +46,9 @@ class Claims:
         """In an order that changes with the round, so that no peer always speaks for it."""
         if round not in self._reporters:
             found = reports.reporters(self._charter, round)
-            self._reporters[round] = sorted(found, key=lambda p: records.sha256(f"{round}{p}".encode()))
+            self._reporters[round] = sorted(
+                found, key=lambda p: records.sha256(f"{round}{p}".encode())
+            )
         return self._reporters[round]
 
     def _report(self, round: int, peer: str) -> Figures | None:

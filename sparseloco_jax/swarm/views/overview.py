@@ -69,7 +69,9 @@ class Overview:
     def _curve(self, tokens: dict[int, int]) -> list[dict[str, Any]]:
         """A point with no loss is a round for which nobody reported one."""
         history, now = self._charter.history, self._chronicle.round
-        rounds = thinned(range(1, now + 1), self._points) + self._claims.validated(self._points // 2)
+        rounds = thinned(range(1, now + 1), self._points) + self._claims.validated(
+            self._points // 2
+        )
         for a in history.amendments[-self._points // 2 :]:
             rounds += [a.round, a.start, a.start + 1]
         points = self._claims.points([*rounds, now - 1])

@@ -62,7 +62,7 @@ class Watcher(socketserver.ThreadingTCPServer):
             super().__init__((host, port), _Handler)
         except OSError as error:
             raise UserError(
-                f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+                f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host."
             ) from None
         self.url = f"http://{host}:{self.server_address[1]}/"
 

@@ -14,7 +14,12 @@ from sparseloco_jax.swarm.views.chronicle import Chronicle
 
 ROUNDS = 1000
 """That a rating looks back, by default."""
-_FAULTS = {"copy": "copies", "concentrated": "concentrated", "low score": "low_scores", "late": "late"}
+_FAULTS = {
+    "copy": "copies",
+    "concentrated": "concentrated",
+    "low score": "low_scores",
+    "late": "late",
+}
 
 
 def rated(chronicle: Chronicle, rounds: int = ROUNDS) -> dict[str, Rating]:
@@ -24,7 +29,9 @@ def rated(chronicle: Chronicle, rounds: int = ROUNDS) -> dict[str, Rating]:
 def table(chronicle: Chronicle, rounds: int = ROUNDS) -> list[dict[str, Any]]:
     """A row for each member, the best first, from those of the last `rounds` that are read."""
     members, found = chronicle.charter.members, rated(chronicle, rounds)
-    counts: dict[str | None, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    counts: dict[str | None, collections.Counter[str]] = collections.defaultdict(
+        collections.Counter
+    )
     for past in chronicle.last(rounds).values():
         for peer in past.used:
             counts[peer].update(used=1, tokens=past.tokens[peer])

@@ -31,6 +31,18 @@ class Metrics:
         column = np.array([v if isinstance(v, int | float) else np.nan for v in values], float)
         return np.where(np.isfinite(column), column, np.nan)
 
+    def stretches(self) -> list[np.ndarray]:
+        """The records' numbers, cut wherever a peer missed rounds."""
+        gaps = np.flatnonzero(np.diff(self.column("round")) > 1) + 1
+        return np.split(np.arange(len(self._records)), gaps)
+
+    def running_total(self, key: str) -> np.ndarray:
+        """A round that a peer missed counts as a usual one: the others did its work."""
+        column = self.column(key)
+        missed = np.nan_to_num(np.diff(self.column("round"), prepend=0) - 1).clip(0)
+        usual = np.nanmedian(column) if not np.isnan(column).all() else 0
+        return np.nancumsum(column) + usual * np.cumsum(missed)
+
     def last(self, key: str) -> float:
         column = self.column(key)
         return float(np.r_[np.nan, column[~np.isnan(column)]][-1])
@@ -96,15 +108,35 @@ CHARTS = (
 )
 
 
-def _points(chart: Chart, metrics: Metrics, key: str) -> np.ndarray:
-    """[2, n]. A long series becomes the means of short stretches, and its last point."""
-    x = np.nancumsum(metrics.column(chart.x)) if chart.summed else metrics.column(chart.x)
-    points = np.stack([x, metrics.column(key)])
-    points = points[:, ~np.isnan(points).any(axis=0) & ((x > 0) | (not chart.log_x))]
-    if points.shape[1] <= _MOST_POINTS:
+def _thinned(points: np.ndarray, most: int) -> np.ndarray:
+    """A long series becomes the means of short stretches, and its last point."""
+    if points.shape[1] <= most:
         return points
-    means = [part.mean(axis=1) for part in np.array_split(points[:, :-1], _MOST_POINTS, axis=1)]
+    means = [part.mean(axis=1) for part in np.array_split(points[:, :-1], most, axis=1)]
     return np.column_stack([*means, points[:, -1]])
+
+
+def series(x: np.ndarray, metrics: Metrics, key: str) -> np.ndarray:
+    """[2, n]: a key against `x`. A NaN, which breaks a line, stands where rounds were missed."""
+    points, parts = np.stack([x, metrics.column(key)]), []
+    known = ~np.isnan(points).any(axis=0)
+    for stretch in metrics.stretches():
+        if count := known[stretch].sum():
+            most = max(1, _MOST_POINTS * count // known.sum())
+            parts += [_thinned(points[:, stretch[known[stretch]]], most), np.full((2, 1), np.nan)]
+    return np.hstack(parts[:-1]) if parts else np.empty((2, 0))
+
+
+def lone_points(y: np.ndarray) -> dict[str, Any]:
+    """The style that marks points with no neighbour, which a line would not show."""
+    gaps = np.isnan(np.r_[np.nan, y, np.nan])
+    alone = np.flatnonzero(gaps[:-2] & gaps[2:] & ~gaps[1:-1])
+    return {"marker": ".", "markevery": list(alone)} if len(alone) else {}
+
+
+def _points(chart: Chart, metrics: Metrics, key: str) -> np.ndarray:
+    x = metrics.running_total(chart.x) if chart.summed else metrics.column(chart.x)
+    return series(np.where((x > 0) | (not chart.log_x), x, np.nan), metrics, key)
 
 
 def draw(chart: Chart, runs: Sequence[Metrics]) -> str | None:
@@ -116,7 +148,7 @@ def draw(chart: Chart, runs: Sequence[Metrics]) -> str | None:
         for key, style in chart.lines.items():
             x, y = _points(chart, metrics, key)
             if len(x):
-                style = {"marker": "." if len(x) == 1 else "", **style}
+                style = style if "marker" in style else style | lone_points(y)
                 axes.plot(x, y, color=color(number), gid=f"run{number}-{name}-{key}", **style)
     if not axes.lines:
         return None

@@ -47,11 +47,14 @@ def _sample(run: Run, anchor: Any) -> str | None:
 def _plot(records: list[dict[str, Any]], title: str) -> bytes:
     from matplotlib.figure import Figure
 
+    from sparseloco_jax.training.reporting import charts
+
+    metrics = charts.Metrics(records)
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for key, label, style in (("train_loss", "training", "-"), ("val_loss", "validation", "o--")):
-        points = [record for record in records if key in record]
-        axes.plot([r["step"] for r in points], [r[key] for r in points], style, label=label)
+        x, y = charts.series(metrics.column("step"), metrics, key)
+        axes.plot(x, y, style, label=label, **(charts.lone_points(y) if style == "-" else {}))
     axes.set(title=title, xlabel="step", ylabel="loss (nats per token)")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,0 +1,71 @@
+"""The bucket policies, on an S3 server that enforces them."""
+
+import json
+
+import pytest
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.policies import policy
+from tests.swarm import seaweed
+
+URL = "s3://swarm/ours"
+PRUNED = [f"rounds/3/{folder}/a" for folder in ("payloads", "present", "wanted", "tickets")]
+PRUNED += ["parts/3/a", "snapshots/3/index", "leases/3-a"]
+KEPT = ["rounds/3/manifest.0", "reports/3/a"]
+FOUNDERS = ["run.json", "members/1", "copies/members/1", "amendments/1", "founders/1", "files/a"]
+MAY = {
+    "peer": {"write": PRUNED + KEPT, "delete": []},
+    "pruner": {"write": [], "delete": PRUNED},
+    "viewer": {"write": [], "delete": []},
+}
+
+
+@pytest.mark.parametrize("url", ["folder", "gs://a/b", "s3://a/*", "s3://a/${aws:username}"])
+def test_a_policy_is_refused_for_a_store_that_it_could_not_name(url):
+    with pytest.raises(UserError, match="s3://BUCKET/PATH"):
+        policy(url, "peer")
+
+
+def allowed(request, *arguments):
+    try:
+        request(*arguments)
+    except UserError:
+        return False
+    return True
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not seaweed.binary(), reason="SeaweedFS is not installed.")
+def test_each_role_can_do_its_part_and_no_more(tmp_path, monkeypatch):
+    def identity(name, access_key, **rights):
+        keys = {"accessKey": access_key, "secretKey": seaweed.SECRET}
+        return {"name": name, "credentials": [keys], **rights}
+
+    def bucket(access_key, url=URL):
+        for name, value in (server.environment | {"AWS_ACCESS_KEY_ID": access_key}).items():
+            monkeypatch.setenv(name, value)
+        return Bucket(url)
+
+    config = tmp_path / "s3.json"
+    server = seaweed.Seaweed(tmp_path, flags=[f"-s3.config={config}"])
+    admin = server.environment["AWS_ACCESS_KEY_ID"]
+    users = [identity(role, f"key-of-{role}", policyNames=[role]) for role in MAY]
+    users.append(identity("founder", admin, actions=["Admin"]))
+    policies = [{"name": role, "content": json.dumps(policy(URL, role))} for role in MAY]
+    config.write_text(json.dumps({"identities": users, "policies": policies}))
+    with server:
+        keys, founder = PRUNED + KEPT + FOUNDERS, bucket(admin)
+        bucket(admin, "s3://swarm/theirs").create("parts/3/a", b"x")
+        for role, may in MAY.items():
+            for key in keys:
+                founder.create(key, b"x")
+            ours, theirs = (bucket(f"key-of-{role}", url) for url in (URL, "s3://swarm/theirs"))
+            assert [ours.get(key, 1) for key in [*keys, "absent"]] == [b"x"] * len(keys) + [None]
+            assert ours.keys("parts") == ["parts/3/a"]
+            assert [key for key in keys if allowed(ours.replace, key, b"x")] == may["write"]
+            assert allowed(ours.create, "rounds/4/manifest.0", b"x") == (role == "peer")
+            assert [key for key in keys if allowed(ours.delete, key)] == may["delete"]
+            assert not allowed(theirs.get, "parts/3/a", 1)
+            assert not allowed(theirs.replace, "parts/3/a", b"")
+            assert not allowed(theirs.delete, "parts/3/a")

@@ -1,0 +1,161 @@
+"""Status, the page's data, ratings and the server."""
+
+import base64
+import collections
+import csv
+import http.client
+import json
+import math
+import random
+import zlib
+
+import pytest
+
+from sparseloco_jax import cli
+from sparseloco_jax.swarm.protocol import ratings, records, reports
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.views import status
+from sparseloco_jax.swarm.views.chronicle import Mark
+from sparseloco_jax.swarm.views.overview import Overview
+from sparseloco_jax.swarm.views.server import Watcher
+from tests.swarm.histories import START, Scribe, story
+from tests.swarm.simulation import Direct
+
+
+def whole(scribe):
+    overview = Overview(scribe.reader())
+    while not overview.whole:
+        overview.read_more()
+    return overview.data()
+
+
+def test_status_gives_the_median_loss_the_tokens_the_time_left_and_the_last_sight():
+    scribe = Scribe(["a", "b", "c", "gone"], rounds=40)
+    for n in range(30):
+        here = ["a", "b", "c", "gone"][: 4 if n < 5 else 3]
+        scribe.seal(here)
+        for name, loss in zip(here, [2.0, 2.5, -900.0, 2.0], strict=False):
+            scribe.report(name, train_loss=loss, **({"val_loss": loss + 1} if n == 19 else {}))
+    scribe.present("a")
+    found = status.report(scribe.reader())
+    assert (found["train_loss"], found["val_loss"], found["val_round"]) == (2.0, 3.0, 20)
+    assert (found["tokens"], found["seconds_left"]) == (100 * (3 * 30 + 5), 600)
+    seen = {p["name"]: (p["last_seen_round"], p["last_seen"] - START) for p in found["peers"]}
+    assert seen == {"a": (30, 1800), "b": (29, 1800), "c": (29, 1800), "gone": (4, 300)}
+    assert found["doing"].endswith(
+        "training: a. It cannot end until 1 more of these join: b, c, gone."
+    )
+
+
+def test_a_report_counts_only_within_bounds_and_from_its_own_peer_and_round():
+    scribe = Scribe(["a", "b"])
+    scribe.seal(["a", "b"])
+    scribe.report("a", train_loss=1.5, val_loss=math.nan, mfu=7, seconds=None, other=1)
+    a, b = (key.public for key in scribe.keys.values())
+    data, run = scribe.objects[reports.key(1, a)], scribe.charter.terms.id
+    assert reports.opened(data, run, 1, a) == {"train_loss": 1.5, "time": START + 60}
+    huge = records.sign(reports.Report(run, 1, {"train_loss": 1e300}), scribe.keys["a"])
+    assert reports.opened(huge, run, 1, a) == {}
+    for wrong in (data, run, 1, b), (data, run, 2, a), (data.replace(b"1.5", b"0.5"), run, 1, a):
+        assert reports.opened(*wrong) is None
+
+
+def test_the_page_has_each_event_of_a_story():
+    scribe = story()
+    data = whole(scribe)
+    assert [(e["round"], e["back_to"]) for e in data["events"]] == [(73, 60), (117, None)]
+    assert data["tokens"] == scribe.at.tokens
+    tokens = {point["round"]: point["tokens"] for point in data["curve"]}
+    assert tokens[73] == tokens[60] < tokens[72]
+    faults = {(e["peer"], e["reason"][:4]): e["count"] for e in data["exclusions"]}
+    assert faults.keys() == {("tunis", "copy"), ("quito", "late")}
+    assert faults["tunis", "copy"] == 12
+    marks, width = zlib.decompress(base64.b64decode(data["marks"]["bytes"])), data["marks"]["width"]
+    columns = zip(data["peers"], data["marks"]["columns"], strict=True)
+    rows = {peer["name"]: marks[column::width] for peer, column in columns}
+    assert rows["hanoi"].count(Mark.ABSENT) == 35
+    assert (rows["tunis"].count(Mark.LEFT_OUT), rows["oslo"][72]) == (12, Mark.UNKNOWN)
+
+
+def test_a_damaged_manifest_is_named_and_the_rounds_before_it_are_read():
+    scribe = Scribe(["a", "b"], snapshot_every=2)
+    for _ in range(9):
+        scribe.seal(["a", "b"])
+    key = records.manifest_key(3, 0)
+    scribe.objects[key] = scribe.objects[key].replace(b'"tokens":100', b'"tokens":900')
+    data = whole(scribe)
+    assert data["unreadable"] == [3]
+    assert [point["tokens"] for point in data["curve"]] == [200 * n for n in range(1, 10)]
+
+
+def test_a_first_look_and_a_refresh_cost_no_more_in_a_longer_run():
+    class Counted(Direct):
+        def __getattribute__(self, name):
+            requests[name] += name != "objects"
+            return super().__getattribute__(name)
+
+    costs, requests = [], collections.Counter()
+    scribe = Scribe(["a", "b"], backend=Counted({}))
+    for rounds in 120, 480:
+        while scribe.at.round < rounds:
+            scribe.seal(["a", "b"])
+            scribe.report("a", train_loss=1.0)
+        requests.clear()
+        (overview := Overview(scribe.reader())).data()
+        first = requests.total()
+        overview.refresh()
+        overview.data()
+        assert {name for name in +requests} == {"get", "keys"}
+        costs.append((first, requests.total() - first))
+    assert costs[1][0] <= costs[0][0] + 10
+    assert costs[0][1] == costs[1][1] < 15
+
+
+def test_ratings_find_the_order_of_skill_whatever_the_scale_of_scores():
+    chance, skill = random.Random(0), {f"p{n}": n for n in range(8)}
+    rounds = [
+        {peer: (skill[peer] + chance.gauss(0, 1)) / n for peer in chance.sample(list(skill), 4)}
+        for n in range(1, 300)
+    ]
+    rated = ratings.rate([*rounds, {"p0": 1.0, "new": 0.0}])
+    assert sorted(skill, key=lambda peer: rated[peer].value) == list(skill)
+    assert ratings.beyond(rated, [*skill, "new"], keep=6) == ["p1", "p0"]
+
+
+def test_the_commands_export_ratings_choose_peers_and_write_the_page(tmp_path, capsys):
+    store, key, out = str(tmp_path / "store"), tmp_path / "key.pem", tmp_path / "page.html"
+    scribe = Scribe(["a", "b", "c", "d"], backend=Bucket(store, make=True))
+    key.write_bytes(scribe.founder.pem())
+    key.chmod(0o600)
+    for _ in range(10):
+        scribe.seal("abc", [("d", "copy: of b")], {"a": 1.0, "b": 3.0, "c": 2.0})
+
+    def run(*words):
+        cli.main(list(words))
+        return capsys.readouterr().out.splitlines()
+
+    rows = csv.DictReader(run("swarm", "ratings", store, "--csv"))
+    found = [(row["name"], row["tokens"], row["copies"]) for row in rows]
+    assert found == [("b", "1000", "0"), ("c", "1000", "0"), ("a", "1000", "0"), ("d", "0", "10")]
+    assert "3,000 tokens" in run("swarm", "status", store)[0]
+    for flags, admitted in ((), "abcd"), (("--revoke", f"--key={key}"), "abc"):
+        assert len(run("swarm", "choose", store, "--keep=2", *flags)) == 1
+        members = scribe.reader().members
+        assert sorted(m.name for m in members.table.values() if not m.revoked) == list(admitted)
+    run("report", store, f"--out={out}")
+    assert '"reason": "copy: of b"' in out.read_text()
+
+
+@pytest.mark.parametrize(("host", "answer"), [("localhost:1", 200), ("site.example", 403)])
+def test_the_server_follows_the_swarm_and_answers_no_foreign_name(host, answer):
+    scribe = Scribe(["a", "b"])
+    watcher = Watcher(scribe.reader(), "127.0.0.1", 0, every=1)
+    scribe.seal(["a", "b"])
+    watcher.update()
+    with watcher.serving():
+        connection = http.client.HTTPConnection(*watcher.server_address)
+        connection.request("GET", "/data.json", headers={"Host": host})
+        with connection.getresponse() as response:
+            assert response.status == answer
+            assert answer != 200 or json.load(response)["tokens"] == 200
+        connection.close()
