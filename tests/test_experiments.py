@@ -1,111 +1,156 @@
+import dataclasses
 import json
 import math
 import multiprocessing
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
-from scripts.experiments import design, tables, tuning
+from scripts.experiments import design, in_memory, tables, tuning
 from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
-from scripts.experiments.runs import Runs
+from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
-from sparseloco_jax import settings
+from sparseloco_jax import data, settings
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
-from sparseloco_jax.training.methods import Rates
+from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config
 from tests import restatement
 from tests.training import tiny
 
-SCALE = load_config(str(design.FOLDER / "scale.toml"))
-RESULTS = design.FOLDER.parents[1] / "results" / "scale"
+SCALE = design.load_scale("wide")
+RESULTS = design.FOLDER.parents[1] / "results"
+INNER, OUTER, MOMENTUM, DECAY, AHEAD = tuning.LADDERS
 
 
-@pytest.mark.parametrize("name", design.names())
-def test_every_row_is_tuned_off_its_seeds_and_sees_the_same_tokens(name):
-    experiment, seen = design.load(name), []
+def test_a_row_is_tuned_off_its_seeds_in_all_that_it_has_and_does_not_hold():
+    def searched(**row):
+        experiment, seen = design.Experiment("one", "?", (design.Row("a", **row),)), []
 
-    def measure(config, _):
-        seen.append(config)
-        return {"val_loss": 1 + abs(config.inner.learning_rate - 0.012) + config.seed}
+        def measure(job):
+            seen.append(dict(settings.flatten(job.config)))
+            return {"val_loss": 1}
 
-    for row in experiment.rows:
-        seen.clear()
-        outcome = design.outcome(experiment, row, SCALE, measure)
-        assert outcome.config.inner.learning_rate == 0.012
-        assert [config.seed for config in seen] == [design.TUNING_SEED] * 6 + experiment.seeds
-        assert {c.steps * c.replicas * c.data.batch_size for c in seen} == {1500 * 40}
+        design.outcome(experiment, experiment.rows[0], SCALE, measure)
+        assert [run["seed"] for run in seen] == [100] * (len(seen) - 5) + [0, 1, 2, 3, 4]
+        return {name for name in tuning.LADDERS if len({run[name] for run in seen}) > 1}
 
-
-@pytest.mark.parametrize("best", [(1, 1), (2, 1.5), (0.5, 0.667), (4, 1), (1, 0.445), (8, None)])
-def test_tuning_finds_rates_on_any_side_of_its_start_in_six_distinct_trials(best):
-    tried = []
-
-    def loss(rates):
-        tried.append(rates)
-        return sum(math.log(a / b) ** 2 for a, b in zip(rates, best, strict=True) if b)
-
-    assert tuning.tuned(Rates(1, best[1] and 1), loss) == best
-    assert len(set(tried)) == len(tried) == 6
+    assert searched() == {INNER, OUTER, DECAY}
+    assert searched(set={"outer": {"step_ahead": 0.6}}, hold=(OUTER,)) == {INNER, DECAY, AHEAD}
+    assert searched(set={"method": "diloco"}) == {INNER, OUTER, MOMENTUM}
+    assert searched(set={"method": "ddp"}) == {INNER}
 
 
-def test_tuning_leaves_a_start_that_diverges():
-    found = tuning.tuned(Rates(1, None), lambda r: math.inf if r.inner > 0.2 else 1 - r.inner)
-    assert found.inner == 0.125
+@pytest.mark.parametrize("best", [(0.0033, 1, 0.85), (0.00015, 5.7, 0.3), (0.1, 0.25, 1)])
+def test_a_search_widens_until_it_is_worse_on_both_sides(best):
+    tried, best = [], dict(zip((INNER, OUTER, DECAY), best, strict=True))
+
+    def loss(point):
+        tried.append(point)
+        return sum(abs(math.log((point[name] + 1e-9) / best[name])) for name in best)
+
+    assert tuning.tuned({INNER: 0.003, OUTER: 1, DECAY: 0.95}, loss) == best
+    for name, value in best.items():
+        assert min(point[name] for point in tried) < value
+        assert max(point[name] for point in tried) > value or (name, value) == (DECAY, 1)
+
+
+def test_a_search_returns_to_a_setting_whose_best_value_has_moved():
+    def loss(point):
+        inner, outer = math.log(point[INNER] / 0.001), math.log(point[OUTER] / 4)
+        return (inner + outer / 2) ** 2 + outer**2
+
+    found = tuning.tuned({INNER: 0.001, OUTER: 1}, loss)
+    assert loss(found) < 0.2 < loss(found | {INNER: 0.0022})
+
+
+def test_a_search_leaves_a_start_that_diverges():
+    found = tuning.tuned({INNER: 1}, lambda p: math.inf if p[INNER] > 0.2 else 1 - p[INNER])
+    assert found == {INNER: 0.15}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ('seeds = [100]\n[[row]]\nname = "a"', "kept for tuning"),
-        ('seeds = [0]\n[[row]]\nname = "a"\nlike = "a"', "no tuned row"),
-        ('seeds = [0]\n[[row]]\nname = "a"\ntrials = 7', "not an experiment"),
+        ('seeds = [1, 1]\n[[row]]\nname = "a"', "twice"),
+        ('[[row]]\nname = "a"\nlike = "a"', "no tuned row"),
+        ('[[row]]\nname = "a"\nagainst = ["a", "b"]', "against 'b'"),
+        ('[[row]]\nname = "a"\nhold = "seed"', "can hold"),
+        ('[[row]]\nname = "a"\ntrials = 7', "not an experiment"),
+        ('[[row]]\nname = "a"\nlate = "6"', "must be an integer"),
+        ('[[row]]\nname = "a"\nlate = 51', "from 0 to sync_every"),
+        ('[[row]]\nname = "a"\nset.steps = 3000', "from the scale"),
+        ("", "lacks a 'row'"),
     ],
 )
-def test_an_unfair_experiment_is_refused(tmp_path, text, cause):
+def test_a_faulty_or_unfair_experiment_is_refused(tmp_path, text, cause):
     (tmp_path / "unfair.toml").write_text(f'question = "?"\n{text}')
     with pytest.raises(UserError, match=cause):
-        design.load(str(tmp_path / "unfair.toml"))
+        design.fitting(design.load(str(tmp_path / "unfair.toml")), SCALE)
 
 
 def test_a_scale_leaves_out_only_the_rows_that_cannot_share_its_sequences():
-    scale = load_config("llama-512m")
-    for name in design.names():
-        experiment = design.load(name)
-        kept = design.fitting(experiment, scale).rows
-        assert [r for r in experiment.rows if r.set.get("replicas") != 20] == kept
+    experiment, scale = design.load("replicas"), load_config("llama-512m")
+    kept = [design.row_config(row, scale) for row in design.fitting(experiment, scale).rows]
+    assert {(c.replicas, c.data.batch_size) for c in kept} == {(2, 1024), (8, 256)}
+    assert len(kept) == len(experiment.rows) - 2
 
 
-def test_a_table_shows_spreads_paired_differences_and_rates_at_the_edge():
-    rows = [design.Row("a", {}), design.Row("b", {"sync_every": 30})]
-    experiment = design.Experiment("two", "?", [0, 1, 2], rows)
+def test_a_table_pairs_seeds_with_the_better_rival():
+    rows = [design.Row(name, {"sync_every": h}) for h, name in enumerate("ab", 1)]
+    rows.append(design.Row("c", {"sync_every": 3}, against=("a", "b")))
+    experiment = design.Experiment("three", "?", tuple(rows), (0, 1, 2), tune=False)
+    losses = {1: [9, 9, 9], 2: [1, 2, 3], 3: [2, 4, 6]}
 
-    def measure(config, _):
-        distance = abs(config.outer.learning_rate - 1) - config.inner.learning_rate
-        loss = config.seed + config.sync_every if config.seed < 3 else distance
-        return {"val_loss": loss, "bytes_sent": 2000, "cosines": {}}
+    def measure(job):
+        return {"val_loss": losses[job.config.sync_every][job.config.seed], "bytes_sent": 2000}
 
-    outcomes = [design.outcome(experiment, row, SCALE, measure) for row in rows]
-    line = "| b | 0.048† | 1 | 3 | 2.0 kB | 31.000 ± 1.000 | +15.000 ± 0.000 from a |"
-    assert line in tables.page(experiment, outcomes)
+    page = tables.page(experiment, [design.outcome(experiment, r, SCALE, measure) for r in rows])
+    # t = 2√3, and with two degrees of freedom p = 1 − t / √(2 + t²).
+    assert "| 2.0 kB | 4.000 ± 2.000 | +2.000 ± 1.000 from b | 0.074 |" in page
 
 
 @pytest.mark.parametrize("name", design.names())
-def test_the_published_tables_are_those_of_the_stored_runs(name):
-    experiment, runs = design.load(name), Runs(RESULTS / "runs", None)
-    outcomes = [design.outcome(experiment, row, SCALE, runs.stored) for row in experiment.rows]
-    assert all(len(outcome.results) == len(experiment.seeds) for outcome in outcomes)
-    assert tables.page(experiment, outcomes) == (RESULTS / f"{name}.md").read_text("utf-8")
+def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_path):
+    experiment = design.load(name)
+    scale, path = design.load_scale(experiment.scale), RESULTS / experiment.scale / f"{name}.jsonl"
+    assert design.fitting(experiment, scale) == experiment
+    store = Store(tmp_path / path.name)
+    if path.exists():
+        store.path.write_bytes(path.read_bytes())
+    outcomes = design.stored(experiment, scale, store)
+    if path.exists():
+        assert tables.page(experiment, outcomes) == path.with_suffix(".md").read_text("utf-8")
+    assert {json.dumps(run) for o in outcomes for run in o.runs} == set(
+        map(json.dumps, store.all().values())
+    )
 
 
-def test_the_half_bytes_preset_is_the_quickstart_with_the_retested_settings():
+def test_the_half_bytes_preset_is_the_quickstart_with_the_measured_settings():
     row = design.load("half-the-bytes-retested").rows[-1]
-    changes = {**row.set, "out": "runs/half-bytes"}
+    changes = {"compress": row.set["compress"], "out": "runs/half-bytes"}
     assert load_config("half-bytes") == settings.updated(load_config("quickstart"), changes)
+
+
+def test_workers_add_to_one_file_and_lose_nothing(tmp_path):
+    store = Store(tmp_path / "one.jsonl")
+    jobs = [Job(dataclasses.replace(SCALE, seed=seed)) for seed in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(store.add, ([{"version": VERSION, "settings": j.settings}] for j in jobs)))
+    assert set(Store(tmp_path / "other.jsonl").all()) == {job.key for job in jobs}
+    store.path.write_text('{"version": 3}')
+    with pytest.raises(UserError, match=r"one\.jsonl is not a file of runs: its version is 3"):
+        store.add([])
 
 
 def test_a_worker_that_fails_stops_the_others():
@@ -125,29 +170,63 @@ def test_cosines_match_numpy():
     assert found["cosine_local_averaged"] == pytest.approx(1, abs=1e-5)
 
 
+def tiny_run(**changes):
+    changes |= {"data": {"path": tiny.TEXT}, "out": "unused"}
+    config = resolved(settings.updated(load_config(tiny.SETTINGS), changes))
+    return config, data.open_corpus(config.data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_a_run_in_memory_is_the_trainers(fragments):
+    config, corpus = tiny_run(fragments=fragments, outer={"step_ahead": 0.6})
+    engine = Engine(config, build_mesh(config, jax.devices()[:1]))
+    state, batches, sent = engine.random_state(0), Batches(corpus, config, engine.mesh), 0
+    for step in range(0, 23, 3):
+        count, last = min(3, 23 - step), step == 21
+        state, _ = engine.round(state, batches.read(4 * step, 3), np.int32(count), last)
+        sent += sum(engine.exchange_bytes(n % fragments) for n in range(engine.syncs(count, last)))
+    expected = HeldOut(corpus, engine).metrics(state.anchor)["val_loss"]
+    assert in_memory.train(config, corpus) == (pytest.approx(expected, abs=1e-3), sent)
+
+
+@pytest.mark.slow
+def test_a_late_result_loses_no_step_and_counts_none_twice():
+    # A lone replica that sends everything gets its own weights back, however late.
+    dense = {"method": "diloco", "fragments": 2, "outer": {"momentum": 0, "learning_rate": 1}}
+    alone = tiny_run(replicas=1, **dense)
+    prompt = in_memory.train(*alone)
+    assert in_memory.train(*alone, late=2) == pytest.approx(prompt, abs=1e-4)
+    dense["outer"]["learning_rate"] = 0.5
+    damped = tiny_run(replicas=1, **dense)
+    assert abs(in_memory.train(*damped, late=2)[0] - in_memory.train(*damped)[0]) > 1e-3
+
+
+@pytest.mark.slow
 def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkeypatch):
     scale = settings.updated(load_config(tiny.SETTINGS), {"replicas": 8})
-    monkeypatch.setattr("scripts.experiments.__main__.load_config", lambda _: scale)
-    monkeypatch.setattr(tuning, "TRIALS", 1)
-    text = 'question = "?"\nseeds = [0]\n[[row]]\nname = "ours"\ncosines = true'
+    monkeypatch.setattr(design, "load_scale", lambda _: scale)
+    text = 'question = "?"\ntune = false\nseeds = [0]\n[[row]]\nname = "ours"\ncosines = true'
     (tmp_path / "one.toml").write_text(text)
+    names, store = (str(tmp_path / "one.toml"),), Store(tmp_path / "wide" / "one.jsonl")
 
-    def run():
-        main((str(tmp_path / "one.toml"),), "tiny", (tiny.TEXT,), tmp_path, tmp_path / "work")
-        return (tmp_path / "tiny" / "one.md").read_text()
+    def run(text=tiny.TEXT, **flags):
+        main(names, None, (text,), tmp_path, tmp_path / "work", **flags)
+        return store.path.with_suffix(".md").read_text("utf-8")
 
     table = run()
-    results = [json.loads(path.read_text()) for path in (tmp_path / "tiny" / "runs").iterdir()]
-    (reported,) = (result for result in results if result["cosines"])
+    (reported,) = store.all().values()
     assert f"| {reported['val_loss']:.3f} |" in table
     assert len(reported["cosines"]["cosine_error"]) == 8
-    assert (tmp_path / "tiny" / "one.png").stat().st_size > 1000
+    assert store.path.with_suffix(".png").stat().st_size > 1000
 
     tiny.train(tmp_path / "plain", "--replicas", 8)
     plain = tiny.metrics(tmp_path / "plain")[-1]["val_loss"]
     assert reported["val_loss"] == pytest.approx(plain, abs=2e-3)
 
     monkeypatch.setattr(Collective, "round", None)
-    assert run() == table
+    store.add([reported | {"settings": {"seed": 7}}])
+    assert (run(), len(store.all())) == (table, 2)
+    assert (run(prune=True), list(store.all().values())) == (table, [reported])
     with pytest.raises(UserError, match="runs on other text"):
-        main((str(tmp_path / "one.toml"),), "tiny", (__file__,), tmp_path, tmp_path / "work")
+        run(__file__)

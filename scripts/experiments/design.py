@@ -1,54 +1,82 @@
 """An experiment's file: its rows, and the runs that each needs."""
 
+import dataclasses
 import math
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scripts.experiments.tuning import tuned
+from scripts.experiments.store import Job, Result, Store
+from scripts.experiments.tuning import LADDERS, Point, tuned
 from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import rule
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.methods import Rates, with_defaults
+from sparseloco_jax.training.methods import with_defaults
+from sparseloco_jax.training.presets import load_config
 
 FOLDER = Path(__file__).parents[2] / "configs" / "experiments"
+SCALES = FOLDER / "scales"
 TUNING_SEED = 100
 """Apart from the reported seeds, so that a lucky trial is not reported as a result."""
 
-Result = dict[str, Any]
-Measure = Callable[[Config, bool], Result | None]
-"""The result of a config, with cosines or without; None if there is none yet."""
+Measure = Callable[[Job], Result | None]
+"""The result of a run; None if there is none yet."""
 
 
-class Row(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Row:
     name: str
-    set: dict[str, Any]
-    """Settings that differ from the scale's. Its rates are where tuning starts."""
+    set: dict = dataclasses.field(default_factory=dict)
+    """Settings that differ from the scale's. A search starts from them."""
+    hold: tuple[str, ...] = ()
+    """Settings that the search leaves as they are."""
     like: str | None = None
-    """An earlier, tuned row whose rates this one takes instead."""
-    against: str | None = None
-    """The row from which its difference is shown. Default: the first."""
+    """An earlier, tuned row whose tuned values this one takes instead."""
+    against: tuple[str, ...] = ()
+    """The row from which its difference is shown, or the best of several. Default: the first."""
+    late: int = 0
+    """The steps after which each sync's result arrives."""
     cosines: bool = False
     """Record the accumulators' cosines, on the first seed."""
 
+    def __post_init__(self) -> None:
+        settings.check(self, "row.")
 
-class Experiment(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
     name: str
     question: str
-    seeds: list[int]
-    rows: list[Row]
+    rows: tuple[Row, ...]
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
+    scale: str = "wide"
+    tune: bool = True
+    """False: the rows hold the values for the experiment's own scale. Others are still tuned."""
     plot_bytes: bool = False
     """Plot the loss against the bytes sent, rather than row by row."""
+
+    def __post_init__(self) -> None:
+        settings.check(self)
 
 
 class Outcome(NamedTuple):
     row: Row
     config: Config | None
-    """With the tuned rates; None while trials are missing."""
-    results: list[Result]
-    tried: tuple[Rates, ...] = ()
-    """In tuning this row, if it has been tuned."""
+    """With the tuned values; None while trials are missing."""
+    by_seed: dict[int, Result]
+    trials: list[tuple[Point, Result]]
+    """Of this row's own search, so far."""
+
+    @property
+    def results(self) -> list[Result]:
+        return list(self.by_seed.values())
+
+    @property
+    def runs(self) -> list[Result]:
+        """All that it rests on."""
+        return [*(result for _, result in self.trials), *self.results]
 
     @property
     def losses(self) -> list[float]:
@@ -60,11 +88,17 @@ class Outcome(NamedTuple):
 
     @property
     def cosines(self) -> dict[str, list[float]]:
-        return self.results[0]["cosines"] if self.results else {}
+        return self.results[0].get("cosines", {}) if self.results else {}
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.toml") if path.stem != "scale")
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def load_scale(name: str) -> Config:
+    """One of `SCALES`, a preset or a file."""
+    own = SCALES / f"{name}.toml"
+    return load_config(str(own) if own.is_file() else name)
 
 
 def load(name: str) -> Experiment:
@@ -73,69 +107,99 @@ def load(name: str) -> Experiment:
         raise UserError(f"{name} is no file and no experiment. Known: {', '.join(names())}.")
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
-        rows = [Row(**{"set": {}, **row}) for row in values.pop("row")]
-        experiment = Experiment(path.stem, rows=rows, **values)
-    except (ValueError, KeyError, TypeError) as error:
+        rows = tuple(settings.updated(Row(row["name"]), row) for row in values.pop("row"))
+        experiment = settings.updated(Experiment(path.stem, values["question"], rows), values)
+    except KeyError as error:
+        raise UserError(f"{path} is not an experiment: it lacks a {error}.") from error
+    except (ValueError, TypeError, UserError) as error:
         raise UserError(f"{path} is not an experiment: {error}") from error
+    known, seeds = {row.name for row in rows}, experiment.seeds
+    if not rows or not seeds or len(known) < len(rows) or len(set(seeds)) < len(seeds):
+        raise UserError(f"{path} needs at least one row and one seed, and none of them twice.")
+    if TUNING_SEED in seeds:
+        raise UserError(f"{path}: seed {TUNING_SEED} is kept for tuning.")
     for number, row in enumerate(rows):
         if row.like not in [None, *(other.name for other in rows[:number] if other.like is None)]:
             raise UserError(f"{path}: {row.like!r} is no tuned row above {row.name!r}.")
-        if row.against not in [None, *(other.name for other in rows)]:
-            raise UserError(f"{path}: {row.name!r} is against {row.against!r}, which is no row.")
-    if not rows or not experiment.seeds:
-        raise UserError(f"{path} needs at least one row and one seed.")
-    if TUNING_SEED in experiment.seeds:
-        raise UserError(f"{path}: seed {TUNING_SEED} is kept for tuning.")
+        for rival in set(row.against) - known:
+            raise UserError(f"{path}: {row.name!r} is against {rival!r}, which is no row.")
+        for held in set(row.hold) - set(LADDERS):
+            raise UserError(f"{path}: a row can hold {', '.join(LADDERS)}, but not {held!r}.")
     return experiment
 
 
 def fitting(experiment: Experiment, scale: Config) -> Experiment:
     """Without the rows whose replicas cannot share the scale's sequences evenly."""
-    rows, sequences = [], scale.data.batch_size * scale.replicas
+    rows, sequences = list[Row](), scale.data.batch_size * scale.replicas
     for row in experiment.rows:
         config = settings.updated(scale, row.set)
         if config.data != scale.data or config.steps != scale.steps:
             raise UserError(f"{row.name!r}: all rows take their data and steps from the scale.")
+        if row.late and (row.cosines or config.method not in ("sparseloco", "diloco")):
+            raise UserError(f"{row.name!r}: late needs sparseloco or diloco, and no cosines.")
+        if not 0 <= row.late <= config.sync_every:
+            raise UserError(f"{row.name!r}: late must be from 0 to sync_every.")
         if sequences % config.replicas or row.like not in [None, *(kept.name for kept in rows)]:
             print(f"Leaving out {row.name!r}: the scale has {sequences} sequences in a step.")
         else:
             rows.append(row)
-    return experiment._replace(rows=rows)
+    return dataclasses.replace(experiment, rows=tuple(rows))
+
+
+def _with(config: Config, values: dict[str, Any]) -> Config:
+    return settings.updated(config, settings.nested(values.items()))
 
 
 def row_config(row: Row, scale: Config) -> Config:
     """The row's settings. Another number of replicas shares the same tokens in each step."""
     config = settings.updated(scale, row.set)
-    batch = scale.data.batch_size * scale.replicas // config.replicas
-    return with_defaults(settings.updated(config, {"data": {"batch_size": batch}}))
+    changes: dict[str, Any] = {
+        "data.batch_size": scale.data.batch_size * scale.replicas // config.replicas,
+        "data.reading": config.data.rules,
+    }
+    if config.method == "sparseloco":  # The evidence for the rule must not depend on the rule.
+        if config.compress.decay is None:
+            changes["compress.decay"] = rule.PUBLISHED.decay
+        if config.outer.step_ahead is None:
+            changes["outer.step_ahead"] = rule.PUBLISHED.step_ahead
+    return with_defaults(_with(config, changes))
+
+
+def tunable(config: Config) -> Point:
+    """The rates, and whichever of momentum, β and the step ahead are switched on."""
+    values = dict(settings.flatten(config))
+    return {name: values[name] for name in LADDERS if values[name]}
 
 
 def loss(result: Result) -> float:
     return math.inf if result["val_loss"] is None else result["val_loss"]
 
 
-def _at(config: Config, rates: Rates, seed: int) -> Config:
-    changes = {"inner": {"learning_rate": rates.inner}, "outer": {"learning_rate": rates.outer}}
-    return settings.updated(config, {**changes, "seed": seed})
-
-
 def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -> Outcome:
-    """Tunes the row on one seed, and measures its best rates on the experiment's seeds."""
+    """Tunes the row on one seed, and measures its best values on the experiment's seeds."""
     model = next(other for other in experiment.rows if other.name == (row.like or row.name))
-    start, config = row_config(model, scale), row_config(row, scale)
+    start, trials = row_config(model, scale), list[tuple[Point, Result]]()
+    free = {name: x for name, x in tunable(start).items() if name not in model.hold}
 
-    tried: list[Rates] = []
+    def trial(point: Point) -> float | None:
+        job = Job(_with(start, point | {"seed": TUNING_SEED}), late=model.late)
+        if (result := measure(job)) is None:
+            return None
+        if row is model and (point, result) not in trials:
+            trials.append((point, result))
+        return loss(result)
 
-    def trial(rates: Rates) -> float | None:
-        tried.append(rates)
-        result = measure(_at(start, rates, TUNING_SEED), False)
-        return None if result is None else loss(result)
+    if (best := tuned(free, trial) if experiment.tune else {}) is None:
+        return Outcome(row, None, {}, trials)
+    config, by_seed = _with(row_config(row, scale), best), {}
+    for seed in experiment.seeds:
+        cosines = row.cosines and seed == experiment.seeds[0]
+        if result := measure(Job(_with(config, {"seed": seed}), cosines, row.late)):
+            by_seed[seed] = result
+    return Outcome(row, config, by_seed, trials)
 
-    if (rates := tuned(Rates.of(start), trial)) is None:
-        return Outcome(row, None, [])
-    results = [
-        measure(_at(config, rates, seed), row.cosines and seed == experiment.seeds[0])
-        for seed in experiment.seeds
-    ]
-    found = [result for result in results if result]
-    return Outcome(row, _at(config, rates, config.seed), found, () if row.like else tuple(tried))
+
+def stored(experiment: Experiment, scale: Config, store: Store) -> list[Outcome]:
+    """Each row's outcome, as far as the store has its runs."""
+    found = store.all()
+    return [outcome(experiment, r, scale, lambda job: found.get(job.key)) for r in experiment.rows]

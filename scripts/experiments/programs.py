@@ -12,6 +12,15 @@ from sparseloco_jax.training.engine import SHARED, Engine
 from sparseloco_jax.training.methods import Rates, build_method
 
 
+def any_rates(config: Config) -> Config:
+    """The same config for all that differ only in their rates and their seed."""
+    alike: dict[str, Any] = {"out": "any", "inner": {"learning_rate": 1}, "compress": {"decay": 1}}
+    alike["outer"] = {"learning_rate": 1, "step_ahead": 1}
+    if config.compress.selection != "random_k":  # Whose seed is a constant of the program.
+        alike["seed"] = 0
+    return settings.updated(config, alike)
+
+
 class _AnyRates(Engine):
     """Its `round` takes the rates as a first argument."""
 
@@ -34,10 +43,6 @@ class SweepEngine(Engine):
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
-        alike = {"out": "any", "inner": {"learning_rate": 1}, "compress": {"decay": 1}}
-        alike["outer"] = {"learning_rate": 1, "step_ahead": 1}
-        if config.compress.selection != "random_k":  # Whose seed is a constant of the program.
-            alike["seed"] = 0
-        programs = _compiled(settings.updated(config, alike), mesh)
+        programs = _compiled(any_rates(config), mesh)
         self.round = functools.partial(programs.round, Rates.of(config))
         self.random_state, self.evaluate = programs.random_state, programs.evaluate

@@ -2,20 +2,24 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from rich.filesize import decimal
+from scipy import stats
 
-from scripts.experiments.design import Experiment, Outcome
-from sparseloco_jax.training.methods import Rates
+from scripts.experiments.design import TUNING_SEED, Experiment, Outcome, loss, tunable
+from scripts.experiments.tuning import LADDERS, Point
 
-_HEAD = ("Row", "Inner rate", "Outer rate", "Seeds", "Sent by a replica", "Loss", "Difference")
+_SYMBOLS = dict(zip(LADDERS, ("rate", "α", "momentum", "β", "γ"), strict=True))
+_HEAD = ("Row", "Settings", "Seeds", "Sent by a replica", "Loss", "Difference", "p")
 _KEY = (
     "Validation loss, as the mean ± the standard deviation over seeds. A difference is taken seed "
-    "by seed. † marks the highest or lowest rate that was tried."
+    "by seed, and p is that of a two-sided paired t-test. α is the outer rate, β the error "
+    "buffer's decay, and γ the step ahead."
 )
 
 
-def _markdown(head: tuple[str, ...], rows: list[list[str]]) -> str:
+def _markdown(head: Sequence[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows))
 
 
@@ -24,28 +28,33 @@ def _spread(values: list[float], sign: str = "") -> str:
     return f"{statistics.mean(values):{sign}.3f}{deviation}"
 
 
-def _rates(outcome: Outcome) -> list[str]:
-    def cell(best: float | None, *tried: float) -> str:
-        if best is None:
-            return ""
-        return f"{best:g}{'†' if tried and best in (min(tried), max(tried)) else ''}"
-
-    assert outcome.config
-    return list(map(cell, Rates.of(outcome.config), *outcome.tried))
+def _values(point: Point) -> str:
+    return ", ".join(f"{_SYMBOLS[name]} {value:g}" for name, value in point.items())
 
 
-def _cells(outcome: Outcome, other: Outcome) -> list[str]:
-    name, losses = outcome.row.name, outcome.losses
-    if not losses:
-        return [name, "", "", "0", "", "not run yet", ""]
-    cells = [name, *_rates(outcome), str(len(losses))]
+def _difference(ours: Outcome, rivals: list[Outcome]) -> list[str]:
+    """From the best of the rivals, over the seeds that all of them have."""
+    seeds = [seed for seed in ours.by_seed if all(seed in rival.by_seed for rival in rivals)]
+
+    def losses(outcome: Outcome) -> list[float]:
+        return [loss(outcome.by_seed[seed]) for seed in seeds]
+
+    best = min(rivals, key=lambda rival: sum(losses(rival)))
+    if best is ours or not seeds or math.inf in losses(best):
+        return ["", ""]
+    gaps = [a - b for a, b in zip(losses(ours), losses(best), strict=True)]
+    p = f"{stats.ttest_1samp(gaps, 0).pvalue:.2g}" if len(set(gaps)) > 1 else ""
+    return [f"{_spread(gaps, '+')} from {best.row.name}", p]
+
+
+def _cells(outcome: Outcome, rivals: list[Outcome]) -> list[str]:
+    losses, config = outcome.losses, outcome.config
+    cells = [outcome.row.name, _values(tunable(config)) if config else "", str(len(losses))]
     if not outcome.finite:
-        return [*cells, "", f"diverged in {losses.count(math.inf)}", ""]
-    difference = ""
-    if other is not outcome and other.finite and len(other.losses) == len(losses):
-        gaps = [ours - theirs for ours, theirs in zip(losses, other.losses, strict=True)]
-        difference = f"{_spread(gaps, '+')} from {other.row.name}"
-    return [*cells, decimal(outcome.results[0]["bytes_sent"]), _spread(losses), difference]
+        state = f"diverged in {losses.count(math.inf)}" if losses else "not run"
+        return [*cells, "", state, "", ""]
+    sent = decimal(outcome.results[0]["bytes_sent"])
+    return [*cells, sent, _spread(losses), *_difference(outcome, rivals)]
 
 
 def _cosines(outcome: Outcome) -> str:
@@ -57,9 +66,23 @@ def _cosines(outcome: Outcome) -> str:
     return f"{title}\n\n{_markdown(('Of', 'Median', 'Least', 'Most'), rows)}"
 
 
+def _search(outcome: Outcome) -> str:
+    head = [*(_SYMBOLS[name] for name in outcome.trials[0][0]), "Loss"]
+    rows = [
+        [*(f"{x:g}" for x in point.values()), f"{loss(result):.3f}".replace("inf", "diverged")]
+        for point, result in outcome.trials
+    ]
+    state = "search" if outcome.config else "unfinished search"
+    return f"The {state} for {outcome.row.name}, on seed {TUNING_SEED}:\n\n{_markdown(head, rows)}"
+
+
 def page(experiment: Experiment, outcomes: list[Outcome]) -> str:
     named = {outcome.row.name: outcome for outcome in outcomes}
-    rows = [_cells(o, named.get(o.row.against or "", outcomes[0])) for o in outcomes]
+    rows = [
+        _cells(o, [named[name] for name in o.row.against if name in named] or outcomes[:1])
+        for o in outcomes
+    ]
     parts = [f"# {experiment.question}", _markdown(_HEAD, rows), _KEY]
     parts += [_cosines(outcome) for outcome in outcomes if outcome.cosines]
+    parts += [_search(outcome) for outcome in outcomes if outcome.trials]
     return "\n\n".join(parts) + "\n"

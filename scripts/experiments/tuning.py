@@ -1,39 +1,44 @@
-"""One search for learning rates, with one budget, for every method."""
+"""One search for every method: a setting at a time, until it is worse on both sides."""
 
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from sparseloco_jax.training.methods import Rates
+Point = dict[str, float]
 
-TRIALS = 6
-"""Every tuned row gets this many runs, no more and no fewer."""
-_FIRST_STEPS = {"inner": 2.0, "outer": 1 / 1.5}
+_SIXTHS = (1, 1.5, 2.2, 3.3, 4.7, 6.8)
+LADDERS: dict[str, tuple[float, ...]] = {
+    "inner.learning_rate": tuple(float(f"{x}e{n}") for n in range(-7, 1) for x in _SIXTHS),
+    "outer.learning_rate": tuple(float(f"{2 ** (n / 2):.2g}") for n in range(-16, 11)),
+    "outer.momentum": (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99),
+    "compress.decay": (0, 0.3, 0.5, 0.65, 0.75, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 1),
+    "outer.step_ahead": (0, 0.2, 0.4, 0.6, 0.8, 1),
+}
+"""The values that a search steps through, in the order in which it takes the settings."""
+
+NOISE = 0.01
+"""A setting is searched again if the others have since lowered the loss by more than this."""
 
 
-def tuned(start: Rates, loss: Callable[[Rates], float | None]) -> Rates | None:
-    """The best of `TRIALS` pairs of rates; None if the loss of one is not known yet.
+def _beside(name: str, value: float, up: bool) -> float | None:
+    if up:
+        return next((rung for rung in LADDERS[name] if rung > value), None)
+    return next((rung for rung in reversed(LADDERS[name]) if rung < value), None)
 
-    It multiplies each rate in turn by a step. A step that helps is taken again, and one that does
-    not is reversed. Once both ways are known to be worse, the step shrinks to its square root.
-    """
-    steps = {name: step for name, step in _FIRST_STEPS.items() if getattr(start, name) is not None}
-    turns, failures = itertools.cycle(steps), dict.fromkeys(steps, 0)
-    if (first := loss(start)) is None:
+
+def tuned(start: Mapping[str, float], loss: Callable[[Point], float | None]) -> Point | None:
+    """The best values found for the settings in `start`; None if a loss is not known yet."""
+    best, searched_at = dict(start), dict[str, float]()
+    if (least := loss(best)) is None:
         return None
-    best, tried = start, {start: first}
-    while len(tried) < TRIALS:
-        name = next(turns)
-        trial = best._replace(**{name: float(f"{getattr(best, name) * steps[name]:.3g}")})
-        if (found := tried[trial] if trial in tried else loss(trial)) is None:
-            return None
-        tried[trial] = found
-        if found == tried[best] == math.inf:  # Nothing to compare, but lower rates are safer.
-            best, steps[name] = min(best, trial), min(steps[name], 1 / steps[name])
-        elif found < tried[best]:
-            best, failures[name] = trial, 1  # The way back is known to be worse.
-        elif failures[name]:
-            steps[name], failures[name] = steps[name] ** 0.5, 0
-        else:
-            steps[name], failures[name] = 1 / steps[name], 1
+    while stale := [n for n in best if n not in searched_at or searched_at[n] > least + NOISE]:
+        name = min(stale, key=lambda n: -searched_at.get(n, math.inf))
+        for up in (False, True):
+            while (rung := _beside(name, best[name], up)) is not None:
+                if (found := loss(trial := best | {name: rung})) is None:
+                    return None
+                # Where all diverges there is nothing to compare, but a lower value is safer.
+                if not (found < least or (found == least == math.inf and not up)):
+                    break
+                best, least = trial, found
+        searched_at[name] = least
     return best

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from sparseloco_jax import models
 from sparseloco_jax.cli.settings import split_source
-from sparseloco_jax.training import plan
+from sparseloco_jax.training import plan, rule
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import misfit
 from sparseloco_jax.training.methods import count
@@ -60,6 +60,26 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
     return table
 
 
+def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
+    if config.method == "sparseloco":
+        rounds, k = rule.rounds(config), config.compress.k
+        if rounds < rule.FEWEST_ROUNDS:
+            _log.warning(
+                f"This run has too few rounds ({rounds}): with under {rule.FEWEST_ROUNDS}, "
+                "SparseLoCo ends far behind dense averaging. Lower --sync-every, or raise --steps."
+            )
+        elif k and k < rule.least_k(config):
+            _log.warning(
+                f"--compress.k {k} sends too little in {rounds} rounds. Raise it to "
+                f"{rule.least_k(config)}, or lower --sync-every."
+            )
+    if best.untested:
+        _log.warning(
+            f"The suggestion is outside the range that was tested ({'; '.join(best.untested)}), so "
+            "it keeps the paper's decay and takes no step ahead."
+        )
+
+
 def main(argv: list[str]) -> None:
     base, rest = split_source(argv)
     prog = "sparseloco plan [PRESET | FILE.toml]"
@@ -78,6 +98,7 @@ def main(argv: list[str]) -> None:
         _log.warning("`train` would refuse this mesh: %s.", reason)
     if own.state_bytes_per_device + own.activation_bytes_per_device > hardware.device_gb * 1e9:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)
+    _warn_of_loss(config, best)
     if flags.json:
         facts = {"weights": weights, "devices": devices, "fsdp": layout.fsdp, "step_seconds": step}
         methods = {e.method: dataclasses.asdict(e) for e in estimates}
@@ -94,10 +115,14 @@ def main(argv: list[str]) -> None:
     print(f"Links carry {hardware.link_mbps:,g} Mbit/s each way.")
     Console(highlight=False).print(_table(estimates, config.steps * step))
     choice = f"--compress.k {best.k} --sync-every {best.sync_every}"
+    feedback = f"--compress.decay {best.decay:g} --outer.step-ahead {best.step_ahead:g}"
     if best.training_share >= hardware.target_share:
-        print(f"Suggested: {choice}, which trains {best.training_share:.1%} of the time.")
+        print(
+            f"Suggested: {choice} {feedback}, which trains {best.training_share:.1%} of the time."
+        )
     else:
         print(
-            f"Even {choice} trains only {best.training_share:.1%} of the time. Use faster links, "
-            "fewer replicas or a larger batch."
+            f"Even {choice} trains only {best.training_share:.1%} of the time, and longer rounds "
+            "or a smaller k would cost too much loss. Use faster links, fewer replicas or a larger "
+            "batch."
         )

@@ -10,7 +10,7 @@ import optax
 import sparseloco_jax as sl
 from sparseloco_jax import models, settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import optimizers
+from sparseloco_jax.training import optimizers, rule
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.schedule import decay_start, schedule
 from sparseloco_jax.transforms.method import Method
@@ -32,7 +32,7 @@ class Rates(NamedTuple):
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "sparseloco": {"k": 128, "bits": 2, "decay": 0.95, "learning_rate": 1.0, "momentum": 0.0},
+    "sparseloco": {"k": 128, "bits": 2, "learning_rate": 1.0, "momentum": 0.0},
     "diloco": {"bits": 32, "learning_rate": 0.6, "momentum": 0.9},
     "demo": {"k": 32, "bits": 32, "decay": 0.999},
     "ddp": {},
@@ -62,18 +62,17 @@ def unused(config: Config) -> list[str]:
 
 def with_defaults(config: Config) -> Config:
     """The config, with the defaults of its method filled in."""
+    defaults = {"step_ahead": 0.0, **_DEFAULTS[config.method]}
+    if config.method == "sparseloco":
+        defaults |= rule.feedback(config)._asdict()
 
     def fill(section: Any) -> Any:
-        unset = {
-            k: v for k, v in _DEFAULTS[config.method].items() if getattr(section, k, 0) is None
-        }
+        unset = {k: v for k, v in defaults.items() if getattr(section, k, 0) is None}
         return dataclasses.replace(section, **unset)
 
     inner, outer = config.inner, fill(config.outer)
     if inner.schedule == "wsd" and inner.decay_steps is None:
         inner = dataclasses.replace(inner, decay_steps=max(config.steps - decay_start(config), 0))
-    if outer.step_ahead is None:
-        outer = dataclasses.replace(outer, step_ahead=0.0)
     return dataclasses.replace(config, inner=inner, compress=fill(config.compress), outer=outer)
 
 

@@ -1,6 +1,8 @@
 """What a run would cost in memory, traffic and time, worked out from shapes alone."""
 
 import dataclasses
+import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -10,6 +12,7 @@ from sparseloco_jax import models, settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import setting
+from sparseloco_jax.training import rule
 from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
 from sparseloco_jax.training.mesh import least_bytes_per_device
 from sparseloco_jax.training.methods import build_method, count
@@ -135,17 +138,33 @@ class Suggestion(NamedTuple):
     k: int
     sync_every: int
     training_share: float
+    decay: float
+    step_ahead: float
+    untested: list[str]
+    """How it lies outside the range in which the rule was measured."""
+
+
+def _round_lengths(steps: int) -> list[int]:
+    """Those that leave the run enough rounds."""
+    longest = max(1, steps // rule.FEWEST_ROUNDS)
+    return [length for length in _ROUND_LENGTHS if length <= longest] or [longest]
 
 
 def suggest(config: Config, hardware: Hardware, layout: Layout) -> Suggestion:
     """The largest k, then the shortest round, that reach the target; or else the cheapest pair."""
     config, step = _as_method(config, "sparseloco"), step_seconds(config, hardware, layout)
-    for kept in _KEPT_OF_4096:
-        k = max(1, kept * config.compress.chunk_size // 4096)
-        compress = dataclasses.replace(config.compress, k=k)
-        _, seconds = _sync(dataclasses.replace(config, compress=compress), hardware)
-        for steps in _ROUND_LENGTHS:
-            suggestion = Suggestion(k, steps, steps * step / (steps * step + seconds))
-            if suggestion.training_share >= hardware.target_share:
-                return suggestion
-    return suggestion
+    unset = {"fragments": 1, "compress": {"decay": None}, "outer": {"step_ahead": None}}
+    config, suggestions = settings.updated(config, unset), []
+
+    @functools.cache
+    def sync_seconds(k: int) -> float:
+        return _sync(settings.updated(config, {"compress": {"k": k}}), hardware)[1]
+
+    for kept, length in itertools.product(_KEPT_OF_4096, _round_lengths(config.steps)):
+        run = dataclasses.replace(config, sync_every=length)
+        k = max(kept * config.compress.chunk_size // 4096, rule.least_k(run))
+        share = length * step / (length * step + sync_seconds(k))
+        suggestions.append(Suggestion(k, length, share, *rule.feedback(run), rule.untested(run)))
+        if share >= hardware.target_share:
+            return suggestions[-1]
+    return max(suggestions, key=lambda suggestion: suggestion.training_share)

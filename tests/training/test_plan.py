@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -50,12 +51,35 @@ def test_a_step_is_about_six_operations_per_weight_and_token():
 
 @pytest.mark.parametrize(
     ("mbps", "choice", "reached"),
-    [(1000, (128, 15), True), (100, (128, 50), True), (12, (64, 250), True), (1, (32, 250), False)],
+    [(1000, (128, 15), True), (100, (128, 50), True), (35, (80, 100), True), (1, (80, 100), False)],
 )
 def test_a_slower_link_gets_longer_rounds_and_then_a_smaller_k(mbps, choice, reached):
     best = suggest(PAPER, dataclasses.replace(HARDWARE, link_mbps=mbps), LAYOUT)
     assert (best.k, best.sync_every) == choice
     assert (best.training_share >= 0.9) == reached
+
+
+@pytest.mark.parametrize("steps", [20, 200, 500, 1500])
+def test_no_link_is_so_slow_that_a_handful_of_rounds_is_advised(steps):
+    short = dataclasses.replace(PAPER, steps=steps)
+    best = suggest(short, dataclasses.replace(HARDWARE, link_mbps=0.01), LAYOUT)
+    assert steps / best.sync_every >= 15
+    assert 8 * -(-steps // best.sync_every) * best.k >= 3.75 * 4096
+
+
+def test_the_plan_gives_the_rules_settings_and_warns_beyond_them(capsys):
+    def planned(*flags):
+        cli.main(["plan", "--json", "--step-seconds", "1", *flags])
+        printed = capsys.readouterr()
+        return json.loads(printed.out)["suggestion"], " ".join(printed.err.split())
+
+    best, warnings = planned()
+    assert (best["step_ahead"], best["untested"], warnings) == (0.6, [], "")
+    best, warnings = planned("--replicas", "64", "--sync-every", "450")
+    assert (best["decay"], best["step_ahead"]) == (0.95, 0)
+    assert "too few rounds (2)" in warnings
+    assert "replicas: 64, tested from" in warnings
+    assert "Raise it to 64" in planned("--compress.k", "8")[1]
 
 
 def test_70b_is_planned_with_no_weights_on_the_fewest_devices_that_hold_it(capsys):

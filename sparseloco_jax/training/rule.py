@@ -1,0 +1,64 @@
+"""What to set k, β and the step ahead to. docs/results.md has the measurements behind it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sparseloco_jax.training.config import Config
+
+FEWEST_ROUNDS = 15
+_TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas": (4, 8)}
+
+_SENDS_PER_WEIGHT = 3.75
+_STEP_AHEAD = 0.6
+# The best β, in runs of one length. These cannot tell long rounds from few rounds.
+_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.95, 0.85, 0.8)
+
+
+class Feedback(NamedTuple):
+    """How a replica uses its error buffer."""
+
+    decay: float
+    step_ahead: float
+
+
+PUBLISHED = Feedback(0.95, 0.0)
+
+
+def rounds(config: Config) -> int:
+    return -(-config.steps // config.sync_every)
+
+
+def untested(config: Config) -> list[str]:
+    """How the run's length and size lie outside those that the rule was measured on."""
+    own = config.sync_every, rounds(config), config.replicas
+    return [
+        f"{name}: {value:,}, tested from {low} to {high}"
+        for value, (name, (low, high)) in zip(own, _TESTED.items(), strict=True)
+        if not low <= value <= high
+    ]
+
+
+def _is_tested_recipe(config: Config) -> bool:
+    compress, outer = config.compress, config.outer
+    choices = compress.selection, compress.scheme, outer.over, config.inner.optimizer
+    usual_decay = compress.decay is None or 0.75 <= compress.decay <= PUBLISHED.decay
+    usual = choices == ("top_k", "lloyd", "senders", "adamw")
+    return usual and usual_decay and not outer.momentum and not config.init
+
+
+def feedback(config: Config) -> Feedback:
+    """SparseLoCo's β and step ahead: the paper's, but where others were measured to be better."""
+    if untested(config) or not _is_tested_recipe(config):
+        return PUBLISHED
+    by_length = np.interp(config.sync_every, _LENGTHS, _DECAYS)
+    by_rounds = np.interp(rounds(config), _ROUNDS[::-1], _DECAYS[::-1])
+    return Feedback(round(float(max(by_length, by_rounds)), 2), _STEP_AHEAD)
+
+
+def least_k(config: Config) -> int:
+    """The k, in eights, at which the run's payloads could hold each weight a few times."""
+    chunk_size = config.compress.chunk_size
+    k = _SENDS_PER_WEIGHT * chunk_size / (rounds(config) * config.replicas)
+    return min(8 * math.ceil(k / 8), chunk_size)
