@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from openskill.models import PlackettLuce
+from openskill.models import PlackettLuce, PlackettLuceRating
 
 TRIAL = 10
 """Scored rounds before a rating is held against a peer."""
@@ -27,7 +27,7 @@ class Rating(NamedTuple):
 def rate(rounds: Iterable[Mapping[str, float]]) -> dict[str, Rating]:
     """From each round's scores, oldest first. Only their order counts, as gains shrink in time."""
     model, counts = PlackettLuce(), collections.Counter[str]()
-    skills = collections.defaultdict(model.rating)
+    skills: dict[str, PlackettLuceRating] = collections.defaultdict(model.rating)
     for scores in (scores for scores in rounds if len(scores) > 1):
         best_first = sorted(scores.values(), reverse=True)
         ranks = [float(best_first.index(score)) for score in scores.values()]

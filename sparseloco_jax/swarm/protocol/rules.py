@@ -1,5 +1,6 @@
 """The rules of each round: the founder's terms, as amended by the log up to that round."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -131,7 +132,7 @@ class History(NamedTuple):
         if made and made[-1].start > round:
             # A lower quorum holds at once, or a swarm that is stuck would never reach it.
             quorum = min(settings.quorum, *(a.rules.quorum for a in made if a.start > round))
-            settings, rounds = Settings(**vars(settings) | {"quorum": quorum}), made[-1].rounds
+            settings, rounds = dataclasses.replace(settings, quorum=quorum), made[-1].rounds
         rollback, steps = self.rollback(round), None
         rolled_back = rollback.start if rollback else 0
         if pace := pace_of(period.config):
