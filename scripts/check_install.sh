@@ -22,6 +22,8 @@ uv venv --quiet --python "${PYTHON:-python3}" env
 # Named here, the dependencies count as direct ones.
 uv pip install --quiet --python env --requirements "$root/pyproject.toml" "$package"
 
+diff --recursive --exclude __pycache__ "$root/sparseloco_jax/swarm/views/page" \
+  env/lib/python*/site-packages/sparseloco_jax/swarm/views/page
 env/bin/sparseloco plan llama-512m | grep -F Suggested
 env/bin/sparseloco train --steps 15 --log.sample-tokens 0
 grep -q val_loss runs/quickstart/metrics.jsonl

@@ -10,8 +10,8 @@ ROOT = Path(__file__).parent.parent
 # Programs that the tests start import this checkout, and look for no accelerator.
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# Tiny programs run only a few times, so LLVM's passes are most of their cost. XLA's own still run,
-# and `.ci/run` repeats the core tests with both.
+# Tiny programs run only a few times, so LLVM's passes are most of their cost. XLA's own still run.
+# The last stages of `.ci/run` compile with both, as users do.
 quickly = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 jax.config.update("jax_disable_most_optimizations", quickly == "1")

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
@@ -16,14 +15,13 @@ from rich.console import Console
 from rich.progress import track
 
 from sparseloco_jax import models
-from sparseloco_jax.cli.saved import Saved, load_saved
+from sparseloco_jax.cli.saved import Saved, load_saved, local_run
 from sparseloco_jax.data import Corpus, DataConfig, open_corpus
 from sparseloco_jax.data.config import SpecialTokens
 from sparseloco_jax.data.corpus import is_prepared
 from sparseloco_jax.data.rows import Row
 from sparseloco_jax.data.sequences import row_shape, validation_rows
 from sparseloco_jax.errors import UserError, printable
-from sparseloco_jax.training.storage import folder
 
 _DATA_FLAGS = (
     "text_field",
@@ -43,7 +41,7 @@ class _Flags:
     model: tyro.conf.Positional[str]
     """A run, a swarm, an exported folder, or a Hugging Face model by name."""
     data: tuple[str, ...] = ()
-    """Anything that `train --data.path` takes, or a run, for its data. Default: the model's run."""
+    """What `train --data.path` takes, or a run or swarm, for its data. Default: the model's."""
     split: Literal["validation", "all"] | None = None
     """Default: validation for a run's data and for prepared folders, and all for files."""
     sequences: int = 512
@@ -79,12 +77,8 @@ class _Flags:
 
 def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
     run, fingerprint, paths = saved.run, saved.corpus, flags.data
-    if len(paths) == 1 and ((other := Path(paths[0]).expanduser()) / folder.RUN).is_file():
-        run, fingerprint, paths = (
-            folder.read_config(other),
-            folder.read_identity(other)["corpus"],
-            (),
-        )
+    if len(paths) == 1 and (other := local_run(paths[0])):
+        (run, fingerprint), paths = other, ()
     if run is None and not paths:
         raise UserError(f"{flags.model} is no run, so it has no data of its own. Give --data.")
     length = min(saved.model.context or 1024, 1024)

@@ -7,6 +7,7 @@ import tyro
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.reporting.report import render
+from sparseloco_jax.training.storage.folder import is_swarm
 
 
 def _is_report(path: Path) -> bool:
@@ -15,7 +16,7 @@ def _is_report(path: Path) -> bool:
 
 
 def _page(runs: list[str]) -> str:
-    stores = [run for run in runs if "://" in run or Path(run, "members").expanduser().is_dir()]
+    stores = [run for run in runs if is_swarm(run)]
     if not stores:
         return render([Path(run).expanduser() for run in runs])
     if len(runs) > 1:

@@ -41,23 +41,23 @@ def load_saved(
     if round is not None and round < 0:
         raise UserError(f"--round must be at least 0, not {round}.")
     path = Path(source).expanduser()
-    if "://" not in source and not (path / folder.RUN).exists():
-        if round is not None:
-            raise UserError(f"{source} is neither a run nor a swarm, so it has no --round.")
-        model = models.pretrained_config(source)
-        own = _own_tokenizer(source, tokenizer)
-        saved = Saved(model, models.load_pretrained(source, model), own)
-    elif (path / "tokenizer").is_dir() or not _is_swarm(source):
+    if folder.is_swarm(source):
+        from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
+
+        run, params, number, stored, corpus = runs.load_anchor(source, round)
+        own = _swarm_tokenizer(run, stored, tokenizer)
+        saved = Saved(_as_trained(run), jax.device_put(params), own, run, number, corpus)
+    elif (path / folder.RUN).exists():
         run, params, position = load_anchor(path, number=round)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
+    elif round is not None:
+        raise UserError(f"{source} is neither a run nor a swarm, so it has no --round.")
     else:
-        from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
-
-        run, params, number, stored = runs.load_anchor(source, round)
-        own = _swarm_tokenizer(run, stored, tokenizer)
-        saved = Saved(_as_trained(run), jax.device_put(params), own, run, number)
+        model = models.pretrained_config(source)
+        own = _own_tokenizer(source, tokenizer)
+        saved = Saved(model, models.load_pretrained(source, model), own)
     if factory not in (None, saved.model.factory):
         raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
     if own.base_size > (rows := models.build(saved.model).vocab_size):
@@ -66,6 +66,20 @@ def load_saved(
             f"{rows}. Name the model's own with --tokenizer."
         )
     return dataclasses.replace(saved, model=_with_generation(saved))
+
+
+def local_run(place: str) -> tuple[Config, str | None] | None:
+    """The settings and the data's fingerprint of the run or swarm in a directory, if it has one."""
+    if "://" in place:  # A bucket of data.
+        return None
+    if folder.is_swarm(place):
+        from sparseloco_jax.swarm.peer import founder, runs
+
+        charter = founder.open_charter(place, writes=False)
+        return runs.config_of(charter), charter.terms.config.get("corpus")
+    if ((path := Path(place).expanduser()) / folder.RUN).is_file():
+        return folder.read_config(path), folder.read_identity(path)["corpus"]
+    return None
 
 
 def load_decoder(
@@ -107,12 +121,6 @@ def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:
     if has_own and not chosen.agrees_with(load_tokenizer(source)):
         raise UserError(f"The tokenizer {given!r} is not the model's. Leave out --tokenizer.")
     return chosen
-
-
-def _is_swarm(source: str) -> bool:
-    from sparseloco_jax.swarm.peer.runs import is_swarm
-
-    return is_swarm(source)
 
 
 def _as_trained(run: Config) -> models.ModelConfig:

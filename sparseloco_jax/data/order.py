@@ -137,6 +137,9 @@ class Turns:
             start, stop, left = start - to_start, stop - to_stop, left - weight
         return counts
 
+    def counts(self, turn: int) -> list[int]:
+        return self._counts(bisect.bisect_right(self._firsts, turn) - 1, turn)
+
     def __getitem__(self, turn: int) -> tuple[int, int]:
         """Whose turn it is, and how many that corpus has had before."""
         stage = bisect.bisect_right(self._firsts, turn) - 1

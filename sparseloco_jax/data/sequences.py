@@ -13,6 +13,9 @@ from sparseloco_jax.data.corpus import Corpus
 from sparseloco_jax.data.rows import Row, Rows, Shape, stacked
 from sparseloco_jax.errors import UserError
 
+Jumps = tuple[tuple[int, int], ...]
+"""For each change of the number of replicas, the rows of the steps so far, and the new index."""
+
 
 def row_shape(corpus: Corpus, config: DataConfig) -> Shape:
     if not config.isolate_documents:
@@ -35,7 +38,6 @@ class Stream:
         ]
         schedule = [(step * config.batch_size, weights) for step, weights in config.schedule()]
         self._turns = order.Turns(schedule, seed, replica) if corpus.mixed else None
-        self._weights = config.weights
 
     def __len__(self) -> int:
         return sys.maxsize
@@ -43,18 +45,21 @@ class Stream:
     def __getitem__(self, index: int) -> np.ndarray:
         return self.row(index).tokens
 
-    def row(self, index: int, ahead: int = 0) -> Row:
+    def row(self, index: int, jumps: Jumps = ()) -> Row:
         """The row after `index` others.
 
-        A run that has changed its number of replicas is `ahead` of its steps by so many rows, or
-        behind them. A mixture's weights still change at their step.
+        At a jump, each corpus of a mixture moves in proportion to how much of it was read. The
+        weights still change at their step.
         """
         if self._turns is None:
             return self._corpora[0](index)
-        corpus, had = self._turns[index - ahead]
-        return self._corpora[corpus](
-            had + round(ahead * self._weights[corpus] / sum(self._weights))
-        )
+        corpus, had = self._turns[index - (jumps[-1][1] - jumps[-1][0] if jumps else 0)]
+        ahead = moved = 0
+        for turn, landing in jumps:
+            then = self._turns.counts(turn)[corpus]
+            moved = -(-(then + moved) * landing // (turn + ahead)) - then
+            ahead = landing - turn
+        return self._corpora[corpus](had + moved)
 
 
 def _share(

@@ -1,7 +1,7 @@
 """Token batches on the mesh. Each host reads only what its own devices train on."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax import data
 from sparseloco_jax.data.rows import Row, Shape
-from sparseloco_jax.data.sequences import Stream, row_shape, validation_rows
+from sparseloco_jax.data.sequences import Jumps, Stream, row_shape, validation_rows
 from sparseloco_jax.models import Batch
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import BATCHES, PRIVATE, Engine
@@ -64,17 +64,17 @@ class Batches:
             )
             for r in range(first, first + config.replicas)
         ]
-        self._early: dict[tuple[int, int, int], list[Future[Any]]] = {}
+        self._early: dict[tuple[int, int, Jumps], list[Future[Any]]] = {}
 
     def blank(self, steps: int) -> Batch:
         """Zeros in the shape of `read`'s, to compile with."""
         layout = batch_layout(self._config, self._mesh, steps, self._corpus.masked)
         return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), layout)
 
-    def read(self, start: int, steps: int, step: int | None = None) -> Batch:
+    def read(self, start: int, steps: int, resizes: Sequence[Sequence[int]] = ()) -> Batch:
         """The batches of `steps` steps, for replicas that have each read `start` sequences.
 
-        `step` is the number of steps taken, for a run that has changed its number of replicas.
+        `resizes` are those of the run's `Position`.
         """
         layout = batch_layout(self._config, self._mesh, steps, self._corpus.masked)
         size, shape = self._config.data.batch_size, layout.tokens.shape
@@ -86,11 +86,11 @@ class Batches:
 
         places = layout.tokens.sharding.addressable_devices_indices_map(shape).values()
         wanted = sorted({row for index in places for row in rows_of(index)})
-        ahead = 0 if step is None else start - step * size
+        jumps = tuple((step * size, index) for step, index in resizes)
         if self._corpus.remote:
-            rows = self._fetched(wanted, start, steps, ahead)
+            rows = self._fetched(wanted, start, steps, jumps)
         else:
-            rows = self._rows(wanted, start, ahead)
+            rows = self._rows(wanted, start, jumps)
 
         def placed(field: int, array: jax.ShapeDtypeStruct) -> jax.Array:
             def shard(index: Any) -> np.ndarray:
@@ -101,22 +101,22 @@ class Batches:
 
         return Batch(*(None if x is None else placed(i, x) for i, x in enumerate(layout)))
 
-    def _rows(self, wanted: list[_Wanted], start: int, ahead: int) -> dict[_Wanted, Row]:
-        return {(r, n): self._streams[r].row(start + n, ahead) for r, n in wanted}
+    def _rows(self, wanted: list[_Wanted], start: int, jumps: Jumps) -> dict[_Wanted, Row]:
+        return {(r, n): self._streams[r].row(start + n, jumps) for r, n in wanted}
 
     def _fetched(
-        self, wanted: list[_Wanted], start: int, steps: int, ahead: int
+        self, wanted: list[_Wanted], start: int, steps: int, jumps: Jumps
     ) -> dict[_Wanted, Row]:
         """Several at a time, since each may wait for the network. Starts on the next ones too."""
 
         def begin(start: int) -> list[Future[Any]]:
             shares = filter(None, (wanted[i::_FETCHERS] for i in range(_FETCHERS)))
-            return [_in_background(self._rows, share, start, ahead) for share in shares]
+            return [_in_background(self._rows, share, start, jumps) for share in shares]
 
-        futures = self._early.get((start, steps, ahead)) or begin(start)
+        futures = self._early.get((start, steps, jumps)) or begin(start)
         rows = {key: row for future in futures for key, row in future.result().items()}
         following = start + steps * self._config.data.batch_size
-        self._early = {(following, steps, ahead): begin(following)}
+        self._early = {(following, steps, jumps): begin(following)}
         # Of a streamed corpus, only the beginning could be checked before the run.
         model = self._config.model
         if model.factory is None and model.vocab_size < self._corpus.tokenizer.vocab_size:

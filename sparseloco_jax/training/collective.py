@@ -32,14 +32,15 @@ class Collective(Transport):
         exchanges = position.step if run.engine.method.every_step else position.round
         sent = position.bytes_sent or exchanges * self._bytes[0]
         self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
-        self._next = self._read(self.position.sequences, self.position.step)
+        self._next = self._read(self.position.sequences)
 
     @property
     def anchor(self) -> Any:
         return self.state.anchor
 
-    def _read(self, start: int, step: int) -> Batch:
-        return self._batches.read(start, min(self.config.sync_every, self.config.steps), step)
+    def _read(self, start: int) -> Batch:
+        steps = min(self.config.sync_every, self.config.steps)
+        return self._batches.read(start, steps, self.position.resizes)
 
     def _time_a_sync(self) -> float:
         """Compiles the round, and times one of no steps, on a state that is then dropped.
@@ -64,7 +65,7 @@ class Collective(Transport):
         last = before.step + steps == config.steps
         self.state, totals = self._engine.round(self.state, self._next, np.int32(steps), last)
         # While the devices work.
-        self._next = self._read(before.sequences + sequences, before.step + steps)
+        self._next = self._read(before.sequences + sequences)
         totals = jax.tree.map(float, jax.device_get(totals))
         seconds = time.perf_counter() - start
 
@@ -77,6 +78,7 @@ class Collective(Transport):
             before.sequences + sequences,
             before.tokens + tokens,
             before.bytes_sent + sent,
+            before.resizes,
         )
         senders = round(totals["tally"].healthy)
         metrics = totals["tally"].means() | ({} if senders else {"train_loss": math.nan})

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 def _as_run(source: str) -> Path | None:
     path = Path(source).expanduser()
-    if "://" in source or (path / "members").is_dir():
+    if folder.is_swarm(source):
         raise UserError(f"{source} is a swarm or a bucket. Write its model out with export first.")
     return path if (path / folder.RUN).is_file() else None
 

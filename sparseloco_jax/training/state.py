@@ -1,6 +1,7 @@
 """What a run carries from round to round."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,11 @@ class Position:
     """That all replicas together have trained on."""
     bytes_sent: int = 0
     """By one replica. 0 where it is not kept."""
+    resizes: Sequence[Sequence[int]] = ()
+    """For each change of the number of replicas, the step, and `sequences` just after it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "resizes", tuple(map(tuple, self.resizes)))  # JSON has lists.
 
 
 def per_replica(tree: Any, replicas: int) -> Any:

@@ -37,9 +37,9 @@ def config(tmp_path_factory):
     return DataConfig(paths, sequence_length=8, batch_size=4, weights=(3, 1), reweight=("25:1,4",))
 
 
-def rows(config, span, replica=0, replicas=2, ahead=0):
+def rows(config, span, replica=0, replicas=2, jumps=()):
     stream = Stream(open_corpus(config), config, seed=1, replica=replica, replicas=replicas)
-    return [tuple(stream.row(i, ahead).tokens) for i in span]
+    return [tuple(stream.row(i, jumps).tokens) for i in span]
 
 
 def corpora(rows):
@@ -65,9 +65,23 @@ def test_new_weights_leave_the_past_as_it_was(config):
 def test_with_fewer_replicas_the_weights_still_change_at_their_step(config):
     """After 10 steps of two replicas, one goes on as if it had read 80 rows."""
     before = [row for replica in range(2) for row in rows(config, range(40), replica)]
-    after = rows(config, range(80, 240), replicas=1, ahead=40)
+    after = rows(config, range(80, 240), replicas=1, jumps=((40, 80),))
     assert (corpora(after[:60]), corpora(after[60:])) == ({0: 45, 1: 15}, {0: 20, 1: 80})
     assert not {*before} & {*after}
+
+
+@pytest.mark.parametrize("counts", [(2, 1), (1, 2), (3, 1, 2)])
+def test_other_replica_counts_repeat_no_row_after_the_weights_have_changed(config, counts):
+    config, read, index, jumps = config.reweighted(1, (0, 1)), [], 0, ()
+    for n, replicas in enumerate(counts):
+        if n:
+            index = -(-index * counts[n - 1] // replicas)
+            jumps += ((60 * n, index),)
+        for replica in range(replicas):
+            read += rows(config, range(index, index + 60), replica, replicas, jumps)
+        index += 60
+    assert len(set(read)) == len(read) == 60 * sum(counts)
+    assert corpora(read)[0] == 3 * counts[0]
 
 
 def test_text_joins_prepared_conversations_and_takes_their_tokenizer(tmp_path):

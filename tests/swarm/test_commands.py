@@ -101,7 +101,7 @@ def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
     written = [tmp_path / "b.txt", *filter(Path.is_file, (tmp_path / "b").rglob("*"))]
     assert not any(private in path.read_bytes() for path in written)
 
-    _, from_store, round, _ = runs.load_anchor(swarm.url)
+    _, from_store, round, *_ = runs.load_anchor(swarm.url)
     assert round == 4
     jax.tree.map(
         np.testing.assert_array_equal, from_store, checkpoints.load_anchor(tmp_path / "b")[1]
@@ -119,8 +119,8 @@ def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
 def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_path, capfd):
     command("demo", *TINY, "--peers", 2, "--out", tmp_path / "demo")
     assert re.search(r"finished, round 4 of 4.*peer-1 +done +4/4", capfd.readouterr().out, re.S)
-    assert runs.is_swarm(str(tmp_path / "demo/store"))
-    assert not runs.is_swarm(str(tmp_path / "demo/peer-0"))
+    assert folder.is_swarm(str(tmp_path / "demo/store"))
+    assert not folder.is_swarm(str(tmp_path / "demo/peer-0"))
 
     command("init", swarm.url, *TINY, "--grace", 300, "--slots", 2, "--key", tmp_path / "a.pem")
     command("keygen", "--key", tmp_path / "b.pem")

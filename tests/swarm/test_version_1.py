@@ -80,8 +80,17 @@ def printed(capsys, words):
 def test_status_and_eval_read_a_trainers_bucket(stored, capsys):
     status = printed(capsys, "swarm status store --json")
     assert (status["round"], status["rounds"], status["peers"][0]["used"]) == (5, 8, 5)
-    loss = printed(capsys, "eval store --sequences 8 --json")["loss"]
-    assert loss == pytest.approx(4.452859, abs=1e-4)
+    for words in "eval store", "eval store --data store":
+        loss = printed(capsys, f"{words} --sequences 8 --json")["loss"]
+        assert loss == pytest.approx(4.452859, abs=1e-4)
+
+
+@pytest.mark.parametrize("command", ["eval", "report"])
+def test_a_store_that_has_lost_its_terms_is_still_known_for_a_swarm(stored, capsys, command):
+    Path("store/run.json").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([command, "store"])
+    assert "damaged or missing: run.json" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.state import Position
 from sparseloco_jax.training.storage import checkpoints, folder, ownership
 from sparseloco_jax.training.storage.arrays import checksums, named
 from sparseloco_jax.training.storage.checkpoints import load_anchor
@@ -296,6 +297,7 @@ def test_another_replica_count_keeps_the_inner_state_and_the_mean_error(
 ):
     arrays, position = restored(unbroken, replicas=replicas, devices=devices)
     assert position.sequences == -(-23 * 4 * 8 // replicas)
+    assert position.resizes == ((23, position.sequences),)
     for name, old in tiny.saved(unbroken)[0].items():
         if name.startswith("sender"):
             assert len(arrays[name]) == replicas
@@ -313,6 +315,18 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     assert {name.split("-")[0] for name in arrays} == {"anchor", "inner", "sender", "receiver"}
     np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
     np.testing.assert_array_equal(load_anchor(tmp_path)[1]["embedding"], arrays["anchor-embedding"])
+
+
+def test_a_run_stored_in_format_2_opens(tmp_path):
+    """It has two fragments, and a mixture of two corpora."""
+    with tarfile.open(Path(__file__).with_name("run-v2.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    arrays, position = restored(tmp_path, devices=2)
+    assert position == Position(round=2, step=8, sequences=32, tokens=1024, bytes_sent=916)
+    assert "progress" in {name.split("-")[0] for name in arrays}
+    np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
+    config = folder.read_config(tmp_path)
+    assert (config.fragments, config.data.weights, config.data.rules) == (2, (3, 1), 2)
 
 
 def test_a_run_stopped_in_format_1_goes_on_as_its_release_did(tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,13 +63,12 @@ def resolved(config: Config) -> Config:
     """With nothing left unset. A run that happens to lie in `out` has no say in that."""
     if config.branch or config.branch_round:
         raise UserError("A swarm cannot be a branch. To start from a run's weights, use --init.")
-    nowhere = dataclasses.replace(config, out=os.devnull)
-    return dataclasses.replace(origin.resolved(nowhere), out=str(Path(config.out).expanduser()))
+    return origin.resolved(config)
 
 
 def init(url: str, config: Config, settings: Settings, key: Path | None = None) -> Charter:
     """Checks the config and the data, and writes the swarm and its first anchor."""
-    config = resolved(dataclasses.replace(config, out=os.devnull, checkpoint=Config().checkpoint))
+    config = resolved(dataclasses.replace(config, checkpoint=Config().checkpoint))
     model, anchor = models.build(config.model), _anchor(config)
     corpus = data.open_corpus(config.data)
     corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
@@ -83,7 +81,7 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
     founder = key_files.load(key, make=True)
 
     step_tokens = config.data.batch_size * config.data.sequence_length
-    if (epochs := config.steps * step_tokens * settings.slots / len(corpus.train)) > 1.5:
+    if (epochs := config.steps * step_tokens * settings.slots / corpus.train_tokens) > 1.5:
         _log.warning(
             f"The data is cut into {settings.slots} slots, so each peer will read its part "
             f"{epochs:.1f} times. If fewer peers will ever join, lower --slots."
@@ -193,14 +191,6 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
     return loop.train(config, connect)
 
 
-def is_swarm(location: str) -> bool:
-    """Whether this names a swarm's store, rather than a run's directory or a model."""
-    # A run's directory has a run.json too, and a store's may be damaged or lost.
-    path = Path(location).expanduser()
-    signs = (path / RUN, path / "members", path / "snapshots")
-    return "://" in location or sum(sign.exists() for sign in signs) >= 2
-
-
 def stored_tokenizer(charter: Charter) -> str | None:
     """A local copy of the founder's tokenizer. None for a swarm that stored only its name."""
     if not (hashes := charter.file_hashes):
@@ -221,6 +211,8 @@ class Stored(NamedTuple):
     """In NumPy arrays."""
     round: int
     tokenizer: str | None
+    corpus: str | None
+    """The fingerprint of the founder's data."""
 
 
 def load_anchor(url: str, round: int | None = None) -> Stored:
@@ -234,4 +226,5 @@ def load_anchor(url: str, round: int | None = None) -> Stored:
             ledger.reload()
         else:
             ledger.go_to(round)
-    return Stored(config, anchor.params, ledger.agreement.round, stored_tokenizer(charter))
+    tokenizer, corpus = stored_tokenizer(charter), charter.terms.config.get("corpus")
+    return Stored(config, anchor.params, ledger.agreement.round, tokenizer, corpus)

@@ -53,6 +53,14 @@ def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, pla
         )
 
 
+def is_swarm(location: str) -> bool:
+    """Whether this names a swarm's store, rather than a run's directory or a model."""
+    # A run's directory has a run.json too, and a store's may be damaged or lost.
+    path = Path(location).expanduser()
+    signs = (path / RUN, path / "members", path / "snapshots")
+    return "://" in location or sum(sign.exists() for sign in signs) >= 2
+
+
 def read_identity(out: Path) -> dict[str, Any]:
     try:
         stored = json.loads((out / RUN).read_bytes())
