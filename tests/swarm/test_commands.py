@@ -118,7 +118,9 @@ def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
 
 def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_path, capfd):
     command("demo", *TINY, "--peers", 2, "--out", tmp_path / "demo")
-    assert re.search(r"finished, round 4 of 4.*peer-1 +done +4/4", capfd.readouterr().out, re.S)
+    assert re.search(
+        r"finished, round 4 of 4.*peer-1 +done .* ago +4/4", capfd.readouterr().out, re.S
+    )
     assert folder.is_swarm(str(tmp_path / "demo/store"))
     assert not folder.is_swarm(str(tmp_path / "demo/peer-0"))
 

@@ -1,6 +1,7 @@
 """Amendments, rollbacks, milestones and handovers, in the simulation."""
 
 import collections
+import fnmatch
 import itertools
 import json
 import tarfile
@@ -16,9 +17,10 @@ from sparseloco_jax.swarm.protocol.records import Rollback, Terms
 from sparseloco_jax.swarm.protocol.rules import History
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
-from sparseloco_jax.swarm.store import snapshots, steering
+from sparseloco_jax.swarm.store import repairs, snapshots, steering
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.ledger import Ledger
+from sparseloco_jax.swarm.store.policies import policy
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views.verify import verify
 from tests.swarm.simulation import HARMS, Direct, Node, Serial, Tally, World, harm, key_of
@@ -290,6 +292,29 @@ def test_peers_need_no_right_to_delete_and_a_pruner_makes_up_for_it():
     assert len(snapshots.by_round(store := world.charter.store)) == 24
     assert snapshots.prune(world.charter, 23, store.delete) > 100
     assert sorted(snapshots.by_round(store)) == [22, 23]
+    assert state_at(world.objects) == nodes[0].shared.updates
+
+
+def test_peers_under_their_policy_outlast_what_only_the_founder_may_write():
+    [writable] = (s["Resource"] for s in policy("s3://b", "peer")["Statement"][2:])
+
+    def enforce(_, operation, key):
+        may = any(fnmatch.fnmatch(f"arn:aws:s3:::b/{key}", pattern) for pattern in writable)
+        if operation == "delete" or (operation in ("create", "replace") and not may):
+            raise UserError("403")
+
+    def strike():
+        del world.objects["members/2"]
+        assert repairs.post_to_all(charter_of(world.objects), ["run.json", "members/2"])
+
+    world = World(rounds=2, snapshot_every=100)
+    nodes = [world.add(f"p{n}", step=0.2, hook=enforce) for n in range(2)]
+    amend(world, rounds=9)
+    del world.objects["amendments/1"], world.objects["copies/amendments/1"]
+    world.at(8, strike)
+    world.run()
+    assert [(node.finished, node.refused) for node in nodes] == [(True, None)] * 2
+    assert len(world.manifests()) == 9
     assert state_at(world.objects) == nodes[0].shared.updates
 
 

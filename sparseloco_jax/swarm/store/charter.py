@@ -184,7 +184,7 @@ class Charter:
                 _open_terms(found)
                 self.held[RUN] = found
         for key in (RUN, newest) if self.writes else ():
-            store.put_back(key, self.held[key])
+            store.mend(key, self.held[key])
 
     def read_members(self, version: int, inside: str = "") -> tuple[Members, bytes] | None:
         """None unless that object is the founder's."""
@@ -204,7 +204,7 @@ class Charter:
                 return None
             self._versions[version], self.held[key] = found
             if not first and self.writes:
-                self.store.put_back(key, self.held[key])
+                self.store.mend(key, self.held[key])
         return self._versions[version]
 
     def was_the_founders(self, version: int) -> bool:

@@ -99,7 +99,7 @@ class Log(Generic[E]):
         key = f"{self.folder}/{entry.number}"
         for name in (key, COPIES + key) if self._writes else ():
             if self._store.get(name, records.LARGEST) != data:
-                self._store.put_back(name, data)
+                self._store.mend(name, data)
         if entry.number > self.last:  # Or another thread has been quicker.
             self.held[key] = data
             self.entries.append(entry)

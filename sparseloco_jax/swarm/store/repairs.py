@@ -63,14 +63,14 @@ class Repairs:
 
     def _put_back(self, key: str) -> bool:
         if data := self._charter.good_bytes(key):
-            return self._store.put_back(key, data)
+            return self._store.mend(key, data)
         if match := re.fullmatch(r"(rounds/\d+/manifest\.)\d+", key):
             # Whoever asks cannot know which attempt was applied.
             key = next(iter(self._holdings.starting_with(match[1])), key)
         if match := re.fullmatch(f"(?:{COPIES})?members/([1-9][0-9]{{0,8}})", key):
             self._charter.version(int(match[1]))
         data = self._charter.good_bytes(key) or self._holdings.get(key)
-        return data is not None and self._store.put_back(key, data)
+        return data is not None and self._store.mend(key, data)
 
     def ask(self, keys: Sequence[str], seconds: float = PATIENCE) -> bool:
         """Says whether one of these objects, or the snapshots, changed within `seconds`.

@@ -104,3 +104,11 @@ class Store:
             if not quietly:
                 self.say(f"{key} was damaged, and has been put back.")
         return True
+
+    def mend(self, key: str, data: bytes) -> bool:
+        """`put_back` for another's object, whose name this peer may have no right to write."""
+        try:
+            return self.put_back(key, data)
+        except UserError as error:
+            self.say(f"{key} was left for the founder to write. {error}")
+            return False
