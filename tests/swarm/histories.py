@@ -2,6 +2,8 @@
 
 import math
 import random
+import tarfile
+from pathlib import Path
 
 from msgspec import UNSET
 
@@ -16,6 +18,16 @@ from tests.swarm.simulation import Direct, Serial, Tally, key_of
 
 NOT_ITS_TURN = "over the cap: another peer's turn"
 START = 1.7e9
+
+
+def charter_of(objects, founder=None, writes=False):
+    return Charter(Store(Direct(objects), Serial()), founder, writes=writes)
+
+
+def sample(name):
+    """The objects of a store that is kept in this folder."""
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.gz")) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
 
 
 class Scribe:

@@ -12,17 +12,13 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import founding, repairs
-from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.swarm.views.verify import verify
-from tests.swarm.simulation import HARMS, Crash, Direct, Serial, Tally, harm, key_of
+from tests.swarm.histories import charter_of
+from tests.swarm.simulation import HARMS, Crash, Direct, Tally, harm, key_of
 from tests.swarm.test_protocol import changed, contributors, never_uploaded, once, swarm
-
-
-def charter_of(objects, writes=False):
-    return Charter(Store(Direct(objects), Serial()), writes=writes)
 
 
 def follow(objects, me=None):

@@ -58,6 +58,7 @@ def test_a_version_1_swarm_is_amended_and_shuts_out_the_release_that_founded_it(
     command("amend store --key key.pem --outer.learning-rate 0.5 --score --inner.schedule wsd")
     said = capsys.readouterr().out
     assert all(w in said for w in ("From round 6", "learning_rate 1.0 → 0.5", "score False → True"))
+    assert "own_data" not in said
     charter = open_charter("store")
     assert [charter.rules(n).settings.score for n in (5, 6)] == [False, True]
     assert "own_data" in json.loads(Path("store/run.json").read_bytes())["body"]["settings"]
@@ -102,7 +103,7 @@ def test_own_data_and_batch_size_need_the_founders_leave(capsys, monkeypatch):
 def test_only_a_peers_own_flag_imports_code_that_the_swarm_names(capsys, monkeypatch, flag):
     monkeypatch.setattr(named_code, "_allowed", set())
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(runs.loop, "train", lambda config, _: runs.build_method(config))
+    monkeypatch.setattr(runs.loop, "train", lambda c, _: runs.build_method(c).inner.init({}))
     Path("theirs.py").write_text("open('imported', 'w').close()")
     section, name = flag.split(".")
     found({section: {name: "theirs:make"}}, own_data=True)

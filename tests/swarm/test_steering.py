@@ -4,8 +4,6 @@ import collections
 import fnmatch
 import itertools
 import json
-import tarfile
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -23,11 +21,8 @@ from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.policies import policy
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views.verify import verify
-from tests.swarm.simulation import HARMS, Direct, Node, Serial, Tally, World, harm, key_of
-
-
-def charter_of(objects, founder=None, writes=False):
-    return Charter(Store(Direct(objects), Serial()), founder, writes=writes)
+from tests.swarm.histories import charter_of, sample
+from tests.swarm.simulation import HARMS, Node, Tally, World, harm, key_of
 
 
 def amend(world, back_to=None, key=None, **changes):
@@ -392,8 +387,7 @@ def test_a_new_mixture_begins_at_the_step_that_its_round_does():
 
 def test_the_stored_sample_of_a_steered_swarm_still_replays():
     """Two fragments and four rounds; k amended, a rollback to round 2, and a handover."""
-    with tarfile.open(Path(__file__).with_name("steered-version-1.tar.gz")) as archive:
-        objects = {member.name: archive.extractfile(member).read() for member in archive}
+    objects = sample("steered-version-1")
     ledger = Ledger(charter := charter_of(objects, key_of("heir").public), Tally(), {}, None)
     ledger.reload()
     assert (ledger.agreement.round, ledger.agreement.hash[:16]) == (8, "761f83a43942a224")

@@ -14,11 +14,11 @@ import pytest
 from sparseloco_jax import cli
 from sparseloco_jax.swarm.protocol import ratings, records, reports
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.views import status
-from sparseloco_jax.swarm.views.chronicle import Mark
+from sparseloco_jax.swarm.views import standings, status
+from sparseloco_jax.swarm.views.chronicle import Chronicle, Mark
 from sparseloco_jax.swarm.views.overview import Overview
 from sparseloco_jax.swarm.views.server import Watcher
-from tests.swarm.histories import START, Scribe, story
+from tests.swarm.histories import START, Scribe, charter_of, sample, story
 from tests.swarm.simulation import Direct
 
 
@@ -58,6 +58,17 @@ def test_a_report_counts_only_within_bounds_and_from_its_own_peer_and_round():
     assert reports.opened(huge, run, 1, a) == {}
     for wrong in (data, run, 1, b), (data, run, 2, a), (data.replace(b"1.5", b"0.5"), run, 1, a):
         assert reports.opened(*wrong) is None
+
+
+def test_the_stored_sample_of_reports_scores_and_files_is_still_read():
+    """Three rounds in which a scores above b, and c copies."""
+    charter = charter_of(sample("watched-version-1"))
+    found = status.report(charter)
+    assert (found["train_loss"], found["val_loss"], found["val_round"]) == (1.0, 2.5, 2)
+    rows = [(r["name"], r["scored"], r["copies"]) for r in standings.table(Chronicle(charter))]
+    assert rows == [("a", 3, 0), ("b", 3, 0), ("c", 3, 3)]
+    assert charter.file("tokenizer.json") == b"{}"
+    assert charter.terms.settings.own_data
 
 
 def test_the_page_has_each_event_of_a_story():

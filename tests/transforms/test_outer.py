@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from sparseloco_jax.transforms.rounds import refund
 
 import sparseloco_jax as sl
+from sparseloco_jax.transforms.method import Method
 from tests import restatement
 
 
@@ -105,4 +105,5 @@ def test_a_refund_restores_the_accumulated_buffer():
     x = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
     tx = optax.chain(sl.error_feedback(optax.chain(sl.chunked_top_k(), sl.quantize())))
     payload, state = tx.update(x, tx.init(x))
-    np.testing.assert_allclose(refund(state, payload)[0].error, x, rtol=1e-6)
+    refunded = Method(optax.identity(), tx).refund(state, payload)
+    np.testing.assert_allclose(refunded[0].error, x, rtol=1e-6)

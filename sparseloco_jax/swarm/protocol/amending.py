@@ -96,7 +96,8 @@ def describe(history: History, amendment: Amendment) -> list[str]:
 
     def values(period: Period) -> dict[str, Any]:
         config = period.config["trainer"] if pace_of(period.config) else period.config
-        return {**dict(_flat(config)), **vars(period.settings), "rounds": period.rounds}
+        rules = dataclasses.asdict(period.settings)
+        return {**dict(_flat(config)), **rules, "rounds": period.rounds}
 
     earlier = history.before(amendment.round, amendment.attempt)
     old = values(earlier.period(amendment.start))

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from sparseloco_jax.swarm.protocol.keys import Key, verifies
-from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.protocol.settings import RULES, Settings
 
 FORMAT = 1
 LARGEST = 2**23
@@ -104,7 +104,7 @@ class Amendment(Record, frozen=True):
 
     @property
     def understood(self) -> bool:
-        return self.settings.keys() <= vars(Settings()).keys()
+        return self.settings.keys() <= RULES
 
 
 class Handover(Record, frozen=True):

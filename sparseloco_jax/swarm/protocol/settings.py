@@ -39,3 +39,6 @@ class Settings:
                 f"A quorum of {self.quorum} could never be met: it must not exceed cap "
                 f"({self.cap}) or slots ({self.slots})."
             )
+
+
+RULES = frozenset(field.name for field in dataclasses.fields(Settings))

@@ -1,6 +1,7 @@
 """What the founder signs: the run, who may take part, the amendments and the handovers."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Literal
@@ -23,6 +24,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Unreadable,
 )
 from sparseloco_jax.swarm.protocol.rules import History, Rules
+from sparseloco_jax.swarm.protocol.settings import RULES
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import logs
 from sparseloco_jax.swarm.store.logs import COPIES, UPGRADE, Log
@@ -52,7 +54,7 @@ def _open_terms(data: bytes) -> tuple[Terms, str]:
             f"The swarm's {RUN} is damaged or altered: {error}. A running peer will put it back "
             "within a round or two. If none runs, restore it from a backup."
         ) from None
-    if _named_rules(data) - vars(terms.settings).keys():
+    if _named_rules(data) - RULES:
         raise UserError(UPGRADE)
     return terms, founder
 
@@ -267,8 +269,11 @@ class Charter:
         """
         if key.public != self.first_founder:
             return
-        if _named_rules(self.held[RUN]) != vars(self.terms.settings).keys():
-            if not self.store.put_back(RUN, data := records.sign(self.terms, key), quietly=True):
+        if _named_rules(self.held[RUN]) != RULES:
+            # msgspec leaves out of a dataclass the defaults that it did not read.
+            rules = dataclasses.replace(self.terms.settings)
+            data = records.sign(msgspec.structs.replace(self.terms, settings=rules), key)
+            if not self.store.put_back(RUN, data, quietly=True):
                 raise UserError(f"An earlier release founded this swarm: {RUN} must be writable.")
             self.held[RUN] = data
         if not self.keeps_proofs and not self.refresh().founded_by:
