@@ -112,6 +112,7 @@ def _grouped_product(
     if AXIS in spec:
         travelling = shard.astype(rows_GxRxI.dtype)
         matrices = jax.lax.all_gather(travelling, AXIS, axis=tuple(spec).index(AXIS), tiled=True)
-    # Through float32, in which the gradients of an expert's groups then add up.
-    of_groups = matrices.astype(jnp.float32).at[expert_G].get(indices_are_sorted=True)
+    # Through float32, in which the gradients of an expert's groups then add up. The indices are
+    # sorted, but told so, XLA adds whole matrices in a GPU's registers, and never ends compiling.
+    of_groups = matrices.astype(jnp.float32)[expert_G]
     return rows_GxRxI @ of_groups.astype(rows_GxRxI.dtype)
