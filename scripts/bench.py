@@ -50,6 +50,7 @@ def main(
     preset: str = "llama-512m",
     link_mbps: float = 500,
     measure_share: bool = False,
+    cpu_time: bool = False,
 ) -> None:
     """Benchmarks compression and aggregation.
 
@@ -58,13 +59,14 @@ def main(
       preset: the model whose round is costed.
       link_mbps: each replica's bandwidth, for the link time.
       measure_share: time the round even on a CPU, which suits only a small preset.
+      cpu_time: compare with PyTorch in CPU seconds, so that other work does not count.
     """
     if "tpu-memory" in only:
         jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     measure_share = measure_share or jax.default_backend() != "cpu"
     parts: dict[Part, Callable[[], Iterable[Row]]] = {
-        "torch": one_leaf.against_torch,
+        "torch": lambda: one_leaf.against_torch(cpu_time),
         "accelerator": one_leaf.on_accelerator,
         "share": lambda: whole_model.share(preset, measure_share, link_mbps),
         "growth": one_leaf.growth,

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import time
 from typing import Any
 
 import jax
@@ -52,7 +53,7 @@ class Leaf:
         return self.encode(), self.apply()
 
 
-def against_torch() -> list[Row]:
+def against_torch(cpu_time: bool) -> list[Row]:
     what = "CPU against PyTorch, encode and apply 8 payloads, 4096×4096"
     if importlib.util.find_spec("torch") is None:
         return [Row(what, "not measured", "Needs `pip install torch`.")]
@@ -60,6 +61,9 @@ def against_torch() -> list[Row]:
 
     from benchmarking import torch_baseline as baseline
 
+    if cpu_time:  # Idle threads of OpenMP spin, which would count.
+        torch.set_num_threads(1)
+    clock = time.process_time if cpu_time else time.perf_counter
     with jax.default_device(jax.devices("cpu")[0]):
         leaf = Leaf(SHAPE)
         delta, error = torch.from_numpy(np.array(leaf.delta)), torch.zeros(SHAPE)
@@ -77,12 +81,13 @@ def against_torch() -> list[Row]:
             "apply": leaf.apply,
             **{f.__name__: functools.partial(f, anchor, payloads) for f in applies},
         }
-        ms = {name: 1e3 * seconds for name, seconds in medians(contenders, turns=9).items()}
+        ms = {name: 1e3 * s for name, s in medians(contenders, turns=9, clock=clock).items()}
     by_reduce, by_add = (
         (ms["torch"] + ms[f.__name__]) / (ms["encode"] + ms["apply"]) for f in applies
     )
     method = (
-        f"Measured, medians of 9. Ours {ms['encode']:.0f} + {ms['apply']:.0f} ms with bit packing; "
+        f"Measured {'in CPU time' if cpu_time else 'by the clock'}, medians of 9. "
+        f"Ours {ms['encode']:.0f} + {ms['apply']:.0f} ms with bit packing; "
         f"PyTorch on {torch.get_num_threads()} threads {ms['torch']:.0f} ms + "
         f"`scatter_reduce` ({ms['apply_by_reduce']:.0f}) or `scatter_add` "
         f"({ms['apply_by_add']:.0f})."

@@ -17,7 +17,10 @@ class Row(NamedTuple):
 
 
 def medians(
-    contenders: Mapping[Name, Callable[[], object]], turns: int, calls: int = 1
+    contenders: Mapping[Name, Callable[[], object]],
+    turns: int,
+    calls: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Name, float]:
     """Each contender's seconds per call. They take turns, so a slow spell hits all alike.
 
@@ -26,9 +29,9 @@ def medians(
     seconds: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + turns):
         for name, contender in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 result = contender()
             jax.block_until_ready(result)
-            seconds[name].append((time.perf_counter() - start) / calls)
+            seconds[name].append((clock() - start) / calls)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
