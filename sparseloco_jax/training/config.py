@@ -62,7 +62,8 @@ class CompressConfig:
     scheme: str = "lloyd"
     """For 1 to 8 bits: lloyd, levels fitted to each chunk; or published, the paper's even bins."""
     decay: float | None = setting(None, 0, 1)
-    """Of the error buffer. 0 turns error feedback off. Default: 0.95; 0.999 for demo."""
+    """Of the error buffer. 0 turns error feedback off. Default: 0.95, or what `plan` suggests
+    for a run of this length; 0.999 for demo."""
 
     def __post_init__(self) -> None:
         settings.check(self, "compress.")
@@ -82,7 +83,8 @@ class OuterConfig:
     momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
     step_ahead: float | None = setting(None, 0, 1, formerly=0.0)
-    """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0."""
+    """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0,
+    or what `plan` suggests for a run of this length."""
     local_momentum: bool = False
     """Each replica keeps an accumulator of its own, ahead of the exchange."""
     over: Literal["senders", "replicas"] = "senders"

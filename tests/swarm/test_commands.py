@@ -205,12 +205,15 @@ def test_flags_that_a_command_cannot_use_are_warned_of_or_passed_on(tmp_path, ca
 
     monkeypatch.setattr(subprocess, "Popen", popen)
     places = "--out", tmp_path / "demo", "--checkpoint.directory", tmp_path / "kept"
-    command("demo", *TINY, "--peers", 2, *flags, *places, "--log.trackers", "tensorboard")
+    own = "--log.trackers", "tensorboard", "--outer.step-ahead", 0.25
+    command("demo", *TINY, "--peers", 2, *flags, *places, *own)
     assert "Not used: --replicas. " in capsys.readouterr().err
     second = tyro.cli(Config, args=started[1])
     assert (second.log.eval_every, second.log.profile, second.checkpoint.keep) == (7, True, 9)
     assert second.log.trackers == ("tensorboard",)
     assert second.checkpoint.directory == str(tmp_path / "kept/peer-1")
+    command("demo", *TINY, "--peers", 2, *places)  # What is left unset comes from the store.
+    assert len(started) == 4
 
 
 @pytest.mark.slow

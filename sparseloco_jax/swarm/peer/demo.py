@@ -12,10 +12,9 @@ from typing import Any
 from sparseloco_jax.errors import RunFailed, UserError, printable
 from sparseloco_jax.settings import flatten
 from sparseloco_jax.swarm.peer import key_files, runs
+from sparseloco_jax.swarm.peer.founder import open_charter
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
-from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.signals import stop_requests
@@ -34,7 +33,7 @@ def _prepare(config: Config, peers: int) -> Charter:
         # The peers share cores, so none is hurried, and the result does not depend on the load.
         settings = Settings(quorum=peers, grace=600, cap=peers, slots=peers)
         runs.init(str(store), config, settings, keys[0])
-    charter = Charter(Store(Bucket(str(store))))
+    charter = open_charter(store)
     found = dataclasses.replace(config, init=None).differences(runs.config_of(charter))
     if found or charter.terms.settings.slots != peers:
         cause = "; ".join(found) or f"it has {charter.terms.settings.slots} peers"
@@ -71,8 +70,10 @@ def run(config: Config, peers: int, overlap: bool) -> int:
     """
     if not 1 <= peers <= 64:
         raise UserError(f"--peers must be from 1 to 64, not {peers}.")
+    if ((out := Path(config.out)) / "store" / RUN).exists():
+        config = config.inheriting(runs.config_of(open_charter(out / "store")))
     config = runs.resolved(config)
-    charter, out = _prepare(config, peers), Path(config.out)
+    charter = _prepare(config, peers)
     store = printable(shlex.quote(str(out / "store")))
     print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {store}")
     sys.stdout.flush()
