@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Tiny programs run only a few times, so LLVM's passes are most of their cost. XLA's own still run.
-# The last stages of `.ci/run` compile with both, as users do.
+# The compiler and wheel stages of `.ci/run` turn them on, as users have them.
 quickly = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 jax.config.update("jax_disable_most_optimizations", quickly == "1")

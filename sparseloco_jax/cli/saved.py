@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -108,7 +109,8 @@ def _with_generation(saved: Saved) -> models.ModelConfig:
     # A run has learnt to end each document with this token, whatever ended them before.
     if saved.run and tokenizer.end_token is not None:
         stops = list(dict.fromkeys([*stops, tokenizer.end_token]))
-    values = {"bos_token_id": tokenizer.start_tokens[0]} if tokenizer.start_tokens else {}
+    starts = tokenizer.start_tokens
+    values: dict[str, Any] = {"bos_token_id": starts[0]} if starts else {}
     values |= theirs | ({"eos_token_id": stops if stops[1:] else stops[0]} if stops else {})
     # With this mark, transformers would let config.json override what is written here.
     values.pop("_from_model_config", None)

@@ -63,6 +63,7 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
     switches = {
         f"--{n.replace('_', '-')}" for n in _RULES if type(getattr(swarm.Settings, n)) is bool
     }
+    flags: Any
     flags, unknown = tyro.cli(
         kind,
         args=_with_values(argv, switches),

@@ -28,6 +28,7 @@ def _fault(model: Any) -> str | None:
     if type(model.vocab_size) is not int or model.vocab_size < 1:
         return f"give a positive integer as vocab_size, not {model.vocab_size!r}"
     leaves, tree = jax.tree.flatten_with_path(model.shapes)
+    structure: Any  # JAX's stubs hide its operators.
     if not leaves:
         return "give an `init` that returns parameters"
     for path, leaf in leaves:

@@ -227,7 +227,8 @@ class Engine:
                 weights = self._in_shards(optax.apply_updates(weights, updates))
                 return weights, inner, tally.add(scalars, finite)
 
-            return lax.fori_loop(*span, step, (self._in_shards(weights), inner, tally))
+            first, end = span
+            return lax.fori_loop(first, end, step, (self._in_shards(weights), inner, tally))
 
         mapped = self.on_replicas(replica, (*[PRIVATE] * 4, SHARED), (PRIVATE,) * 3)
         return mapped(weights, inner, tally, batches, (jnp.int32(first), jnp.int32(end)))
@@ -324,7 +325,7 @@ class Engine:
             progress = Progress(weights, state.progress.healthy & tally.healthy[:, None])
             state, more = self.fragments.switch(
                 i % fragments,
-                lambda fragment, *args: self.sync(*args, fragment),
+                lambda fragment, state, progress: self.sync(state, progress, fragment),
                 state._replace(inner=inner, progress=None),
                 progress,
             )

@@ -51,6 +51,7 @@ def error_feedback(
         arguments.check_dense(updates, "sl.error_feedback", fix)
         send = context(extra_args).sends(updates)
         beta = jnp.asarray(decay, jnp.float32)
+        structure: Any  # JAX's stubs hide its methods.
         deltas, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         errors = structure.flatten_up_to(state.error)
         totals = [accumulate(d, e, beta, send) for d, e in zip(deltas, errors, strict=True)]

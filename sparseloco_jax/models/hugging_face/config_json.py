@@ -18,7 +18,7 @@ _ROPE_SETTINGS: dict[str, dict[str, str]] = {
     },
 }
 # As `Family.fixed`, for all families.
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "is_causal": True,
