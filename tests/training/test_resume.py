@@ -1,6 +1,7 @@
 """Whole runs: stopped, damaged, moved to other meshes, and resumed."""
 
 import json
+import re
 import shutil
 import signal
 import tarfile
@@ -253,7 +254,10 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(copy, capsys):
     assert tiny.snapshot(copy) == before
 
 
-def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(copy, monkeypatch, capsys):
+@pytest.mark.parametrize(("factor", "cause"), [(1e3, "max_loss"), (np.nan, "on any replica")])
+def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(
+    copy, monkeypatch, capsys, factor, cause
+):
     for number in (6, 8):
         shutil.rmtree(copy / "checkpoints" / str(number))
     before = tiny.snapshot(copy / "checkpoints")
@@ -261,14 +265,14 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(copy, monkeypatch, c
 
     def exploding(self):
         if self.position.round == 5:
-            anchor = {**self.anchor, "head": self.anchor["head"] * 1e3}
+            anchor = {**self.anchor, "head": self.anchor["head"] * factor}
             self.state = self.state._replace(anchor=anchor)
         return one_round(self)
 
     monkeypatch.setattr(Collective, "round", exploding)
     with pytest.raises(SystemExit, match="1"):
         tiny.train(copy, *MESH)
-    assert "diverged at step 18" in capsys.readouterr().err
+    assert re.search(f"diverged at step 18: .*{cause}", capsys.readouterr().err)
     assert tiny.snapshot(copy / "checkpoints") == before
 
 
