@@ -1,0 +1,148 @@
+"""Checks and measures a part of a payload from its packed words, a block of chunks at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparseloco_jax.compress import aggregate as words_of
+from sparseloco_jax.compress import bits, fences, packing, rows
+from sparseloco_jax.compress.payload import Format
+from sparseloco_jax.compress.tiling import Region
+from sparseloco_jax.swarm.protocol.records import Invalid
+from sparseloco_jax.swarm.protocol.shared_state import Measure
+from sparseloco_jax.swarm.state import aggregate
+from sparseloco_jax.swarm.state.placement import host_device
+
+MOST_KEPT = 2**14
+"""In a chunk. With more, the squares of a norm would have too few bits."""
+_BLOCK_VALUES = 2**17
+
+
+def _precision(region: Region) -> int:
+    """Bits of a value, below its chunk's largest, whose squares can be summed in an int32."""
+    return (30 - region.keep.bit_length()) // 2
+
+
+class _Chunks(NamedTuple):
+    peaks: Any
+    """Bit patterns."""
+    squares: Any
+    fourths: Any
+    misplaced: Any
+    levels: Any
+    marks: Any
+    """The indices; of a dense chunk, those of its large values. Otherwise the chunk's size."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) -> _Chunks:
+    def unpack() -> tuple[Any, ...]:
+        indices, codes, levels = packing.unpack(words_NxW, format, region)
+        decode = format.coder.decode
+        values = decode(codes, levels) if tables is None else jax.vmap(decode)(codes, tables)
+        size = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFF_FFFF
+        size = jnp.where(size >> 23 > 0, size, 0)
+        return indices, size if indices is None else jnp.where(indices < region.size, size, 0), levels
+
+    indices, size, levels = fences.when(fences.after(words_NxW), unpack)
+    (peak,), precision = rows.maxima(size), _precision(region)
+    shift = jnp.minimum((peak >> 23) - (size >> 23) + 24 - precision, 24)
+    squares = jnp.square(jnp.where(size > 0, ((size & 0x7F_FFFF) | 0x80_0000) >> shift, 0))
+    misplaced = jnp.zeros(size.shape, bool)
+    if indices is not None:
+        before = jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+        misplaced = (indices > region.size) | ((indices <= before) & (indices != region.size))
+    total, fourths, faults = rows.sums(squares, jnp.square(squares >> precision), misplaced)
+    if indices is None:
+        large = squares > 4 * (total // region.keep)
+        indices = jnp.where(large, bits.iota(region.keep, size), region.size)
+    return _Chunks(peak[:, 0], total[:, 0], fourths[:, 0], faults[:, 0], levels, indices)
+
+
+class _Span(NamedTuple):
+    """A region of a cell, in a part's words."""
+
+    cell: int
+    start: int
+    chunks: int
+    table: int
+
+
+class Survey:
+    """For parts with cells of these formats. Chunks that are alike are measured together."""
+
+    def __init__(self, formats: Sequence[Format]) -> None:
+        self._cells, start = len(formats), 0
+        self._kinds: dict[tuple[Format, Region], list[_Span]] = {}
+        for cell, format in enumerate(formats):
+            end = start + words_of.word_count(format)
+            for region in format.regions:
+                alike = Region(0, 0, 1, 1, 1, region.size, region.keep)
+                spans = self._kinds.setdefault((dataclasses.replace(format, shape=()), alike), [])
+                spans.append(_Span(cell, start, region.chunks, end - format.coder.table))
+                start += region.chunks * packing.layout(format, region).words
+            start = end
+
+    def measure(self, words: np.ndarray, part: int, salt: int, stride: int) -> Measure:
+        """One chunk in `stride` is sampled for the sketch. `salt` says which."""
+        peaks, squares, fourths, marks = np.zeros(self._cells, np.int32), 0, 0, []
+        for kind, ((format, region), spans) in enumerate(self._kinds.items()):
+            first = hash((salt, part, kind)) % stride
+            found, sampled = _chunks(format, region, spans, words, first, stride)
+            if found.misplaced.any():
+                raise Invalid("invalid: a chunk's indices are repeated or out of order")
+            if format.levels and (fault := format.coder.fault(found.levels)):
+                raise Invalid(f"invalid: {fault[0].lower()}{fault[1:-1]}")
+            starts = np.cumsum([0, *(span.chunks for span in spans[:-1])])
+            cells = [span.cell for span in spans]
+            np.maximum.at(peaks, cells, np.maximum.reduceat(found.peaks, starts))
+            exponents, precision = found.peaks >> 23, _precision(region)
+            # Sums of integers below 2**53, so exact.
+            by_exponent = (np.bincount(exponents, x) for x in (found.squares, found.fourths))
+            for exponent, (two, four) in enumerate(zip(*map(np.ndarray.tolist, by_exponent), strict=True)):
+                if two:
+                    shift = exponent - 126 - precision + aggregate.UNIT
+                    squares += int(two) << 2 * shift
+                    fourths += int(four) << 4 * shift + 2 * precision
+            places = sampled[:, None] * region.size + found.marks + (kind << 40)
+            marks.append(places[found.marks < region.size])
+        largest = peaks.view(np.float32)
+        if not np.isfinite(largest).all():
+            raise Invalid("invalid: a value is not finite")
+        if (largest > aggregate.LARGEST_VALUE).any():
+            raise Invalid("invalid: a value is above 2**32")
+        sketch = aggregate.sketch(np.concatenate(marks), part << 48, salt) if marks else ()
+        return Measure(squares, tuple(largest.tolist()), fourths, sketch)
+
+
+def _chunks(
+    format: Format, region: Region, spans: list[_Span], words: np.ndarray, first: int, stride: int
+) -> tuple[_Chunks, np.ndarray]:
+    """Of all these spans, with the marks of only the sampled chunks; and those chunks' numbers."""
+    width, table = packing.layout(format, region).words, format.coder.table
+    count = sum(span.chunks for span in spans)
+    height = min(1 << (count - 1).bit_length(), max(_BLOCK_VALUES // region.keep, 1))
+    flat = [words[span.start : span.start + span.chunks * width] for span in spans]
+    padding = np.zeros(-count % height * width, np.uint32)
+    words_NxW, tables = np.concatenate([*flat, padding]).reshape(-1, width), None
+    if table:
+        each = np.stack([words[span.table : span.table + table] for span in spans])
+        if not np.isfinite(each := each.view(np.float32)).all():
+            raise Invalid("invalid: a value is not finite")
+        tables = np.repeat(each, [span.chunks for span in spans], axis=0)
+        tables = np.pad(tables, ((0, -count % height), (0, 0)))
+    blocks = []
+    with jax.default_device(host_device()):
+        for start in range(0, count, height):
+            block = slice(start, start + height)
+            found = _block(format, region, words_NxW[block], tables[block] if table else None)
+            found = _Chunks(*(x if x is None else np.asarray(x)[: count - start] for x in found))
+            blocks.append(found._replace(marks=found.marks[(first - start) % stride :: stride].copy()))
+    fields = (x[0] if x[0] is None else np.concatenate(x) for x in zip(*blocks, strict=True))
+    return _Chunks(*fields), np.arange(first, count, stride)
