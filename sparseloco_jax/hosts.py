@@ -1,7 +1,10 @@
 """All messages between the hosts of one job. Every host makes the same calls, in one order."""
 
 import contextlib
+import itertools
 import json
+import threading
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,3 +47,61 @@ def together() -> Iterator[None]:
     for host, message in enumerate(from_all(None)):
         if message is not None:
             raise UserError(f"On host {host}: {message}")
+
+
+class Channel:
+    """Questions from the first host, and the others' answers, through the job's coordinator.
+
+    Only making one is a collective. The rest needs no device, so any thread can use it.
+    """
+
+    def __init__(self) -> None:
+        from orbax.checkpoint import multihost  # Slow to import, and a lone host needs none.
+
+        self._client = multihost.get_jax_distributed_client()
+        self._name, self._numbers = f"sparseloco/{from_first(uuid.uuid4().hex)}", itertools.count()
+        self._closed, self._turn = threading.Event(), threading.Lock()
+
+    def _take(self, key: str) -> bytes | None:
+        while not self._closed.is_set():
+            try:
+                data = self._client.blocking_key_value_get_bytes(f"{self._name}/{key}", 1000)
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+            else:
+                self._client.key_value_delete(f"{self._name}/{key}")
+                return data
+        return None
+
+    def _leave(self, key: str, data: bytes) -> None:
+        if not self._closed.is_set():
+            self._client.key_value_set_bytes(f"{self._name}/{key}", data)
+
+    def ask(self, data: bytes) -> int:
+        with self._turn:
+            number = next(self._numbers)
+            for host in range(1, jax.process_count()):
+                self._leave(f"question-{number}-{host}", data)
+        return number
+
+    def answers(self, number: int) -> list[bytes] | None:
+        """In the order of the other hosts. None once the channel is closed."""
+        taken = (self._take(f"answer-{number}-{host}") for host in range(1, jax.process_count()))
+        answers = list(filter(None, taken))
+        return answers if len(answers) == jax.process_count() - 1 else None
+
+    def questions(self) -> Iterator[tuple[int, bytes]]:
+        """Until this host or the first closes the channel."""
+        for number in self._numbers:
+            if (data := self._take(f"question-{number}-{jax.process_index()}")) in (None, b"."):
+                return
+            yield number, data
+
+    def answer(self, number: int, data: bytes) -> None:
+        self._leave(f"answer-{number}-{jax.process_index()}", data)
+
+    def close(self) -> None:
+        if is_first():
+            self.ask(b".")
+        self._closed.set()

@@ -188,14 +188,20 @@ class Method(NamedTuple):
         trees = [start, fragment.take(weights), *([] if sent is None else [sent])]
         return fragment.put(weights, jax.tree.map(landed, *trees))
 
-    def refund(self, state: Any, payloads: Any, fragment: Fragment = WHOLE) -> Any:
+    def refund(
+        self,
+        state: Any,
+        payloads: Any,
+        fragment: Fragment = WHOLE,
+        add: Callable[[Any, Any], Any] = lambda error, payload: error + decode(payload),
+    ) -> Any:
         """Puts payloads that were not used back into the error buffers."""
 
         def restore(node: ErrorFeedbackState) -> ErrorFeedbackState:
-            def add(e: Any, payload: Any) -> Any:
-                return e if is_masked(e) else e + decode(payload)
+            def one(e: Any, payload: Any) -> Any:
+                return e if is_masked(e) else add(e, payload)
 
-            return node._replace(error=jax.tree.map(add, node.error, payloads, is_leaf=is_masked))
+            return node._replace(error=jax.tree.map(one, node.error, payloads, is_leaf=is_masked))
 
         return fragment.put(state, map_states(ErrorFeedbackState, restore, fragment.take(state)))
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import queue
+import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,16 +15,25 @@ import numpy as np
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.worker import Event, Job, Worker
-from sparseloco_jax.swarm.state import placement
+from sparseloco_jax.swarm.peer.homes import InCells, OnFirstHost, Pieces, Placed
+from sparseloco_jax.swarm.peer.steward import Steward
+from sparseloco_jax.swarm.peer.worker import Event, Worker
+from sparseloco_jax.swarm.protocol.rules import NEVER
+from sparseloco_jax.swarm.state import aggregate, placement
 from sparseloco_jax.swarm.state.anchor import Anchor, MethodOf
 from sparseloco_jax.swarm.state.journal import Journal
+from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.crew import Crew
+from sparseloco_jax.swarm.store.depot import Depot
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.transforms.method import Method
 
 _NO_LOSS = "This swarm scores payloads. Pass `loss`, over held-out data."
+_SAVING = 600
+"""Seconds for which a host that is closing waits for the first to have its payload saved."""
 _BEAT = 0.25
 """Seconds between the first host's signs of life, which keep collectives from timing out."""
 
@@ -36,9 +46,9 @@ class SwarmFailed(UserError):
 class Outcome:
     """Where the swarm stands after a peer has joined, or its payload's round is decided."""
 
-    anchor: Any
-    refund: Any
-    """The dense float32 tree of a payload that was not used, or None."""
+    anchor: Placed | Pieces
+    refund: tuple[dict[str, Any], int] | None
+    """If the payload was not used, the config and the fragment of its round."""
     round: int
     """The open one. `fragment`, `steps` and `config` are its rules."""
     fragment: int
@@ -61,7 +71,7 @@ class Outcome:
 
 
 class Connection:
-    """Only the first host reads the store, so a peer's hosts cannot come to different verdicts."""
+    """Only the first host decides, so a peer's hosts cannot come to different verdicts."""
 
     def __init__(
         self,
@@ -84,58 +94,99 @@ class Connection:
         self.hurried = False
         self.in_flight = False
 
+        self._steward: Steward | None = None
+        self._server: threading.Thread | None = None
+
         with hosts.together():
-            charter = Charter(Store(Bucket(url), say=say), founder) if hosts.is_first() else None
-        terms = charter and charter.terms
-        self.config, self._fixed = hosts.from_first(
-            terms and (terms.config, {"over": terms.over, "fragments": terms.fragments or 1})
-        )
-        self._method_of, self._opened = method_of, None
+            store = Store(Bucket(url), say=say) if hosts.is_first() else None
+            self._charter = charter = store and Charter(store, founder)
+            if charter and charter.terms.settings.score and loss is None:
+                raise UserError(_NO_LOSS)
+            self._key = charter and key_files.load(key, make=True)
+        facts = None
+        if charter and self._key:
+            terms, every = charter.terms, charter.history.period(NEVER).settings.snapshot_every
+            fixed = {"over": terms.over, "fragments": terms.fragments or 1}
+            owner = terms.id, self._key.public
+            facts = terms.config, fixed, bool(terms.layout), owner, every, aggregate.SALT
+        self.config, self._fixed, sharded, owner, every, salt = hosts.from_first(facts)
+        self._method_of = method_of
+        self._crew = Crew(hosts.Channel() if sharded and jax.process_count() > 1 else None)
+        if host := jax.process_index():  # Hosts may share a disk.
+            directory = directory / f"host-{host}"
+        self.home: InCells | OnFirstHost
         with hosts.together():
-            if charter:
+            anchor: Any = None
+            if sharded:
+                spread = Spread.of(self._like, sends=hosts.is_first())
+                anchor = ShardedAnchor(params, self.method_of, self.config, spread, directory, salt)
+            elif charter:
                 anchor = Anchor(params, self.method_of, self.config)
-                if charter.terms.settings.score and loss is None:
-                    raise UserError(_NO_LOSS)
-                own = key_files.load(key, make=True)
-                self._opened = (
-                    charter,
-                    own,
-                    anchor,
-                    Journal(directory, charter.terms.id, own.public),
-                )
+            self.home = (InCells if sharded else OnFirstHost)(anchor, self._like)
+            if anchor:
+                self._store = store or Store(Bucket(url), say=say)
+                journal = Journal(directory, *owner)
+                depot = Depot(self._store, anchor, journal.spool, 2 * every)
+                self._steward = Steward(anchor, journal, depot)
 
     def method_of(self, config: dict[str, Any]) -> Method:
         return self._method_of(config)._replace(**self._fixed)
 
-    def join(self, private: Any) -> Any:
+    def join(self, like: Any) -> tuple[Any, bool]:
         """Starts to follow the swarm; `wait` gives the outcome.
 
-        Returns the private state, laid out as `private`, that went with the last payload, if any.
+        Returns the private state, laid out as `like`, that was last saved, if any; and whether a
+        payload has been sent since.
         """
-        like, self._began = placement.shapes(private), time.monotonic()
-
-        def start() -> Any:
-            assert self._opened
-            charter, key, anchor, journal = self._opened
-            pending, saved = journal.read(jax.tree.leaves(like)) or (None, None)
-            self._worker = Worker(charter, key, anchor, journal, pending, self._url)
-            self._worker.start()
-            return saved
-
+        steward, saved, self._began = self._steward, None, time.monotonic()
+        if steward:
+            steward.journal.recover(hosts.from_all if self.home.in_pieces else lambda x: [x])
         with hosts.together():
-            saved = start() if hosts.is_first() else None
+            saved = steward and steward.journal.read(self.home.stored(like))
+        found = saved and [saved.pending.content, saved.private is not None, saved.outdated]
+        everywhere = hosts.from_all(found)
+        if self.home.in_pieces and any(other != found for other in everywhere):
+            raise UserError(
+                "The journals of this peer's hosts are not of one round. Give each host its own "
+                "directory back, or delete all their journal.npz and sent.npz to go on with an "
+                "empty error buffer and a fresh inner optimizer."
+            )
+        _, resumed, outdated = everywhere[0] or (None, False, False)
+        private = self.home.place(saved and saved.private, like) if resumed else None
+        if steward and saved:
+            steward.depot.own = saved.pending.parts
+        with hosts.together():
+            self._start(saved and saved.pending)
         self.in_flight = True
-        resumed = hosts.from_first(saved is not None)
-        return placement.place(saved, like) if resumed else None
+        return private, outdated
+
+    def _start(self, resumed: Any) -> None:
+        if (steward := self._steward) and self._charter and self._key:
+            worker = Worker(self._charter, self._key, steward, self._crew, self._url)
+            worker.resumed, self._worker = resumed, worker
+            worker.start()
+        elif steward:
+            served = steward, steward.depot
+            self._server = threading.Thread(target=self._crew.serve, args=served, daemon=True)
+            self._server.start()
 
     def send(self, payloads: Any, private: Any, tokens: int) -> None:
-        """Saves the two together, and delivers the payloads, in the background."""
-        payloads, private = placement.fetch(payloads), placement.fetch(private)
+        """Saves the two together, and delivers the payloads, in the background.
+
+        If `private` is None, only the payloads are saved.
+        """
+        payloads = self.home.collect(payloads)
+        arrays = None if private is None else self.home.fetch(private)
         began, self._began = self._began, time.monotonic()
         self.in_flight, self.hurried = True, False
+        if self._steward:
+            self._steward.stage(payloads, arrays)
         if self._worker:
-            training_ms = int(1000 * (self._began - began))
-            self._worker.submit(Job(payloads, jax.tree.leaves(private), tokens, training_ms))
+            self._worker.submit(tokens, int(1000 * (self._began - began)))
+
+    def refund(self, config: dict[str, Any], fragment: int) -> Any:
+        """This peer's last payload, as its home gives it back."""
+        return self.home.refund(self._steward.depot.own if self._steward else (), config, fragment)
 
     def report(self, round: int, figures: Mapping[str, float]) -> None:
         if self._worker:
@@ -147,23 +198,29 @@ class Connection:
         It also brings `hurried` up to date, and computes the scores that are asked for.
         """
         while self._outcome is None:
-            event = self._next_event(timeout)
-            facts = hosts.from_first(event.facts)
+            facts = hosts.from_first(self._next_event(timeout))
             kind = facts.pop("kind")
             if kind == "mistake":
                 raise SwarmFailed(facts["message"])
             if kind == "decided":
-                self._outcome = self._arrive(event, facts)
+                self._outcome = Outcome(self.home.anchor(), **facts)
             elif kind == "score":
                 if self._loss is None:  # An amendment has turned scoring on.
                     raise UserError(_NO_LOSS)
-                loss, timeout = float(self._loss(placement.place(event.params, self._like))), _BEAT
+                loss, timeout = float(self._loss(self.home.trial())), _BEAT
                 if self._worker:
                     self._worker.losses.put(loss)
             else:
                 self.hurried = facts["hurried"] and not self.in_flight
                 return False
         return True
+
+    def peek(self) -> Outcome:
+        """Waits for the outcome, and leaves it for `wait`."""
+        while not self.poll(_BEAT):
+            pass
+        assert self._outcome
+        return self._outcome
 
     def wait(self, stop: Callable[[], bool] = bool) -> Outcome | None:
         """The outcome of `join` or `send`; None if `stop()` turned true first, on all hosts."""
@@ -177,28 +234,24 @@ class Connection:
 
     def _next_event(self, timeout: float) -> Event:
         if self._worker is None:
-            return Event({}, None)
+            return {}
         with contextlib.suppress(queue.Empty):
             event = self._worker.events.get(timeout=timeout)
-            if isinstance(event, Event):
+            if isinstance(event, dict):
                 return event
             self._worker.events.put(event)  # The thread has ended, so later calls fail alike.
             if isinstance(event, UserError | OSError):
-                return Event({"kind": "mistake", "message": str(event)}, None)
+                return {"kind": "mistake", "message": str(event)}
             raise event
-        return Event({"kind": "beat", "hurried": self._worker.hurried}, None)
-
-    def _arrive(self, event: Event, facts: dict[str, Any]) -> Outcome:
-        expected = facts.pop("device_checksum")
-        refund = placement.place(event.refund, self._like) if facts.pop("refunded") else None
-        for _ in range(2):
-            anchor = placement.place(event.params, self._like)
-            if placement.checksum(anchor) == expected:
-                return Outcome(anchor, refund, **facts)
-        raise UserError("The anchor changes on its way to this peer's devices. Check the hardware.")
+        return {"kind": "beat", "hurried": self._worker.hurried}
 
     def close(self) -> None:
         if self._worker:
             self._worker.stop()
-        if self._opened:
-            self._opened[-1].close()
+        elif self._server and self._steward:
+            self._steward.idle.wait(_SAVING)
+            self._store.clock.stop.set()
+            self._crew.dismiss()
+            self._server.join(5)
+        if self._steward:
+            self._steward.journal.close()

@@ -62,6 +62,8 @@ class Exchange:
       loss: from float32 parameters to the loss on held-out data, for a swarm that scores.
       founder: the public key that must have signed the run.
       step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
+      save_every: save the error buffer and `keep` only at every so many sends. A restart after
+        one of the others then begins with an empty buffer. No update is ever applied twice.
     """
 
     def __init__(
@@ -76,9 +78,12 @@ class Exchange:
         loss: Callable[[Any], float] | None = None,
         founder: str | None = None,
         step_ahead: float = 0.0,
+        save_every: int = 1,
     ) -> None:
         arguments.check_share("step_ahead", step_ahead)
+        arguments.check_integer("save_every", save_every, 1)
         self._kept: list[Any] | None = None
+        self._reads_anchor = self._written_over = False
         self._connection = Connection(
             str(store),
             key,
@@ -90,7 +95,8 @@ class Exchange:
             say=_log.warning,
         )
         try:
-            self._replica = Replica(self._connection, placement.shapes(params))
+            like = placement.shapes(params)
+            self._replica = Replica(self._connection, like, save_every=save_every)
         except BaseException:
             self._connection.close()
             raise
@@ -121,6 +127,9 @@ class Exchange:
             _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
         )
         self._replica.trained(int(tokens))
+        self._written_over = self._connection.home.in_pieces and not self._reads_anchor
+        if self._reads_anchor:
+            self._latest.anchor.pin()
         if not self._replica.send(params, keep, overlap=True):
             _log.warning("Round %d: the parameters are not finite, so nothing is sent.", self.round)
 
@@ -156,8 +165,14 @@ class Exchange:
 
     @property
     def anchor(self) -> Any:
-        """The float32 weights that all peers share: what to evaluate and export."""
-        return self._latest.anchor
+        """The float32 weights that all peers share: what to evaluate and export.
+
+        A sharded swarm updates them in place until they are first read. If that read comes
+        between `send` and `receive`, it waits for the round's end, and gives the new ones.
+        """
+        self._reads_anchor = True
+        late = self._written_over and self._connection.in_flight
+        return (self._connection.peek() if late else self._latest).anchor.whole
 
     @property
     def round(self) -> int:

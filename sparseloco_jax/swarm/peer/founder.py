@@ -1,21 +1,27 @@
 """What a swarm's founder does: start it, and say who takes part."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import msgspec
 
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import key_files
 from sparseloco_jax.swarm.peer.chains import Chain, method_of
 from sparseloco_jax.swarm.protocol import keys, records
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state import layouts, placement
+from sparseloco_jax.swarm.state.anchor import MethodOf
 from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.crew import Crew
+from sparseloco_jax.swarm.store.depot import Depot
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.transforms import arguments
 
@@ -58,12 +64,16 @@ def create(
     over: Literal["senders", "replicas"] = "senders",
     fragments: int = 1,
     config: Mapping[str, Any] | None = None,
+    sharded: bool | None = None,
 ) -> None:
     """Starts a swarm whose first anchor is `params`, with `key` as its founder and first member.
 
     It ends after `rounds` rounds, or never. With `fragments`, each round carries one of that many
     slices of the model, and `rounds` is a multiple of it. `config` is JSON data that all peers
     read as `Exchange.config`, and that `amend` can change. `Exchange` explains the rest.
+
+    The peers of a `sharded` swarm keep the anchor on their devices, and each host moves only its
+    share. That is the default from 4M weights on. If `params` lie on several hosts, all call this.
     """
     arguments.check_choice("over", over, ("senders", "replicas"))
     if rounds is not None:
@@ -72,20 +82,45 @@ def create(
     if (rounds or 0) % fragments:
         raise UserError(f"rounds ({rounds}) must be a multiple of fragments ({fragments}).")
     config = as_config(config or {})
-    anchor = Anchor(params, method_of(compressor, outer, over=over, fragments=fragments), config)
-    anchor.start(params)
-    target = Store(Bucket(str(store), make=True), patience=PATIENCE)
-    founder = key_files.load(key, make=True)
-    founding.found(
-        target,
-        founder,
-        anchor,
-        settings or Settings(),
-        over=over,
-        rounds=rounds,
-        fragments=fragments,
-        config=config,
+    methods = method_of(compressor, outer, over=over, fragments=fragments)
+    terms = {"over": over, "rounds": rounds, "fragments": fragments}
+    establish(str(store), key, params, methods, config, settings or Settings(), sharded, **terms)
+
+
+def establish(
+    url: str,
+    key: Location | None,
+    params: Any,
+    methods: MethodOf,
+    config: dict[str, Any],
+    settings: Settings,
+    sharded: bool | None,
+    **terms: Any,
+) -> None:
+    """If `params` lie on several hosts, all of them call it, and each uploads its own cells."""
+    like = placement.shapes(params)
+    anchor = layouts.for_founding(like, methods, config, sharded)
+    together = any(
+        x.sharding and not x.sharding.is_fully_addressable for x in jax.tree.leaves(like)
     )
+    first = hosts.is_first() or not together
+    crew = Crew(hosts.Channel() if together and anchor.in_place else None)
+    if together and not anchor.in_place:
+        params = placement.fetch(params)
+    if first or anchor.in_place:
+        anchor.start(params)
+    agreed = hosts.together if together else contextlib.nullcontext
+    with agreed():
+        store = Store(Bucket(url, make=True), patience=PATIENCE)
+    with agreed():
+        if first:
+            try:
+                founder = key_files.load(key, make=True)
+                founding.found(store, founder, anchor, settings, config=config, crew=crew, **terms)
+            finally:
+                crew.dismiss()
+        elif anchor.in_place:
+            crew.serve(Depot(store, anchor, {}))
 
 
 def admit(

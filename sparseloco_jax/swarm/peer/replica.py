@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,10 @@ import optax
 
 from sparseloco_jax.swarm.peer import shards
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
+from sparseloco_jax.swarm.peer.homes import alike
+from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.transforms.finite import stayed_finite
-from sparseloco_jax.transforms.fragments import Fragment, Fragments
+from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments
 from sparseloco_jax.transforms.method import Method, errors
 from sparseloco_jax.transforms.per_shard import state_specs
 
@@ -23,7 +26,8 @@ Jit = Callable[..., Any]
 class _Programs:
     """A method's steps for weights laid out as `like`; shard by shard, if they are on a mesh."""
 
-    def __init__(self, method: Method, like: Any, jit: Jit) -> None:
+    def __init__(self, method: Method, like: Any, jit: Jit, in_pieces: bool) -> None:
+        """With `in_pieces`, they are given only their fragment of the anchor."""
         fragments, weights, state = Fragments(like, method.fragments), None, None
         shardings = [leaf.sharding for leaf in jax.tree.leaves(like)]
         mesh = jax.sharding.get_abstract_mesh()
@@ -39,20 +43,35 @@ class _Programs:
             state = jax.tree.map(lambda spec: jax.NamedSharding(shardings[0].mesh, spec), kept)
             mesh, method = shardings[0].mesh.abstract_mesh, shards.on_shards(method, specs)
 
+        def piece(fragment: Fragment, anchor: Any, now: Any) -> Any:
+            return alike(anchor, now) if in_pieces else fragment.take(anchor)
+
         def start(anchor: Any, state: Any) -> Any:
             return jax.tree.map(
                 lambda s, w: jnp.array(s, w.dtype), method.start(anchor, state), like
             )
 
         def propose(fragment: Fragment, anchor: Any, now: Any, state: Any, healthy: Any) -> Any:
-            healthy &= stayed_finite(fragment.take(now), fragment.take(anchor))
-            return *method.propose(anchor, now, state, healthy, fragment), healthy
+            anchor = piece(fragment, anchor, now := fragment.take(now))
+            healthy &= stayed_finite(now, anchor)
+            payloads, part = method.propose(anchor, now, fragment.take(state), healthy)
+            return payloads, fragment.put(state, part), healthy
 
         def copy(fragment: Fragment, now: Any) -> Any:
             return jax.tree.map(jnp.copy, fragment.take(now))
 
         def restart(fragment: Fragment, anchor: Any, state: Any, now: Any, sent: Any) -> Any:
-            return jax.tree.map(jnp.copy, method.restart(anchor, state, now, fragment, sent))
+            part = fragment.take(now)
+            sent = None if sent is None else alike(sent, part)
+            part = method.restart(
+                piece(fragment, anchor, part), fragment.take(state), part, WHOLE, sent
+            )
+            return jax.tree.map(jnp.copy, fragment.put(now, part))
+
+        def refund(fragment: Fragment, state: Any, dense: Any) -> Any:
+            if in_pieces:
+                return method.refund(state, dense, fragment, lambda e, x: e + alike(x, e))
+            return method.refund(state, dense)
 
         def compiled(function: Callable[..., Any], **options: Any) -> Any:
             def under_mesh(*args: Any) -> Any:
@@ -72,9 +91,26 @@ class _Programs:
 
         self.fresh = compiled(fresh, out_shardings=state)
         self.start = compiled(start, out_shardings=weights)
-        self.refund = compiled(method.refund, out_shardings=state)
         self.propose = by_number(propose, donate_argnums=4, out_shardings=(None, state, None))
-        self.copy, self.restart = by_number(copy), by_number(restart, out_shardings=weights)
+        self.copy = by_number(copy)
+        spent = 5 if method.fragments == 1 else ()
+        self.restart = by_number(restart, donate_argnums=spent, out_shardings=weights)
+        self._refund = by_number(refund, donate_argnums=2, out_shardings=state)
+        self._method, self._in_pieces = method, in_pieces
+
+    def refund(self, number: int, state: Any, payloads: Any) -> Any:
+        """In pieces, `payloads` are functions. Only a leaf or a fragment is ever dense."""
+        if self._in_pieces and self._method.fragments == 1:
+            return self._method.refund(state, payloads, add=lambda e, leaf: _added(e, leaf()))
+        dense = jax.tree.map(operator.call, payloads) if self._in_pieces else payloads
+        return self._refund(number, state, dense)
+
+
+_add = functools.cache(lambda sharding: jax.jit(jnp.add, donate_argnums=0, out_shardings=sharding))
+
+
+def _added(error: jax.Array, dense: jax.Array) -> jax.Array:
+    return _add(error.sharding if error.committed else None)(error, dense).block_until_ready()
 
 
 @jax.jit
@@ -95,11 +131,14 @@ class Replica:
 
     outcome: Outcome
 
-    def __init__(self, connection: Connection, like: Any, jit: Jit = jax.jit) -> None:
+    def __init__(
+        self, connection: Connection, like: Any, jit: Jit = jax.jit, save_every: int = 1
+    ) -> None:
         """`like` gives the shapes, dtypes and shardings of the weights."""
-        self._connection, self._like = connection, like
+        self._connection, self._like, in_pieces = connection, like, connection.home.in_pieces
+        self._save_every, self._sends = save_every, 0
         self._compiled = functools.lru_cache(2)(
-            lambda config: _Programs(connection.method_of(json.loads(config)), like, jit)
+            lambda config: _Programs(connection.method_of(json.loads(config)), like, jit, in_pieces)
         )
         self._programs = self._compiled(json.dumps(connection.config))
         self.fragments = connection.method_of(connection.config).fragments
@@ -113,9 +152,10 @@ class Replica:
         """Before joining, so that the others do not wait for it."""
         programs = self._programs
         for number in range(self.fragments):
-            _, state, _ = programs.propose(number, weights, weights, programs.fresh(), True)
+            anchor = self._connection.home.blank(weights, number)
+            _, state, _ = programs.propose(number, anchor, weights, programs.fresh(), True)
             sent = programs.copy(number, weights) if overlap else None
-            programs.restart(number, weights, state, weights, sent)
+            programs.restart(number, anchor, state, weights, sent)
 
     def _private(self, keep: Any, weights: Any) -> list[Any]:
         """What goes into the journal. With fragments a round starts from the weights too."""
@@ -130,10 +170,15 @@ class Replica:
         `keep_first` is the order of the trainer's journals.
         """
         self._keep_first, kept, resumed = keep_first, keep, None
-        if saved := self._connection.join(self._private(keep, self._like)):
+        like, self.state = placement.shapes(self._private(keep, self._like)), None
+        saved, outdated = self._connection.join(like)
+        if saved:
             kept, self.state = saved[:2] if keep_first else saved[1::-1]
-            if self.fragments > 1:
+            if self.fragments > 1 and not outdated:
                 resumed, self._tokens = saved[2], np.array(saved[3]).view(np.int64)
+        if outdated or not saved:  # Some of what an outdated buffer holds has been sent since.
+            self.state = saved = None
+            self.state = self._programs.fresh()
         weights = self.receive(resumed, stop)
         return None if weights is None else (weights, keep if self.outcome.rolled_back else kept)
 
@@ -145,13 +190,16 @@ class Replica:
         number, programs = self.outcome.fragment, self._programs
         tokens, self._tokens[number] = int(self._tokens[number]), 0
         payloads, self.state, healthy = programs.propose(
-            number, self.outcome.anchor, weights, self.state, tokens >= 0
+            number, self.outcome.anchor.of(number), weights, self.state, tokens >= 0
         )
+        healthy = bool(healthy)  # Waits, so that the copy does not come on top of the temporaries.
         self._sent = programs.copy(number, weights) if overlap else None
+        private = None if self._sends % self._save_every else self._private(keep, weights)
+        self._sends += 1
         # With no tokens a payload has no weight, even one that a sender's momentum has filled.
-        self._connection.send(payloads, self._private(keep, weights), tokens if healthy else 0)
+        self._connection.send(payloads, private, tokens if healthy else 0)
         self._spoilt = tokens >= 0 and not healthy  # Then the weights themselves are not finite.
-        return bool(healthy)
+        return healthy
 
     def metrics(self) -> dict[str, float]:
         """Those of `train` that are about the payloads."""
@@ -170,16 +218,19 @@ class Replica:
         self._programs = programs = self._compiled(json.dumps(outcome.config))
         sent, self._sent = self._sent, None
         if outcome.rolled_back:  # Or what led to the rollback would return.
-            self.state, weights = programs.fresh(), None
+            self.state, weights, self._sends = programs.fresh(), None, 0
         elif outcome.refund is not None:  # First, since the start follows from the buffer.
-            self.state = programs.refund(self.state, outcome.refund)
+            refund = self._connection.refund(*outcome.refund)
+            self.state = programs.refund(outcome.refund[1], self.state, refund)
         if weights is None or outcome.sent_in is None or self._spoilt:
             self._tokens[:] = 0
-            return programs.start(anchor, self.state)
+            del sent
+            return programs.start(anchor.of(0) if self.fragments == 1 else anchor.whole, self.state)
 
         # Its own fragment keeps what was learnt meanwhile. Those of missed rounds start anew.
         for round in range(outcome.sent_in, outcome.round)[: self.fragments] or [outcome.sent_in]:
             number, own = round % self.fragments, round == outcome.sent_in
-            weights = programs.restart(number, anchor, self.state, weights, sent if own else None)
+            piece = anchor.of(number)
+            weights = programs.restart(number, piece, self.state, weights, sent if own else None)
             self._tokens[number] *= own
         return weights

@@ -14,11 +14,10 @@ from sparseloco_jax.swarm.protocol.records import Invalid, Offer, Presence
 from sparseloco_jax.swarm.protocol.scoring import Scorer
 from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
 from sparseloco_jax.swarm.store import repairs, tickets
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.holdings import Spool
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.inbox import ANOTHER_STATE, Pruned
 from sparseloco_jax.swarm.store.ledger import Ledger
 
@@ -27,8 +26,8 @@ _AUDIT = 60
 
 
 class Peer:
-    def __init__(self, charter: Charter, key: Key, shared: SharedState, spool: Spool) -> None:
-        self.ledger = Ledger(charter, shared, spool, key.public)
+    def __init__(self, charter: Charter, key: Key, depots: Depots) -> None:
+        self.ledger = Ledger(charter, depots, key.public)
         self._charter, self._key = charter, key
         self._store, self._clock = charter.store, charter.store.clock
         self._durations: collections.deque[float] = collections.deque(maxlen=5)
@@ -40,7 +39,7 @@ class Peer:
         self._offer: Offer | None = None
         self._audited = self._clock.now()
         self._scorer = Scorer(
-            lambda shares: shared.gains(shares),
+            depots.gains,
             lambda round: tickets.order(charter.store, round),
             keeps_scores=charter.keeps_proofs,
         )
@@ -148,7 +147,7 @@ class Peer:
         if offer and offer.round == pending.round and offer.key not in listed:
             self._charter.audit()
             self._say(f"Round {offer.round}: this peer's payload has vanished. Sending it again.")
-            self.ledger.inbox.upload(offer, pending.parts, self._key)
+            self.ledger.inbox.upload(offer, pending, self._key)
 
     def _upload(self, pending: Pending) -> None:
         self._charter.refresh()
@@ -161,12 +160,12 @@ class Peer:
             peer=self._key.public,
             content=pending.content,
             tokens=pending.tokens,
-            size=sum(map(len, pending.parts)),
+            size=pending.bytes_sent,
             training_ms=pending.training_ms,
             exchange_ms=pending.exchange_ms,
         )
         tickets.take(self._store, offer)
-        self.ledger.inbox.upload(offer, pending.parts, self._key)
+        self.ledger.inbox.upload(offer, pending, self._key)
 
     def _open_round(self) -> OpenRound:
         # After the listing, so that every membership that an honest payload names is known.

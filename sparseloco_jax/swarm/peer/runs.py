@@ -7,26 +7,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh, NamedSharding
 
-from sparseloco_jax import data, models
+from sparseloco_jax import data, hosts, models
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.models import sharding
 from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.founder import PATIENCE
+from sparseloco_jax.swarm.peer.founder import PATIENCE, establish
+from sparseloco_jax.swarm.peer.homes import InCells
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.rules import NEVER, Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.state.anchor import Anchor, MethodOf
 from sparseloco_jax.swarm.state.journal import DiskSpool
+from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
+from sparseloco_jax.swarm.store.depot import Depot
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
-from sparseloco_jax.training import loop, origin
+from sparseloco_jax.training import cluster, loop, origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.storage import folder
@@ -39,15 +46,25 @@ def _shared(config: Config) -> dict[str, Any]:
     return nested(flatten(config, without=Varies.BY_PEER))
 
 
-def _anchor(config: Config) -> Anchor:
-    method, shapes = build_method(config), models.build(config.model).shapes
-    if method.every_step:
+def _methods(config: Config) -> MethodOf:
+    if build_method(config).every_step:
         raise UserError(
             f"{config.method} exchanges at every step, which is too often for a swarm. Use "
             "--method sparseloco or diloco."
         )
     founding = {"trainer": _shared(config)}
-    return Anchor(shapes, lambda day: build_method(_amended(config, founding, day)), founding)
+    return lambda day: build_method(_amended(config, founding, day))
+
+
+def _first_weights(config: Config) -> Any:
+    """Born in shards, on all the devices there are."""
+    model, mesh = models.build(config.model), Mesh(jax.devices(), (sharding.AXIS,))
+    placed = jax.tree.map(
+        lambda x: NamedSharding(mesh, sharding.split(x.shape, mesh.size)), model.shapes
+    )
+    if config.init is None:
+        return jax.jit(model.init, out_shardings=placed)(jax.random.key(config.seed))
+    return origin.first_weights(config, placed)
 
 
 def _amended(config: Config, founding: dict[str, Any], day: dict[str, Any]) -> Config:
@@ -66,10 +83,17 @@ def resolved(config: Config) -> Config:
     return origin.resolved(config)
 
 
-def init(url: str, config: Config, settings: Settings, key: Path | None = None) -> Charter:
+def init(
+    url: str,
+    config: Config,
+    settings: Settings,
+    key: Path | None = None,
+    sharded: bool | None = None,
+) -> Charter:
     """Checks the config and the data, and writes the swarm and its first anchor."""
+    cluster.join(config.cluster)
     config = resolved(dataclasses.replace(config, checkpoint=Config().checkpoint))
-    model, anchor = models.build(config.model), _anchor(config)
+    model, methods = models.build(config.model), _methods(config)
     corpus = data.open_corpus(config.data)
     corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
     try:
@@ -78,7 +102,8 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
         raise UserError(f"{error} In a swarm, that number is --slots.") from None
     store = Store(Bucket(url, make=True), patience=PATIENCE)
     founding.require_empty(store)
-    founder = key_files.load(key, make=True)
+    if hosts.is_first():
+        key_files.load(key, make=True)
 
     step_tokens = config.data.batch_size * config.data.sequence_length
     if (epochs := config.steps * step_tokens * settings.slots / corpus.train_tokens) > 1.5:
@@ -86,22 +111,21 @@ def init(url: str, config: Config, settings: Settings, key: Path | None = None) 
             f"The data is cut into {settings.slots} slots, so each peer will read its part "
             f"{epochs:.1f} times. If fewer peers will ever join, lower --slots."
         )
-    if config.init is None:
-        anchor.start(jax.jit(model.init)(jax.random.key(config.seed)))
-    else:
-        anchor.start(origin.first_weights(config))
-    return founding.found(
-        store,
-        founder,
-        anchor,
+    establish(
+        url,
+        key,
+        _first_weights(config),
+        methods,
+        {"trainer": _shared(config), "corpus": corpus.fingerprint},
         settings,
+        sharded,
         over=config.outer.over,
         rounds=Pace(config.steps, config.sync_every).rounds_from(0, config.fragments),
         fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
-        config={"trainer": _shared(config), "corpus": corpus.fingerprint},
         files=corpus.tokenizer.files(),
     )
+    return Charter(store)
 
 
 def config_of(charter: Charter) -> Config:
@@ -208,7 +232,6 @@ class Stored(NamedTuple):
 
     config: Config
     params: Any
-    """In NumPy arrays."""
     round: int
     tokenizer: str | None
     corpus: str | None
@@ -219,12 +242,16 @@ def load_anchor(url: str, round: int | None = None) -> Stored:
     """As it was before `round`, or the newest. It needs no key."""
     charter = Charter(Store(Bucket(url), say=_log.warning, patience=PATIENCE), writes=False)
     config = config_of(charter)
-    anchor = _anchor(config)
+    shapes = models.build(config.model).shapes
+    made = shapes, _methods(config), {"trainer": _shared(config)}
+    anchor = ShardedAnchor(*made, Spread.of(shapes)) if charter.terms.layout else Anchor(*made)
     with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:
-        ledger = Ledger(charter, anchor, DiskSpool(Path(scratch, "downloads")), None)
+        depot = Depot(charter.store, anchor, DiskSpool(Path(scratch, "downloads")))
+        ledger = Ledger(charter, Depots(depot), None)
         if round is None:
             ledger.reload()
         else:
             ledger.go_to(round)
     tokenizer, corpus = stored_tokenizer(charter), charter.terms.config.get("corpus")
-    return Stored(config, anchor.params, ledger.agreement.round, tokenizer, corpus)
+    params = anchor.params if isinstance(anchor, Anchor) else InCells(anchor, shapes).anchor().whole
+    return Stored(config, params, ledger.agreement.round, tokenizer, corpus)

@@ -50,6 +50,9 @@ class PeerOptions:
     """Go on training during the exchange, and apply its result when it arrives."""
     max_steps: int | None = setting(None, 1)
     """Take at most this many steps in a round."""
+    save_every: int = setting(1, 1)
+    """Save the error buffer and the inner optimizer only in one of this many rounds. A crash
+    then costs the unsent error, and never applies an update twice."""
 
     def __post_init__(self) -> None:
         check(self)
@@ -119,7 +122,8 @@ class Swarm(Transport):
             say=_log.info,
         )
         try:
-            self._replica = Replica(self._connection, placement.shapes(weights), run.engine.jit)
+            like = placement.shapes(weights)
+            self._replica = Replica(self._connection, like, run.engine.jit, options.save_every)
             self._join(weights, inner)
         except BaseException:
             self._connection.close()
@@ -145,7 +149,7 @@ class Swarm(Transport):
 
     @property
     def anchor(self) -> Any:
-        return self._replica.outcome.anchor
+        return self._replica.outcome.anchor.whole
 
     @property
     def finished(self) -> bool:
@@ -199,6 +203,7 @@ class Swarm(Transport):
     def _send(self) -> dict[str, Any]:
         tally, size = jax.device_get(self._steps.total(self._tally)), self.config.data
         self._replica.trained(self._taken * size.batch_size * size.sequence_length, tally.healthy)
+        self._replica.outcome.anchor.pin()  # For the checkpoint, should the store fail.
         healthy = self._replica.send(self._weights, self._inner, self._options.overlap)
         metrics = {"steps_taken": self._taken, "unhealthy_replicas": int(not healthy)}
         # The rounds that end a run of fragments have no steps, and so no loss.

@@ -2,56 +2,36 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer.rounds import Peer
+from sparseloco_jax.swarm.peer.steward import Steward
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.verdicts import Pending
-from sparseloco_jax.swarm.state import placement
-from sparseloco_jax.swarm.state.anchor import Anchor
-from sparseloco_jax.swarm.state.journal import Journal
 from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.clock import Stopped
+from sparseloco_jax.swarm.store.crew import Crew
+from sparseloco_jax.swarm.store.depots import Depots
 
-
-class Job(NamedTuple):
-    payloads: Any
-    private: Sequence[np.ndarray]
-    tokens: int
-    training_ms: int
-
-
-class Event(NamedTuple):
-    """Something for the training thread to do."""
-
-    facts: dict[str, Any]
-    """For all of the peer's hosts. "kind" is "decided" or "score"."""
-    params: Any
-    refund: Any = None
+Event = dict[str, Any]
+"""Something for the training threads of all hosts to do. "kind" is "decided" or "score"."""
 
 
 class Worker(threading.Thread):
     def __init__(
-        self,
-        charter: Charter,
-        key: Key,
-        anchor: Anchor,
-        journal: Journal,
-        resumed: Pending | None,
-        where: str,
+        self, charter: Charter, key: Key, steward: Steward, crew: Crew, where: str
     ) -> None:
-        self._peer = Peer(charter, key, anchor, journal.spool)
+        depots = Depots(steward.depot, crew)
+        depots.loss = self._loss
+        self._peer = Peer(charter, key, depots)
         super().__init__(name="swarm", daemon=True)
-        self._charter, self._public, self._anchor = charter, key.public, anchor
-        self._journal, self._resumed, self._where = journal, resumed, where
-        self._clock = charter.store.clock
-        anchor.loss = self._loss
+        self._charter, self._public, self._steward, self._crew = charter, key.public, steward, crew
+        self._clock, self._where = charter.store.clock, where
+        self.resumed: Pending | None = None
         self.jobs: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
         self.losses: queue.SimpleQueue[float | None] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
@@ -59,27 +39,21 @@ class Worker(threading.Thread):
         self._seconds = self._submitted = 0.0
         self._wait_until_saved: Callable[[], None] = lambda: None
 
-    def submit(self, job: Job) -> None:
-        self._submitted = self._clock.now()
+    def submit(self, tokens: int, training_ms: int) -> None:
+        """The payload that the hosts have staged."""
+        self._submitted, round = self._clock.now(), self._peer.ledger.agreement.round
+        facts = Pending(round, tokens, (), training_ms, int(1000 * self._seconds))
         # In a thread of its own, as this one may be waiting for a store that is down.
-        self._wait_until_saved = self._clock.background(lambda: self._save(job))
+        self._wait_until_saved = self._clock.background(lambda: self._save(facts))
 
-    def _save(self, job: Job) -> None:
+    def _save(self, facts: Pending) -> None:
         try:
-            parts, round = self._anchor.dumps(job.payloads), self._peer.ledger.agreement.round
-            self._check(parts)
-            pending = Pending(round, job.tokens, parts, job.training_ms, int(1000 * self._seconds))
-            self._journal.write(pending, job.private)
+            self.jobs.put(self._steward.save(self._crew, facts))
         except records.Invalid as error:
             # Saving it would make every restart send it again, and a quorum might wait for ever.
             self.events.put(UserError(f"This peer has diverged: its payload is {error}."))
         except Exception as error:
             self.events.put(error)
-        else:
-            self.jobs.put(pending)
-
-    def _check(self, parts: Sequence[bytes]) -> None:
-        self._clock.parallel(lambda n: self._anchor.measure(n, parts[n]), range(len(parts)))
 
     def report(self, round: int, figures: Mapping[str, float]) -> None:
         """In the background. Figures that a store which is down has not taken are given up."""
@@ -98,11 +72,14 @@ class Worker(threading.Thread):
 
     def stop(self) -> None:
         """Lets a payload reach the journal, but does not wait long for a request in flight."""
+        if self._clock.stopped():
+            return
         self._wait_until_saved()
         self._reporting.acquire(timeout=5)
         self._clock.stop.set()
         self.jobs.put(None)
         self.losses.put(None)
+        self._crew.dismiss()
         self.join(5)
 
     def run(self) -> None:
@@ -114,7 +91,7 @@ class Worker(threading.Thread):
             self.events.put(error)
 
     def _rounds(self) -> None:
-        peer, pending = self._peer, self._resumed
+        peer, pending = self._peer, self.resumed
         peer.join(self._where)
         started = self._clock.now()
         while True:
@@ -142,16 +119,14 @@ class Worker(threading.Thread):
                 return job
 
     def _decided(self, pending: Pending | None, used: bool, seconds: float) -> Event:
-        ledger, params = self._peer.ledger, self._anchor.params
-        turns = ledger.agreement.turns.values()
-        refund = None
-        rules, rolled_back = (
-            ledger.rules,
-            bool(pending and ledger.rules.rolled_back > pending.round),
-        )
+        ledger, refund = self._peer.ledger, None
+        turns, rules = ledger.agreement.turns.values(), ledger.rules
+        rolled_back = bool(pending and rules.rolled_back > pending.round)
         if pending and not (used or rolled_back):
-            refund = self._anchor.decode(pending.parts.__getitem__, ledger.rules_of(pending.round))
-        facts = {
+            then = ledger.rules_of(pending.round)
+            refund = then.config, then.fragment
+        return {
+            "kind": "decided",
             "round": ledger.agreement.round,
             "sent_in": pending and pending.round,
             "rolled_back": rolled_back,
@@ -162,20 +137,18 @@ class Worker(threading.Thread):
             "tokens": ledger.agreement.tokens,
             "slot": self._charter.members.table[self._public].slot,
             "slots": rules.settings.slots,
-            "checksum": records.root(self._anchor.hashes()),
-            "device_checksum": placement.checksum(params),
+            "checksum": ledger.agreement.state,
             "contributors": sum(t.used and t.round == ledger.agreement.round - 1 for t in turns),
             "used": used,
-            "refunded": refund is not None,
-            "bytes_sent": sum(map(len, pending.parts)) if pending else 0,
+            "refund": refund,
+            "bytes_sent": pending.bytes_sent if pending else 0,
             "seconds": seconds,
-            "overlap": self._anchor.overlap,
+            "overlap": self._steward.anchor.overlap,
         }
-        return Event({"kind": "decided", **facts}, params, refund)
 
-    def _loss(self, params: Any) -> float:
+    def _loss(self) -> float:
         """Computed by the training thread: all of a peer's hosts must take part, in step."""
-        self.events.put(Event({"kind": "score"}, params))
+        self.events.put({"kind": "score"})
         if (loss := self.losses.get()) is None:
             raise Stopped
         return loss

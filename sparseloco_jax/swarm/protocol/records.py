@@ -40,6 +40,10 @@ class Unreadable(Invalid):
         self.keys = list(keys)
 
 
+class Absent(Unreadable):
+    """They are not there at all, so they may have been pruned."""
+
+
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def encode(self) -> bytes:
         return msgspec.json.encode(self, order="sorted")
@@ -63,6 +67,8 @@ class Terms(Record, frozen=True):
     state: Hex
     config: dict[str, Any]
     fragments: Annotated[int, msgspec.Meta(ge=2, le=256)] | UnsetType = UNSET
+    layout: Literal[2] | UnsetType = UNSET
+    """Of payloads and snapshots, and with it the arithmetic: 2 is in cells, and else strips."""
 
 
 class Rollback(Record, frozen=True):
@@ -358,6 +364,10 @@ def manifest_key(round: int, attempt: int) -> str:
 
 def part_key(round: int, peer: str, part: str) -> str:
     return f"parts/{round}/{peer}-{part}"
+
+
+def snapshot_key(round: int, part: str) -> str:
+    return f"snapshots/{round}/{part}"
 
 
 def present_key(round: int, peer: str) -> str:

@@ -31,6 +31,9 @@ class Settings:
     """Let a peer train on data of its own, which it names with --data.path."""
     own_batch_size: bool = False
     """Let a peer choose its --data.batch-size. A larger one gives it no more weight."""
+    packed: bool = True
+    """In a sharded swarm, send payloads as the devices pack them. Entropy coding instead saves
+    about a tenth of the bytes, and costs much CPU time."""
 
     def __post_init__(self) -> None:
         check(self)

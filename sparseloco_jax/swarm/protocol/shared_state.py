@@ -42,31 +42,68 @@ class Share(NamedTuple):
     clip: int
 
 
+class Duties(NamedTuple):
+    """The numbers of the parts that fall to one of a peer's hosts, in order."""
+
+    held: Sequence[int]
+    sent: Sequence[int]
+    """Those of `held` that no other host uploads."""
+
+
 class SharedState(Protocol):
-    """The anchor and the outer optimizer's state."""
+    """The anchor and the outer optimizer's state, or one host's share of them."""
 
     model: str
     """Equal for peers that can train together."""
     payload_limits: list[int]
     """The most bytes in each part of a payload."""
     snapshot_limits: list[int]
+    in_place: bool
+    """Whether a `restore` or an `apply` that fails leaves the state torn."""
+
+    @property
+    def payload_duties(self) -> Duties: ...
+
+    @property
+    def snapshot_duties(self) -> Duties: ...
 
     def enter(self, rules: Rules) -> None:
-        """Is told of the round that `payload_limits`, `measure`, `gains` and `apply` are for."""
+        """Is told of the round that payloads, and all that concerns them, are for."""
 
     def hashes(self) -> Sequence[str]:
-        """Of each part of a snapshot of the state. Their root names the state."""
+        """Of each part of a snapshot; empty if another host has it. Their root names the state."""
 
     def freeze(self) -> Read:
         """The parts of a snapshot, which later rounds do not change."""
 
-    def restore(self, read: Read) -> None:
-        """Takes on a snapshot. If `read` raises, nothing has changed."""
+    def restore(self, read: Read) -> None: ...
+
+    def plain(self, part: int, data: bytes) -> bytes:
+        """A part of a payload, in a form that `measure` and `apply` read faster, if there is one."""
 
     def measure(self, part: int, data: bytes) -> Measure:
         """Validates a part of a payload in full, or raises `Invalid`."""
 
     def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None: ...
 
-    def gains(self, shares: Sequence[Share]) -> Sequence[float]:
-        """How much each payload, on its own, lowers the held-out loss."""
+    def try_out(self, share: Share | None) -> None:
+        """Says which payload the next held-out loss is to include."""
+
+
+class OnOneHost:
+    """What a `SharedState` that one host holds whole has no need to say."""
+
+    payload_limits: list[int]
+    snapshot_limits: list[int]
+    in_place = False
+
+    @property
+    def payload_duties(self) -> Duties:
+        return Duties(*[range(len(self.payload_limits))] * 2)
+
+    @property
+    def snapshot_duties(self) -> Duties:
+        return Duties(*[range(len(self.snapshot_limits))] * 2)
+
+    def plain(self, part: int, data: bytes) -> bytes:
+        return data

@@ -36,10 +36,21 @@ class Pending(NamedTuple):
     parts: Sequence[bytes]
     training_ms: int = 0
     exchange_ms: int = 0
+    hashes: tuple[str, ...] = ()
+    """Of all parts, where `parts` has only those of one host. `size` is then their bytes."""
+    size: int = 0
+
+    @property
+    def part_hashes(self) -> tuple[str, ...]:
+        return self.hashes or tuple(map(records.sha256, self.parts))
 
     @property
     def content(self) -> str:
-        return records.root(map(records.sha256, self.parts))
+        return records.root(self.part_hashes)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.size or sum(map(len, self.parts))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,9 +24,9 @@ from sparseloco_jax.swarm.state import strips
 PRECISION = 24
 LARGEST_VALUE = 2.0**32
 _NORM_PRECISION = 15
-_UNIT = 148 + _NORM_PRECISION
-"""Sums of squares count in units of 2**(-2·_UNIT), which makes even the smallest an integer."""
-_SALT = np.uint64(secrets.randbits(64))
+UNIT = 148 + _NORM_PRECISION
+"""Sums of squares count in units of 2**(-2·UNIT), which makes even the smallest an integer."""
+SALT = secrets.randbits(63)
 """So that no peer knows which of its indices this process will sample."""
 
 
@@ -47,15 +47,15 @@ def _measure(strip: Any, first_index: int) -> Measure:
     # A dense strip has every index, so those of its large values stand for it.
     chosen = np.flatnonzero(squares > (0 if _is_sparse(strip) else 4 * total // len(squares)))
     return Measure(
-        total << 2 * (_UNIT - shift),
+        total << 2 * (UNIT - shift),
         (peak,),
-        int(coarse @ coarse) << 4 * (_UNIT - shift) + 2 * _NORM_PRECISION,
-        _sketch(chosen if isinstance(places, slice) else places[chosen], first_index),
+        int(coarse @ coarse) << 4 * (UNIT - shift) + 2 * _NORM_PRECISION,
+        sketch(chosen if isinstance(places, slice) else places[chosen], first_index),
     )
 
 
-def _sketch(indices: np.ndarray, first: int) -> tuple[int, ...]:
-    hashes = (indices.astype(np.uint64) + np.uint64(first)) ^ _SALT
+def sketch(indices: np.ndarray, first: int, salt: int = SALT) -> tuple[int, ...]:
+    hashes = (indices.astype(np.uint64) + np.uint64(first)) ^ np.uint64(salt)
     for _ in range(2):
         hashes *= np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(32)

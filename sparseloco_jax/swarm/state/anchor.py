@@ -1,4 +1,4 @@
-"""The anchor and the outer optimizer's state, held in the host's memory.
+"""The anchor and the outer optimizer's state, whole in one host's memory, for small models.
 
 Accelerators differ in how they fuse, round and flush, and NumPy does none of that behind our
 back. So the outer step runs here, one IEEE operation at a time, and devices get the result.
@@ -18,8 +18,10 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Read, Share
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, OnOneHost, Read, Share
+from sparseloco_jax.swarm.state.exact import TINY
 from sparseloco_jax.swarm.state.parts import Parts
+from sparseloco_jax.swarm.state.placement import host_device
 from sparseloco_jax.swarm.store.clock import Clock
 from sparseloco_jax.transforms.fragments import Fragment, Fragments
 from sparseloco_jax.transforms.method import Method
@@ -30,21 +32,50 @@ MethodOf = Callable[[dict[str, Any]], Method]
 SNAPSHOT_PART = 2**24
 SCORE_STEP = 0.25
 """The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
-_TINY = np.float32(2.0**-100)
 
 
 def _cleaned(x: Any) -> np.ndarray:
     """A host array with no -0 and nothing near a denormal, which some backends would flush."""
     x = np.asarray(x)
-    return np.where(np.abs(x) >= _TINY, x, x.dtype.type(0)) if x.dtype.kind == "f" else x
+    return np.where(np.abs(x) >= TINY, x, x.dtype.type(0)) if x.dtype.kind == "f" else x
 
 
-class Anchor:
+def names_of(params: Any) -> list[str]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(params))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
+def _init(method: Method, params: Any) -> Any:
+    with jax.default_device(host_device()):
+        return jax.tree.map(np.asarray, method.receiver.init(params))
+
+
+def _step(method: Method, params: Any, state: Any, average: Any) -> tuple[Any, Any]:
+    with jax.disable_jit(), jax.default_device(host_device()), np.errstate(all="ignore"):
+        updates, state = method.receiver.update(average, state, params)
+
+        def move(old: np.ndarray, update: Any) -> np.ndarray:
+            new = old + np.asarray(update, np.float32)
+            return _cleaned(np.where(np.isfinite(new), new, old))
+
+        return jax.tree.map(move, params, updates), jax.tree.map(_cleaned, state)
+
+
+def probe(method: Method, like: Any) -> list[float]:
+    """Tells outer optimizers apart by what they do to a tree with one entry in each leaf."""
+    tiny = jax.tree.map(lambda p: np.ones((1,) * len(p.shape), np.float32), like)
+    params, state = tiny, _init(method, tiny)
+    for step in (0.5, -0.25):
+        params, state = _step(method, params, state, jax.tree.map(np.float32(step).__mul__, tiny))
+    return [leaf.item() for leaf in jax.tree.leaves(params)]
+
+
+class Anchor(OnOneHost):
     """Implements `SharedState`. Arrays are replaced, never changed, so others may hold them."""
 
     def __init__(self, params: Any, method_of: MethodOf, config: dict[str, Any]) -> None:
         """`config` is the founding one. `params` gives shapes; `start` or `restore` the values."""
-        self.loss: Callable[[Any], float] | None = None
+        self._trial: Share | None = None
         self.overlap: float | None = None
         """Among the payloads that were last applied."""
         self._like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, np.float32), params)
@@ -62,13 +93,10 @@ class Anchor:
         self._parallel = Clock().parallel
         self._hashes: list[str] = []
         self._use(text, 0)
-        names = [
-            jax.tree_util.keystr(path, simple=True, separator="/")
-            for path, _ in jax.tree.leaves_with_path(params)
-        ]
+        names = names_of(params)
         layout = [line for n in range(method.fragments) for line in self._parts(text, n).describe()]
         self.model = records.sha256(
-            json.dumps([names, *layout, sizes, method.over, self._probe()]).encode()
+            json.dumps([names, *layout, sizes, method.over, probe(method, self._like)]).encode()
         )
 
     def _layout(self, config: str, number: int) -> Parts:
@@ -90,35 +118,13 @@ class Anchor:
             if jax.tree.structure((self._like, state)) != self._structure:
                 raise UserError("Under the amended config, the outer optimizer has another state.")
 
-    def _probe(self) -> list[float]:
-        """Tells outer optimizers apart by what they do to a tree with one entry in each leaf."""
-        tiny = jax.tree.map(lambda p: np.ones((1,) * len(p.shape), np.float32), self._like)
-        params, state = tiny, self._init(tiny)
-        for step in (0.5, -0.25):
-            params, state = self._step(params, state, jax.tree.map(np.float32(step).__mul__, tiny))
-        return [leaf.item() for leaf in jax.tree.leaves(params)]
-
-    def _init(self, params: Any) -> Any:
-        with jax.default_device(_host()):
-            return jax.tree.map(np.asarray, self._method.receiver.init(params))
-
-    def _step(self, params: Any, state: Any, average: Any) -> tuple[Any, Any]:
-        with jax.disable_jit(), jax.default_device(_host()), np.errstate(all="ignore"):
-            updates, state = self._method.receiver.update(average, state, params)
-
-            def move(old: np.ndarray, update: Any) -> np.ndarray:
-                new = old + np.asarray(update, np.float32)
-                return _cleaned(np.where(np.isfinite(new), new, old))
-
-            return jax.tree.map(move, params, updates), jax.tree.map(_cleaned, state)
-
     @property
     def params(self) -> Any:
         return jax.tree.unflatten(self._structure, self._arrays)[0]
 
     def start(self, params: Any) -> None:
         params = jax.tree.map(lambda p: _cleaned(np.asarray(p, np.float32)), params)
-        self._set(params, self._init(params))
+        self._set(params, _init(self._method, params))
 
     def _set(self, params: Any, state: Any) -> None:
         pairs = zip(jax.tree.leaves((params, state)), self._arrays, strict=True)
@@ -167,7 +173,7 @@ class Anchor:
         if self._fragments.count == 1:
             return trees[-1]
         like = self._fragments[number].like
-        with jax.default_device(_host()):
+        with jax.default_device(host_device()):
             moved = _moved(view, self._fragments, like, number, *trees)
         return jax.tree.map(np.asarray, moved)
 
@@ -175,39 +181,29 @@ class Anchor:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._like)
         return self._on_host(Fragment.put, number, zeros, pieces)
 
-    def decode(self, read: Read, rules: Rules) -> Any:
+    def decode(self, read: Read, config: dict[str, Any], fragment: int) -> Any:
         """The dense tree that a payload of that round stands for, with zeros in other fragments."""
-        parts = self._parts(json.dumps(rules.config), rules.fragment)
-        return self._whole(rules.fragment, parts.decode(read))
+        return self._whole(fragment, self._parts(json.dumps(config), fragment).decode(read))
 
     def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None:
         both = jax.tree.unflatten(self._structure, self._arrays)
         average = self._open.average(shares, exponents, self._method.over)
         moved = sum(int(np.count_nonzero(leaf)) for leaf in jax.tree.leaves(average))
         self.overlap = overlap(moved, selected(self._open.payloads), len(shares))
-        stepped = self._step(*self._on_host(Fragment.take, self._number, both), average)
+        stepped = _step(self._method, *self._on_host(Fragment.take, self._number, both), average)
         self._set(*self._on_host(Fragment.put, self._number, both, stepped))
 
-    def gains(self, shares: Sequence[Share]) -> Sequence[float]:
-        loss, params = self.loss, self.params
-        assert loss is not None
+    def try_out(self, share: Share | None) -> None:
+        self._trial = share
 
-        def loss_after(share: Share) -> float:
-            step = np.float32(SCORE_STEP * share.clip / ONE)
-            dense = self._whole(self._number, self._open.decode(share.read))
-            return loss(jax.tree.map(lambda p, d: p - step * d, params, dense))
-
-        before = loss(params)
-        return [before - loss_after(share) for share in shares]
+    def trial(self) -> Any:
+        if (share := self._trial) is None:
+            return self.params
+        step = np.float32(SCORE_STEP * share.clip / ONE)
+        dense = self._whole(self._number, self._open.decode(share.read))
+        return jax.tree.map(lambda p, d: p - step * d, self.params, dense)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _moved(view: Any, fragments: Fragments, like: int, number: int, *trees: Any) -> Any:
     return view(Fragment(fragments, like, number), *trees)
-
-
-def _host() -> Any:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
-        return jax.local_devices()[0]

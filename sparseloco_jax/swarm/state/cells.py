@@ -28,7 +28,9 @@ class Cut(NamedTuple):
 
     def of(self, shape: tuple[int, ...], pieces: int | None = None) -> tuple[int, ...]:
         """The shape of a cell, or of one of fewer `pieces`."""
-        return tuple(n // (pieces or self.cells) if i == self.axis else n for i, n in enumerate(shape))
+        return tuple(
+            n // (pieces or self.cells) if i == self.axis else n for i, n in enumerate(shape)
+        )
 
 
 class Group(NamedTuple):

@@ -5,9 +5,9 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -18,8 +18,11 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store.directory import sync_folder
 
-FORMAT = 1
-_DOWNLOAD = re.compile(r"(rounds|parts)-\d+(-manifest\.\d+|(-payloads)?(-[0-9a-f]{64}){2})")
+FORMAT = 2
+"""Version 1 is still written where it is enough: for a whole payload with its state."""
+_DOWNLOAD = re.compile(
+    r"(rounds|parts)-\d+(-manifest\.\d+|(-payloads)?(-[0-9a-f]{64}){2}(\.plain)?)"
+)
 
 
 @contextlib.contextmanager
@@ -62,11 +65,21 @@ class DiskSpool:
                     path.unlink()
 
 
+class Saved(NamedTuple):
+    pending: Pending
+    private: list[np.ndarray] | None
+    outdated: bool
+    """Whether `private` is of an earlier payload, so that its error buffer must not be used."""
+
+
 class Journal:
-    """One file holds a payload and the error buffer that it left, so they never part."""
+    """One file holds a payload and the error buffer that it left, so they never part.
+
+    A peer that saves rarely records its later payloads in a second file, with no state.
+    """
 
     def __init__(self, directory: Path, run: str, peer: str) -> None:
-        self._path = directory / "journal.npz"
+        self._path, self._sent = directory / "journal.npz", directory / "sent.npz"
         self.spool = DiskSpool(directory / "downloads")
         try:
             directory.mkdir(parents=True, exist_ok=True)
@@ -85,56 +98,97 @@ class Journal:
     def close(self) -> None:
         self._lock.release()
 
-    def write(self, pending: Pending, private: Sequence[np.ndarray]) -> None:
+    def prepare(self, pending: Pending, private: Sequence[np.ndarray] | None) -> None:
+        """Writes the next file, which takes the place of the last at `commit`."""
         facts = pending._asdict() | {"format": FORMAT, "parts": len(pending.parts)}
-        facts["arrays"] = _describe(private)
+        facts["arrays"] = _describe(private or ())
+        if private is not None and not pending.hashes:
+            facts = {n: x for n, x in facts.items() if n not in ("hashes", "size")} | {"format": 1}
         blobs = [json.dumps(facts).encode(), *pending.parts]
         arrays = [np.frombuffer(blob, np.uint8) for blob in blobs]
-        arrays += [x.reshape(-1).view(np.uint8) for x in private]
+        arrays += [x.reshape(-1).view(np.uint8) for x in private or ()]
         # Streamed, as the state may be too large to hold twice.
-        partial = self._path.with_suffix(".partial")
-        with _writing(self._path):
+        path = self._sent if private is None else self._path
+        partial = path.with_suffix(".partial")
+        with _writing(path):
             try:
                 with partial.open("wb") as file:
                     np.savez(file, *arrays)
                     file.flush()
                     os.fsync(file.fileno())
-                partial.replace(self._path)
+                partial.replace(path.with_suffix(".next"))
             finally:
                 partial.unlink(missing_ok=True)
-            # Or a power cut could bring back the older buffer, whose values have been sent since.
-            sync_folder(self._path.parent)
+            sync_folder(path.parent)
 
-    def read(self, like: Sequence[Any]) -> tuple[Pending, list[np.ndarray]] | None:
-        if not self._path.exists():
-            return None
-        fix = "Delete it to go on with an empty error buffer and a fresh inner optimizer."
-        try:
-            file = self._path.open("rb")
-        except OSError as error:
-            raise UserError(f"Cannot read {self._path}: {error.strerror}.") from None
-        try:
-            with file, zipfile.ZipFile(file) as archive:
-                # NumPy stops at an array's stated length, and so can miss the archive's checksum.
-                if member := archive.testzip():
-                    raise ValueError(f"{member} does not match its checksum")
-                file.seek(0)
-                with np.load(file, allow_pickle=False) as saved:
-                    first, *arrays = (saved[f"arr_{n}"] for n in range(len(saved)))
-            facts = json.loads(first.tobytes())
-            if facts.pop("format") != FORMAT:
-                raise UserError(f"{self._path} was written by a newer release. Upgrade. Or: {fix}")
-            # Version 1 of the trainer gave its buffers a leading axis of one replica.
-            if list(map(_squeezed, facts.pop("arrays"))) != list(map(_squeezed, _describe(like))):
-                raise UserError(f"{self._path} holds the state of another optimizer. {fix}")
-            count = facts.pop("parts")
-            pending = Pending(parts=[part.tobytes() for part in arrays[:count]], **facts)
-            pairs = zip(arrays[count:], like, strict=True)
-            return pending, [data.view(x.dtype).reshape(x.shape) for data, x in pairs]
-        except UserError:
-            raise
-        except Exception as error:  # zipfile and NumPy raise a dozen kinds for damaged bytes.
-            raise UserError(f"{self._path} is damaged ({str(error)[:200]}). {fix}") from None
+    def commit(self) -> None:
+        for path in self._path, self._sent:
+            if (prepared := path.with_suffix(".next")).exists():
+                with _writing(path):
+                    prepared.replace(path)
+                    # Or a power cut could bring back a buffer whose values have been sent since.
+                    sync_folder(path.parent)
+
+    def newest(self, suffix: str = ".npz") -> int:
+        """The round of the last payload that was committed, or else -1. `read` names damage."""
+        rounds = [-1]
+        for path in self._path, self._sent:
+            with contextlib.suppress(Exception), path.with_suffix(suffix).open("rb") as file:
+                rounds.append(int(json.loads(np.load(file)["arr_0"].tobytes())["round"]))
+        return max(rounds)
+
+    def recover(self, from_all: Callable[[Any], list[Any]]) -> None:
+        """After a crash, commits what every host had prepared, and drops the rest, unsent."""
+        prepared = self.newest(".next")
+        if (
+            all(prepared in rounds for rounds in from_all([prepared, self.newest()]))
+            and prepared >= 0
+        ):
+            self.commit()
+        for path in self._path, self._sent:
+            path.with_suffix(".next").unlink(missing_ok=True)
+
+    def read(self, like: Sequence[Any]) -> Saved | None:
+        whole, later = _read(self._path, like), _read(self._sent, ())
+        if later and (not whole or later[0].round > whole[0].round):
+            return Saved(later[0], whole[1] if whole else None, outdated=True)
+        return whole and Saved(*whole, outdated=False)
+
+
+def _read(path: Path, like: Sequence[Any]) -> tuple[Pending, list[np.ndarray]] | None:
+    if not path.exists():
+        return None
+    fix = "Delete it to go on with an empty error buffer and a fresh inner optimizer."
+    if path.name != "journal.npz":  # That file's buffer has values which were sent since.
+        fix = fix.replace(" it ", " it and journal.npz ")
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            # NumPy stops at an array's stated length, and so can miss the archive's checksum.
+            if member := archive.testzip():
+                raise ValueError(f"{member} does not match its checksum")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as saved:
+                first, *arrays = (saved[f"arr_{n}"] for n in range(len(saved)))
+        facts = json.loads(first.tobytes())
+        if facts.pop("format") not in (1, FORMAT):
+            raise UserError(f"{path} was written by a newer release. Upgrade. Or: {fix}")
+        # Version 1 of the trainer gave its buffers a leading axis of one replica.
+        if list(map(_squeezed, facts.pop("arrays"))) != list(map(_squeezed, _describe(like))):
+            raise UserError(
+                f"{path} holds the state of another optimizer, or of other hosts and devices. {fix}"
+            )
+        count, facts["hashes"] = facts.pop("parts"), tuple(facts.get("hashes", ()))
+        pending = Pending(parts=[part.tobytes() for part in arrays[:count]], **facts)
+        pairs = zip(arrays[count:], like, strict=True)
+        return pending, [data.view(x.dtype).reshape(x.shape) for data, x in pairs]
+    except UserError:
+        raise
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds for damaged bytes.
+        raise UserError(f"{path} is damaged ({str(error)[:200]}). {fix}") from None
 
 
 class _Owner(records.Record, frozen=True):

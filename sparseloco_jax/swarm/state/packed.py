@@ -115,7 +115,9 @@ class Packed:
         if data.startswith(MAGIC) or not self.parts[part].leaves:
             return data
         try:
-            payloads = wire.loads(data, [template(self.formats[n]) for n in self.parts[part].leaves])
+            payloads = wire.loads(
+                data, [template(self.formats[n]) for n in self.parts[part].leaves]
+            )
         except wire.WireError as error:
             raise Invalid(f"invalid: {str(error)[0].lower()}{str(error)[1:-1]}") from None
         with jax.default_device(host_device()):

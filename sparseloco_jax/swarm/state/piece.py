@@ -1,8 +1,9 @@
 """One fragment of the anchor and of the outer state, in shards on a host's devices."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -77,9 +78,10 @@ class Piece:
     def joined(self, leaf: int, shards: Shards) -> jax.Array:
         return self.spread.joined(shards, self.shapes[leaf], self.cuts[leaf])
 
-    def params(self) -> Any:
-        leaves = (self.joined(n, arrays[0]) for n, arrays in enumerate(self.arrays))
-        return jax.tree.unflatten(self._structure, leaves)
+    def params(self) -> Callable[[], Any]:
+        """Gives them as they are now, for as long as they are lent or no step is taken."""
+        now = [arrays[0] for arrays in self.arrays]
+        return lambda: self._structure.unflatten(itertools.starmap(self.joined, enumerate(now)))
 
     def write(self, shards: Shards, leaf: int, group: Group, cell: Any) -> None:
         place = np.int32(self.spread.place(*group[:2]))
@@ -91,10 +93,13 @@ class Piece:
     def step(self, leaf: int, group: Group, format: Any, over: str, *arguments: Any) -> jax.Array:
         """`summing.step_cell`, on each device that holds the cell."""
         if self.lent:
-            self.arrays, self.lent = [
-                [{device: jnp.copy(x) for device, x in shards.items()} for shards in arrays]
-                for arrays in self.arrays
-            ], False
+            self.arrays, self.lent = (
+                [
+                    [{device: jnp.copy(x) for device, x in shards.items()} for shards in arrays]
+                    for arrays in self.arrays
+                ],
+                False,
+            )
         terms, summands = arguments
         place, arrays = np.int32(self.spread.place(*group[:2])), self.arrays[leaf]
         for device in self.spread.holders(*group[:2]):
@@ -112,7 +117,7 @@ class Piece:
         if next(iter(shard.devices())).platform != "cpu":
             return np.asarray(summing.read_cell(shard, shape, axis, np.int32(place)))
         view = np.asarray(shard)
-        return view if view.shape == shape else np.split(view, len(view.swapaxes(0, axis)) // shape[axis], axis)[place]
+        return np.split(view, view.shape[axis] // shape[axis], axis)[place] if shape else view
 
     def runs(self, number: int) -> Iterator[tuple[int, np.ndarray]]:
         """A group's bytes, each run with the number of its part in the group."""

@@ -19,6 +19,13 @@ from sparseloco_jax.hosts import is_first
 _PIECE = 2**26
 
 
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.local_devices()[0]
+
+
 def _broadcast(data: np.ndarray) -> np.ndarray:
     """Bytes, as words: sums of integers are exact on every backend."""
     words = np.pad(data, (0, -len(data) % 4)).view(np.uint32)

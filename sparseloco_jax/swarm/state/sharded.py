@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from sparseloco_jax.compress import tiling
-from sparseloco_jax.compress.payload import is_compressed
+from sparseloco_jax.compress.payload import is_compressed, template
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
@@ -35,7 +35,7 @@ from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.state.summing import Summands
 from sparseloco_jax.swarm.store.clock import TRANSFERS, Clock
 from sparseloco_jax.transforms.fragments import Fragment, Fragments
-from sparseloco_jax.transforms.payloads import selected
+from sparseloco_jax.transforms.payloads import overlap, selected
 from sparseloco_jax.wire import message
 
 FORMAT = 2
@@ -111,13 +111,13 @@ class ShardedAnchor:
         self.snapshot_duties = self._duties(groups)
         self._hashes: dict[int, str] = {}
         self._cap, self._coded = 1, False
-        self.moved, self.trial = 0, None
+        self.overlap: float | None = None
+        """Among the payloads that were last applied, in this host's cells."""
+        self.trial: tuple[Sparse, float] | None = None
         self._use(text, 0)
         layouts = [self._layouts(text, like).describe() for like in likes]
         facts = [FORMAT, names_of(params), layouts, self.snapshot_limits, method.over]
         self.model = records.sha256(json.dumps([*facts, probe(method, self._like)]).encode())
-
-    trial: tuple[Sparse, float] | None
 
     def _shapes(self, fragment: int) -> Any:
         return jax.eval_shape(self.fragments[fragment].take, self._like)
@@ -156,7 +156,6 @@ class ShardedAnchor:
         self._config, self._number, like = config, number, self.fragments[number].like
         self._open, self._stepper = self._layouts(config, like), self._outers(config, like)
         self.payload_limits, self.payload_duties = self._open.limits, self._duties(self._open.parts)
-        self.selected = selected(self._open.payloads)
 
     def enter(self, rules: Rules) -> None:
         before = self._outers(self._config, 0)
@@ -234,7 +233,9 @@ class ShardedAnchor:
         if message.describe(leaves) != message.describe(layout.payloads):
             raise ValueError("These payloads do not come from the swarm's model and compressor.")
         collected, spread = [], self._spread
-        for leaf, format, cut in zip(leaves, layout.whole, self.pieces[self._number].cuts, strict=True):
+        for leaf, format, cut in zip(
+            leaves, layout.whole, self.pieces[self._number].cuts, strict=True
+        ):
             arrays = (leaf.regions, leaf.table) if is_compressed(leaf) else leaf
             with jax.set_mesh(None):
                 cutter = _cutter(spread.sharding(cut._replace(axis=0)))
@@ -270,7 +271,7 @@ class ShardedAnchor:
     def apply(self, shares: Sequence[Share], exponents: Sequence[int]) -> None:
         layout, piece = self._open, self.pieces[self._number]
         terms, scalars = self._stepper.step(self._scalars)
-        over, self.moved = self._method_of(self._config).over, 0
+        over, moved, chosen = self._method_of(self._config).over, 0, 0
         for slot in (s for s in self._slots if s.fragment == self._number):
             self._hashes.pop(slot.parts[0], None)
         # A round in which nothing counts still steps, as momentum goes on.
@@ -278,13 +279,15 @@ class ShardedAnchor:
         for part in self.payload_duties.held[1:]:
             group, nothing = layout.parts[part], packed.MAGIC.ljust(layout.limits[part], b"\0")
             sent = [layout.words(part, x) for x in [s.read(part) for s in shares] or [nothing]]
-            moved = []
+            counts = []
             for n, leaf in enumerate(group.leaves):
                 exponent = exponents[layout.firsts[part] + n]
                 summands = Summands.of([x[n] for x in sent], weights, clips, exponent, self._cap)
                 format = layout.formats[leaf]
-                moved.append(piece.step(leaf, group, format, over, terms[leaf], summands))
-            self.moved += sum(map(int, moved)) * self._spread.sends(*group[:2])
+                counts.append(piece.step(leaf, group, format, over, terms[leaf], summands))
+            moved += sum(map(int, counts))  # Also waits, so that few words are held at a time.
+            chosen += selected([template(layout.formats[leaf]) for leaf in group.leaves])
+        self.overlap = overlap(moved, chosen, len(shares))
         if self._number == len(self.pieces) - 1:  # Counts advance once in a cycle.
             self._scalars = scalars
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from sparseloco_jax.compress import tiling
-from sparseloco_jax.compress.payload import Payload, is_compressed, template
+from sparseloco_jax.compress.payload import Format, Payload, is_compressed, template
 from sparseloco_jax.errors import UserError
 
 STRIP_ENTRIES = 2**21
@@ -32,13 +32,17 @@ class Strip(NamedTuple):
         return self.like.format.shape if is_compressed(self.like) else self.like.shape
 
 
-def _strips(number: int, leaf: Any) -> list[Strip]:
-    format = leaf.format if is_compressed(leaf) else None
-    if format and (format.indices == "seeded" or format.basis != "plain"):
+def check(format: Format) -> None:
+    if format.indices == "seeded" or format.basis != "plain":
         raise UserError(
             "A swarm cannot use random-k or the cosine basis: its peers must reach the same bits "
             "from payloads alone. Use TOP-k or dense payloads."
         )
+
+
+def _strips(number: int, leaf: Any) -> list[Strip]:
+    if format := leaf.format if is_compressed(leaf) else None:
+        check(format)
     rows, cols = tiling.matrix_shape(tuple(format.shape if format else leaf.shape))
     unit = tiling.tile_shape(format.chunk_size)[0] if format else 1
     height = max(1, STRIP_ENTRIES // max(cols * unit, 1)) * unit

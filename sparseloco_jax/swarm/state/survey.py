@@ -48,7 +48,11 @@ def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) ->
         values = decode(codes, levels) if tables is None else jax.vmap(decode)(codes, tables)
         size = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFF_FFFF
         size = jnp.where(size >> 23 > 0, size, 0)
-        return indices, size if indices is None else jnp.where(indices < region.size, size, 0), levels
+        return (
+            indices,
+            size if indices is None else jnp.where(indices < region.size, size, 0),
+            levels,
+        )
 
     indices, size, levels = fences.when(fences.after(words_NxW), unpack)
     (peak,), precision = rows.maxima(size), _precision(region)
@@ -105,7 +109,9 @@ class Survey:
             exponents, precision = found.peaks >> 23, _precision(region)
             # Sums of integers below 2**53, so exact.
             by_exponent = (np.bincount(exponents, x) for x in (found.squares, found.fourths))
-            for exponent, (two, four) in enumerate(zip(*map(np.ndarray.tolist, by_exponent), strict=True)):
+            for exponent, (two, four) in enumerate(
+                zip(*map(np.ndarray.tolist, by_exponent), strict=True)
+            ):
                 if two:
                     shift = exponent - 126 - precision + aggregate.UNIT
                     squares += int(two) << 2 * shift
@@ -143,6 +149,8 @@ def _chunks(
             block = slice(start, start + height)
             found = _block(format, region, words_NxW[block], tables[block] if table else None)
             found = _Chunks(*(x if x is None else np.asarray(x)[: count - start] for x in found))
-            blocks.append(found._replace(marks=found.marks[(first - start) % stride :: stride].copy()))
+            blocks.append(
+                found._replace(marks=found.marks[(first - start) % stride :: stride].copy())
+            )
     fields = (x[0] if x[0] is None else np.concatenate(x) for x in zip(*blocks, strict=True))
     return _Chunks(*fields), np.arange(first, count, stride)

@@ -1,10 +1,11 @@
 """Time and threads, which a simulation can replace."""
 
+import contextlib
 import dataclasses
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -30,6 +31,9 @@ class Clock:
         if self.stop.wait(seconds):
             raise Stopped
 
+    def stopped(self) -> bool:
+        return self.stop.is_set()
+
     def jitter(self, low: float, high: float) -> float:
         return random.uniform(low, high)
 
@@ -53,3 +57,21 @@ class Clock:
 
         threading.Thread(target=run, daemon=True).start()
         return done.result
+
+    @contextlib.contextmanager
+    def meanwhile(self, chore: Callable[[], float]) -> Iterator[None]:
+        """Repeats `chore`, which gives the seconds until its next turn."""
+        done = threading.Event()
+
+        def repeat() -> None:
+            pause = 0.0
+            with contextlib.suppress(Stopped):
+                while not done.wait(max(pause, 0.1)):
+                    pause = chore()
+
+        wait = self.background(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+            wait()

@@ -16,6 +16,9 @@ from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.store import snapshots
 from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.swarm.store.crew import Crew
+from sparseloco_jax.swarm.store.depot import Depot
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.logs import COPIES
 from sparseloco_jax.swarm.store.retries import Store
 
@@ -68,22 +71,24 @@ def found(
     config: dict[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
     id: str | None = None,
+    crew: Crew | None = None,
 ) -> Charter:
     """Snapshot 0, the founder's own admission, and last run.json, which makes it a swarm."""
     require_empty(store)
     probe(store)
-    id, state = id or secrets.token_hex(32), records.root(shared.hashes())
+    depots = Depots(Depot(store, shared, {}), crew)
+    id, state = id or secrets.token_hex(32), records.root(depots.hashes())
     hashes = {name: records.sha256(data) for name, data in (files or {}).items()}
     config = (config or {}) | ({"files": hashes} if hashes else {})
-    cut = fragments if fragments > 1 else UNSET
-    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config, cut)
+    later: Any = fragments if fragments > 1 else UNSET, 2 if shared.in_place else UNSET
+    terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config, *later)
     members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
     objects = dict.fromkeys(["members/1", f"{COPIES}members/1"], records.sign(members, key))
     objects |= {records.file_key(records.sha256(data)): data for data in (files or {}).values()}
     objects[RUN] = records.sign(terms, key)
     genesis = Agreement(0, state, id, 0, {})
     if not (
-        snapshots.write(store, genesis, 0, shared.hashes(), shared.freeze())
+        snapshots.write(store, genesis, 0, depots.hashes(), depots.freeze())
         and all(store.create(name, data) == data for name, data in objects.items())
     ):
         raise UserError("Another swarm is being created in this store. Choose another path.")

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.judging import Evidence
 from sparseloco_jax.swarm.protocol.records import (
+    Absent,
     Agreement,
     Exclusion,
     Invalid,
@@ -17,15 +18,15 @@ from sparseloco_jax.swarm.protocol.records import (
     Unreadable,
 )
 from sparseloco_jax.swarm.protocol.rules import NEVER, Rules
-from sparseloco_jax.swarm.protocol.shared_state import Share, SharedState
+from sparseloco_jax.swarm.protocol.shared_state import Share
 from sparseloco_jax.swarm.protocol.verdicts import Damaged, Delivery, Listing
 from sparseloco_jax.swarm.store import evidence, repairs, snapshots
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.holdings import Holdings, Spool
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.inbox import Inbox, Pruned
+from sparseloco_jax.swarm.store.leases import Chase
 
 T = TypeVar("T")
-_SMALLEST_BUDGET = 2**28
 
 
 class _Mismatch(Exception):
@@ -37,7 +38,7 @@ class _Amended(Exception):
 
 
 class _RolledBack(Exception):
-    pass
+    """The state in hand leads nowhere, so a snapshot must take its place."""
 
 
 class _Valid(NamedTuple):
@@ -63,19 +64,18 @@ class Ledger:
     """The first attempt at this round that is not known to be invalid."""
     passed_over: list[Exclusion]
 
-    def __init__(self, charter: Charter, shared: SharedState, spool: Spool, me: str | None) -> None:
-        if shared.model != charter.terms.model:
+    def __init__(self, charter: Charter, depots: Depots, me: str | None) -> None:
+        if depots.own.shared.model != charter.terms.model:
             raise UserError(
                 "This peer's parameters, compressor or outer optimizer are not the swarm's. Use "
                 "the founder's settings, and the same release of sparseloco-jax."
             )
-        self.charter, self.shared, self._store, self._me = charter, shared, charter.store, me
+        self.charter, self.depots, self._store, self._me = charter, depots, charter.store, me
         self.rules, self._until, self._followed = charter.rules(0), NEVER, 0
         settings = charter.history.period(NEVER).settings
-        budget = max(sum(shared.snapshot_limits), _SMALLEST_BUDGET)
-        self._holdings = Holdings(spool, 2 * settings.snapshot_every if me else 0, budget)
-        self._repairs = repairs.Repairs(charter, self._holdings, me)
-        self._publisher = snapshots.Publisher(charter, shared)
+        self._holdings, self._chase = depots.own.holdings, Chase(charter.store, me)
+        self._repairs = repairs.Repairs(charter, depots, me)
+        self._publisher = snapshots.Publisher(charter, depots)
         self.wait_for_snapshot = self._publisher.wait
         self.grace = settings.grace
         self.reloaded_in = self._asked_in = -1
@@ -111,6 +111,8 @@ class Ledger:
 
         def replay() -> None:
             try:
+                if self.depots.torn:
+                    raise _RolledBack
                 self._replay(wary)
             except Pruned:
                 self._skip()
@@ -196,8 +198,8 @@ class Ledger:
             if (damaged or self._until != NEVER) and self._dead_end(start.round):
                 continue
             try:
-                with self._lease(start.round):
-                    snapshots.load(self._store, snapshot, self.shared)
+                with self._chase.lease(start.round, self._newest_snapshot):
+                    snapshots.load(snapshot, self.depots)
                     self._enter(start)
                     self._replay(wary=True, joining=True)
             except _RolledBack:
@@ -230,25 +232,14 @@ class Ledger:
             f"and these milestones: {milestones}."
         )
 
-    @contextlib.contextmanager
-    def _lease(self, round: int) -> Iterator[None]:
-        if not self._me:
-            yield
-            return
-        self._store.create(key := snapshots.lease_key(round, self._me), b"")
-        try:
-            yield
-        except (Pruned, Unreadable, Damaged, _RolledBack):
-            self._store.discard(key)
-            raise
-        self._store.discard(key)
+    def _newest_snapshot(self) -> int:
+        return max(snapshots.by_round(self._store), default=0)
 
     def _enter(self, agreement: Agreement) -> None:
         self.agreement, self.attempt, self.passed_over = agreement, 0, []
         self.rules = self.rules_of(agreement.round)
-        self.shared.enter(self.rules)
-        self._holdings.trim(agreement.round)
-        self.inbox = Inbox(self.charter, agreement, self.shared, self._holdings, self._left_behind)
+        self.depots.enter(self.rules)
+        self.inbox = Inbox(self.charter, agreement, self.depots, self._left_behind)
 
     def _left_behind(self) -> bool:
         """Only the rounds before a snapshot are ever pruned."""
@@ -270,7 +261,7 @@ class Ledger:
             raise _RolledBack
         if (rules := history.rules(round)) != self.rules:
             self.rules = rules
-            self.shared.enter(rules)
+            self.depots.enter(rules)
 
     def _replay(self, wary: bool, joining: bool = False) -> None:
         if wary:
@@ -287,7 +278,10 @@ class Ledger:
             else:
                 if valid:
                     self._apply(valid)
+                    size = sum(c.offer.size for c in valid.manifest.contributions)
+                    self._chase.applied(valid.manifest.round, size)
                 elif not self._amended:
+                    self._chase.reset()
                     return
 
     def _next(self, wary: bool, joining: bool) -> _Valid | None:
@@ -437,12 +431,12 @@ class Ledger:
         pairs = zip(manifest.contributions, valid.deliveries, strict=True)
         shares = [Share(d.read, c.weight, c.clip) for c, d in pairs if c.weight]
         try:
-            self.shared.apply(shares, manifest.exponents)
+            state = records.root(self.depots.apply(shares, manifest.exponents))
         except Unreadable as error:  # Both on this peer's disk and in the store.
-            raise Damaged(error.keys) from None
+            pruned = isinstance(error, Absent) and self._left_behind()
+            raise (Pruned if pruned else Damaged)(error.keys) from None
         key = records.manifest_key(before.round, manifest.attempt)
         self._holdings.keep(before.round, key, valid.data)
-        state = records.root(self.shared.hashes())
         self._enter(judging.after(self.rules, before, manifest, state))
 
     def turn(self, peer: str, round: int) -> tuple[str, bool] | None:

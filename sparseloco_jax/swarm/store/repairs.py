@@ -11,7 +11,7 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid, Wanted
 from sparseloco_jax.swarm.store import evidence
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.holdings import Holdings
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.logs import COPIES
 
 LONGEST_PAUSE = 30.0
@@ -47,8 +47,8 @@ def post_to_all(charter: Charter, keys: Sequence[str]) -> bool:
 
 
 class Repairs:
-    def __init__(self, charter: Charter, holdings: Holdings, me: str | None) -> None:
-        self._charter, self._store, self._holdings, self._me = charter, charter.store, holdings, me
+    def __init__(self, charter: Charter, depots: Depots, me: str | None) -> None:
+        self._charter, self._store, self._depots, self._me = charter, charter.store, depots, me
         self._served: set[str] = set()
 
     def serve(self, requests: Iterable[str]) -> list[str]:
@@ -66,11 +66,11 @@ class Repairs:
             return self._store.mend(key, data)
         if match := re.fullmatch(r"(rounds/\d+/manifest\.)\d+", key):
             # Whoever asks cannot know which attempt was applied.
-            key = next(iter(self._holdings.starting_with(match[1])), key)
+            key = next(iter(self._depots.own.holdings.starting_with(match[1])), key)
         if match := re.fullmatch(f"(?:{COPIES})?members/([1-9][0-9]{{0,8}})", key):
             self._charter.version(int(match[1]))
-        data = self._charter.good_bytes(key) or self._holdings.get(key)
-        return data is not None and self._store.mend(key, data)
+        data = self._charter.good_bytes(key)
+        return self._store.mend(key, data) if data else self._depots.mend(key)
 
     def ask(self, keys: Sequence[str], seconds: float = PATIENCE) -> bool:
         """Says whether one of these objects, or the snapshots, changed within `seconds`.

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from sparseloco_jax.swarm.protocol import judging, records
 from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.rules import NEVER
-from sparseloco_jax.swarm.protocol.shared_state import Read, SharedState
-from sparseloco_jax.swarm.store import evidence
+from sparseloco_jax.swarm.store import evidence, leases
 from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.depot import Upload, snapshot_part
+from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.retries import Store
 
-LEASE = 8
-"""Snapshots for which a joiner's lease holds. Counted so, since there is no shared clock."""
 _PRUNED = re.compile(
     r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H))|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
         "H", "[0-9a-f]{64}"
@@ -25,25 +24,18 @@ def index_key(round: int) -> str:
     return f"snapshots/{round}/index"
 
 
-def part_key(round: int, part: str) -> str:
-    return f"snapshots/{round}/{part}"
-
-
 def is_index(key: str) -> bool:
     return bool(re.fullmatch(r"snapshots/\d+/index", key))
 
 
 def write(
-    store: Store, agreement: Agreement, attempt: int, parts: Sequence[str], read: Read
+    store: Store, agreement: Agreement, attempt: int, parts: list[str], upload: Upload
 ) -> bool:
     """The index goes last, so a snapshot that can be seen is complete."""
-
-    def put(n: int) -> bool:
-        return store.put_back(part_key(agreement.round, parts[n]), read(n))
-
     index = Snapshot(records.FORMAT, agreement, attempt, tuple(parts)).encode()
-    written = store.clock.parallel(put, range(len(parts)))
-    return all(written) and store.create(index_key(agreement.round), index) == index
+    return (
+        upload(agreement.round, parts) and store.create(index_key(agreement.round), index) == index
+    )
 
 
 def by_round(store: Store) -> dict[int, list[str]]:
@@ -136,46 +128,34 @@ def in_words(rounds: Sequence[int]) -> str:
     return ", ".join(map(str, shown))
 
 
-def _part(store: Store, snapshot: Snapshot, n: int, limit: int) -> bytes:
-    key = part_key(snapshot.position.round, snapshot.parts[n])
-    for _ in range(2):
-        data = store.get(key, limit)
-        if data is not None and records.sha256(data) == snapshot.parts[n]:
-            return data
-    raise Unreadable("missing or altered", [key])
-
-
 def check(store: Store, snapshot: Snapshot) -> None:
     """Raises `Unreadable` unless every part is whole."""
     numbers = range(len(snapshot.parts))
-    store.clock.parallel(lambda n: len(_part(store, snapshot, n, records.LARGEST_PART)), numbers)
+    store.clock.parallel(
+        lambda n: len(snapshot_part(store, snapshot, n, records.LARGEST_PART)), numbers
+    )
 
 
-def load(store: Store, snapshot: Snapshot, shared: SharedState) -> None:
-    """Raises `Unreadable`, with nothing changed, if a part is damaged or has been pruned."""
-    round = snapshot.position.round
-
-    def read(n: int) -> bytes:
-        return _part(store, snapshot, n, shared.snapshot_limits[n])
-
+def load(snapshot: Snapshot, depots: Depots) -> None:
+    """Raises `Unreadable` if a part is damaged or has been pruned."""
     try:
-        if len(snapshot.parts) != len(shared.snapshot_limits):
+        if len(snapshot.parts) != len(depots.own.shared.snapshot_limits):
             raise Invalid("made for another model")
-        shared.restore(read)
+        depots.load(snapshot)
     except Unreadable:
         raise
     except Invalid as error:
-        raise Unreadable(str(error), [index_key(round)]) from None
+        raise Unreadable(str(error), [index_key(snapshot.position.round)]) from None
 
 
-_Frozen = tuple[Agreement, int, Sequence[str], Read]
+_Frozen = tuple[Agreement, int, list[str], Upload]
 
 
 class Publisher:
     """Writes the snapshots that fall to one peer, in the background."""
 
-    def __init__(self, charter: Charter, shared: SharedState) -> None:
-        self._charter, self._store, self._shared = charter, charter.store, shared
+    def __init__(self, charter: Charter, depots: Depots) -> None:
+        self._charter, self._store, self._depots = charter, charter.store, depots
         self._wait: Callable[[], None] = lambda: None
         self._wanted = False
         self._owed: tuple[_Frozen, int] | None = None
@@ -217,7 +197,7 @@ class Publisher:
             self._wanted = False
 
     def _freeze(self, agreement: Agreement, attempt: int) -> _Frozen:
-        return agreement, attempt, self._shared.hashes(), self._shared.freeze()
+        return agreement, attempt, self._depots.hashes(), self._depots.freeze()
 
     def _publish(self, frozen: _Frozen) -> None:
         def publish() -> None:
@@ -231,18 +211,15 @@ class Publisher:
         """Objects that nobody can put back are not needed once a snapshot comes after them."""
         found = (re.match(r"(?:rounds|parts|snapshots)/([0-9]{1,9})/", key) for key in lost)
         rounds = [int(match[1]) for match in found if match]
+        if self._depots.torn:
+            return
         if rounds and agreement.round == 0:  # The state is still that of the founder's snapshot.
-            hashes = self._shared.hashes()
+            hashes = self._depots.hashes()
             index = Snapshot(records.FORMAT, agreement, 0, tuple(hashes)).encode()
-            write(self._store, agreement, 0, hashes, self._shared.freeze())
+            write(self._store, agreement, 0, hashes, self._depots.freeze())
             self._store.put_back(index_key(0), index)
         elif rounds and max(by_round(self._store), default=0) <= max(rounds) < agreement.round:
             self._wanted = True
-
-
-def lease_key(round: int, peer: str) -> str:
-    """While this object exists, the snapshot of `round` and all that follows it are kept."""
-    return f"leases/{round}-{peer}"
 
 
 def prune(charter: Charter, newest: int, delete: Callable[[str], None]) -> int:
@@ -252,14 +229,16 @@ def prune(charter: Charter, newest: int, delete: Callable[[str], None]) -> int:
     """
     store = charter.store
     floor = next((s.position.round for s in trusted(charter) if s.position.round < newest), 0)
-    oldest_lease = newest - LEASE * charter.rules(newest).settings.snapshot_every
+    oldest_lease = newest - leases.LEASE * charter.rules(newest).settings.snapshot_every
     doomed = []
     for key in store.keys("leases"):
-        match = re.fullmatch(r"leases/([0-9]{1,9})-([0-9a-f]{64})", key)
-        if match and int(match[1]) >= oldest_lease and charter.members.admits(match[2]):
-            floor = min(floor, int(match[1]))
-        elif match:
-            doomed.append(key)
+        if lease := leases.parse(key):
+            round, peer, seen = lease
+            # One that is renewed for the far future would hold for ever.
+            if oldest_lease <= seen <= 2 * newest - oldest_lease and charter.members.admits(peer):
+                floor = min(floor, round)
+            else:
+                doomed.append(key)
     charter.amendments.refresh()
     history = charter.history
     old = {n: keys for n, keys in by_round(store).items() if n < floor}

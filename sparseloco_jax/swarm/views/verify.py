@@ -157,7 +157,7 @@ class _Check:
             index, rules = snapshots.index_key(round), history.rules(round)
             try:
                 parts = snapshots.vouched_for(self._charter, round).parts
-                faults = self._faults({snapshots.part_key(round, part): part for part in parts})
+                faults = self._faults({records.snapshot_key(round, part): part for part in parts})
             except Unreadable as error:
                 faults = dict.fromkeys(error.keys, "missing or altered")
             if not faults:
