@@ -15,9 +15,6 @@ LADDERS: dict[str, tuple[float, ...]] = {
 }
 """The values that a search steps through, in the order in which it takes the settings."""
 
-NOISE = 0.01
-"""A setting is searched again if the others have since lowered the loss by more than this."""
-
 
 def _beside(name: str, value: float, up: bool) -> float | None:
     if up:
@@ -30,7 +27,7 @@ def tuned(start: Mapping[str, float], loss: Callable[[Point], float | None]) -> 
     best, searched_at = dict(start), dict[str, float]()
     if (least := loss(best)) is None:
         return None
-    while stale := [n for n in best if n not in searched_at or searched_at[n] > least + NOISE]:
+    while stale := [n for n in best if n not in searched_at or searched_at[n] > least]:
         name = min(stale, key=lambda n: -searched_at.get(n, math.inf))
         for up in (False, True):
             while (rung := _beside(name, best[name], up)) is not None:
