@@ -14,7 +14,7 @@ from sparseloco_jax.swarm.protocol.shared_state import ONE
 from sparseloco_jax.swarm.store import founding, reports, snapshots, steering
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
-from tests.swarm.simulation import Direct, Serial, Tally, key_of
+from tests.swarm.simulation import Direct, Serial, Tally, depots, key_of
 
 NOT_ITS_TURN = "over the cap: another peer's turn"
 START = 1.7e9
@@ -64,7 +64,13 @@ class Scribe:
         self.store.create(records.manifest_key(at.round, attempt), data)
         rules = charter.rules(at.round)
         if at.round % rules.settings.snapshot_every == 0 or charter.history.is_milestone(at.round):
-            snapshots.write(self.store, at, attempt, self.tally.hashes(), self.tally.freeze())
+            snapshots.write(
+                self.store,
+                at,
+                attempt,
+                self.tally.hashes(),
+                depots(self.store, self.tally).freeze(),
+            )
         self.at = judging.after(rules, at, manifest, at.state)
 
     def report(self, name, **figures):

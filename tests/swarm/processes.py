@@ -179,10 +179,12 @@ class Swarm(contextlib.AbstractContextManager):
     def __init__(self, url, folder):
         self.url, self.folder, self._processes = url, folder, []
 
-    def create(self, names, rounds, sealers=None, **settings):
+    def create(self, names, rounds, sealers=None, sharded=None, **settings):
         founder = self.folder / f"{names[0]}.pem"
         settings = swarm.Settings(**{"grace": 0.3, "snapshot_every": 2} | settings)
-        swarm.create(self.url, START, key=founder, rounds=rounds, settings=settings)
+        swarm.create(
+            self.url, START, key=founder, rounds=rounds, settings=settings, sharded=sharded
+        )
         for name in names:
             public = swarm.keygen(self.folder / f"{name}.pem")
             swarm.admit(self.url, public, key=founder, name=name, seals=name in (sealers or names))
@@ -235,7 +237,7 @@ def ended(process):
 def cheat(exchange):
     """Spoils this peer's payload in another way in each round."""
     worker, round = exchange._connection._worker, exchange.round
-    anchor, peer = worker._anchor, worker._peer
+    anchor, peer = worker._steward.anchor, worker._peer
     dumps, upload = type(anchor).dumps, type(peer)._upload
 
     def shifted(payloads, levels):
@@ -267,6 +269,6 @@ def cheat(exchange):
         2: newer,
         5: lambda payloads: dumps(anchor, shifted(payloads, 10 * 16)),  # Times 2**10.
     }.get(round, lambda payloads: dumps(anchor, payloads))
-    worker._check = lambda parts: None
+    worker._steward.check = lambda parts: None
     anchor.decode = lambda *_: jax.tree.map(np.zeros_like, START)
     peer._upload = {3: forge, 4: replay}.get(round, lambda pending: upload(peer, pending))

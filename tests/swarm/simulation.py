@@ -5,6 +5,7 @@ replays exactly, and an hour of waiting costs nothing.
 """
 
 import collections
+import contextlib
 import dataclasses
 import heapq
 import itertools
@@ -22,10 +23,13 @@ from sparseloco_jax.swarm.peer.rounds import Peer
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.shared_state import Measure
+from sparseloco_jax.swarm.protocol.shared_state import Measure, OnOneHost
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.depot import Depot
+from sparseloco_jax.swarm.store.depots import Depots
+from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
 
 
@@ -33,7 +37,7 @@ def key_of(name):
     return Key(Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)))
 
 
-class Tally:
+class Tally(OnOneHost):
     """A model whose state is the list of every update that was applied, so none can hide."""
 
     model = "0" * 64
@@ -64,6 +68,14 @@ class Tally:
         if self.rules.config:  # So that a peer under other rules ends in another state.
             new.append(f"{self.rules.round} under {sorted(self.rules.config.items())}")
         self.updates = self.updates + new
+
+
+def depots(store, shared=None, rounds=0):
+    return Depots(Depot(store, shared or Tally(), {}, rounds))
+
+
+def ledger_of(charter, me=None):
+    return Ledger(charter, depots(charter.store), me)
 
 
 HARMS = "flip", "cut", "empty", "lose"
@@ -246,6 +258,12 @@ class Direct:
 
 
 class Serial:
+    def stopped(self):
+        return False
+
+    def meanwhile(self, chore):
+        return contextlib.nullcontext()
+
     slept = 0.0
 
     def now(self):
@@ -345,7 +363,9 @@ class Node(Serial):
     def _process(self):
         store = Store(self, self, self.said.append)
         self.shared = Tally()
-        self.peer = peer = Peer(Charter(store), self.key, self.shared, {})
+        charter = Charter(store)
+        kept = 2 * charter.terms.settings.snapshot_every
+        self.peer = peer = Peer(charter, self.key, depots(store, self.shared, kept))
         peer.join()
         pending, self.buffer = self.journal or (None, [])
         while True:

@@ -67,7 +67,7 @@ def test_parts_decode_on_the_host_to_what_the_library_decodes():
     assert all(len(p) <= limit for p, limit in zip(parts, anchor.payload_limits, strict=True))
     jax.tree.map(
         np.testing.assert_array_equal,
-        anchor.decode(parts.__getitem__, ROUND_0),
+        anchor.decode(parts.__getitem__, ROUND_0.config, 0),
         sl.decode(payloads),
     )
 

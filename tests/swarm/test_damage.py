@@ -12,17 +12,16 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import founding, repairs
-from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.swarm.views.verify import verify
 from tests.swarm.histories import charter_of
-from tests.swarm.simulation import HARMS, Crash, Direct, Tally, harm, key_of
+from tests.swarm.simulation import HARMS, Crash, Direct, Tally, harm, key_of, ledger_of
 from tests.swarm.test_protocol import changed, contributors, never_uploaded, once, swarm
 
 
 def follow(objects, me=None):
-    ledger = Ledger(charter_of(objects, writes=bool(me)), Tally(), {}, me)
+    ledger = ledger_of(charter_of(objects, writes=bool(me)), me)
     ledger.reload()
     return ledger.agreement.hash, ledger.charter.members
 

@@ -37,12 +37,11 @@ class Peers(contextlib.ExitStack):
         super().__init__()
         self.url, self.folder, self.compressor = url, folder, None
 
-    def create(self, count, rounds=None, compressor=TOP_2, params=START, **settings):
+    def create(self, count, rounds=None, compressor=TOP_2, params=START, chains=(), **settings):
         self.compressor, founder = compressor, self.folder / "0.pem"
         settings = swarm.Settings(**{"quorum": count, "grace": PATIENCE} | settings)
-        swarm.create(
-            self.url, params, key=founder, settings=settings, rounds=rounds, compressor=compressor
-        )
+        terms = {"settings": settings, "rounds": rounds, "compressor": compressor} | dict(chains)
+        swarm.create(self.url, params, key=founder, **terms)
         for n in range(count):
             swarm.admit(self.url, swarm.keygen(self.folder / f"{n}.pem"), key=founder, name=f"p{n}")
 
@@ -230,7 +229,8 @@ def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypa
     journal.spool[records.part_key(3, "b" * 64, "c" * 64)] = b"part"
     journal.spool.clear()
     assert [path.name for path in (tmp_path / "downloads").iterdir()] == ["film.mp4"]
-    journal.write(pending, private)
+    journal.prepare(pending, private)
+    journal.commit()
     whole = (path := tmp_path / "journal.npz").read_bytes()
 
     def full(*_):
@@ -239,12 +239,12 @@ def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(UserError, match=f"{path}: No space left"):
-            journal.write(pending._replace(round=4), private)
+            journal.prepare(pending._replace(round=4), private)
     assert (path.read_bytes(), list(tmp_path.glob("*.partial"))) == (whole, [])
 
     def read():
         try:
-            found, arrays = journal.read(private)
+            found, arrays, _ = journal.read(private)
         except UserError as error:
             return f"{path} is damaged (" in str(error)
         return found == pending and arrays[0].tobytes() == private[0].tobytes()

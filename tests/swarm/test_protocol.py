@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
-from sparseloco_jax.swarm.store import snapshots
-from tests.swarm.simulation import Crash, Direct, Tally, World, key_of
+from sparseloco_jax.swarm.store import leases, snapshots
+from tests.swarm.simulation import Crash, Direct, Tally, World, depots, key_of
 
 
 def swarm(peers=3, **settings):
@@ -142,7 +142,7 @@ def test_pruning_keeps_two_snapshots_their_payloads_and_every_manifest():
     assert {k[1] for k in keys if k[-1] == "manifest.0"} == set(map(str, range(9)))
 
 
-@pytest.mark.parametrize(("rounds", "kept"), [(12, True), (2 * snapshots.LEASE + 4, False)])
+@pytest.mark.parametrize(("rounds", "kept"), [(12, True), (2 * leases.LEASE + 4, False)])
 def test_what_a_joiner_is_downloading_is_kept_until_its_lease_runs_out(rounds, kept):
     world, nodes = swarm(rounds=rounds)
     first_part = f"snapshots/0/{Tally().hashes()[0]}"
@@ -287,7 +287,13 @@ def test_a_snapshot_that_no_quorum_signed_or_that_is_damaged_is_not_loaded():
         fake.updates = ["poison"]
         real = records.parse(world.objects["snapshots/4/index"], records.Snapshot)
         position = replace(real.position, round=3, state=records.root(fake.hashes()))
-        snapshots.write(world.charter.store, position, 0, fake.hashes(), fake.freeze())
+        snapshots.write(
+            world.charter.store,
+            position,
+            0,
+            fake.hashes(),
+            depots(world.charter.store, fake).freeze(),
+        )
         world.objects[f"snapshots/4/{real.parts[1]}"] = json.dumps(["poison"]).encode()
 
     world.at(999, spoil)

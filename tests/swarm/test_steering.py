@@ -17,12 +17,11 @@ from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import repairs, snapshots, steering
 from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.policies import policy
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views.verify import verify
 from tests.swarm.histories import charter_of, sample
-from tests.swarm.simulation import HARMS, Node, Tally, World, harm, key_of
+from tests.swarm.simulation import HARMS, Node, World, harm, key_of, ledger_of
 
 
 def amend(world, back_to=None, key=None, **changes):
@@ -31,9 +30,9 @@ def amend(world, back_to=None, key=None, **changes):
 
 
 def state_at(objects, round=None):
-    ledger = Ledger(charter_of(objects), Tally(), {}, None)
+    ledger = ledger_of(charter_of(objects))
     ledger.reload() if round is None else ledger.go_to(round)
-    return ledger.shared.updates
+    return ledger.depots.own.shared.updates
 
 
 def swarm(peers=2, **options):
@@ -388,7 +387,7 @@ def test_a_new_mixture_begins_at_the_step_that_its_round_does():
 def test_the_stored_sample_of_a_steered_swarm_still_replays():
     """Two fragments and four rounds; k amended, a rollback to round 2, and a handover."""
     objects = sample("steered-version-1")
-    ledger = Ledger(charter := charter_of(objects, key_of("heir").public), Tally(), {}, None)
+    ledger = ledger_of(charter := charter_of(objects, key_of("heir").public))
     ledger.reload()
     assert (ledger.agreement.round, ledger.agreement.hash[:16]) == (8, "761f83a43942a224")
     assert (ledger.rules.config, ledger.rules.rolled_back) == ({"k": 2}, 6)

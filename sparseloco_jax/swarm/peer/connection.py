@@ -142,7 +142,7 @@ class Connection:
         if steward:
             steward.journal.recover(hosts.from_all if self.home.in_pieces else lambda x: [x])
         with hosts.together():
-            saved = steward and steward.journal.read(self.home.stored(like))
+            saved = steward.journal.read(self.home.stored(like)) if steward else None
         found = saved and [saved.pending.content, saved.private is not None, saved.outdated]
         everywhere = hosts.from_all(found)
         if self.home.in_pieces and any(other != found for other in everywhere):
@@ -152,7 +152,7 @@ class Connection:
                 "empty error buffer and a fresh inner optimizer."
             )
         _, resumed, outdated = everywhere[0] or (None, False, False)
-        private = self.home.place(saved and saved.private, like) if resumed else None
+        private = self.home.place(saved.private if saved else None, like) if resumed else None
         if steward and saved:
             steward.depot.own = saved.pending.parts
         with hosts.together():

@@ -215,7 +215,9 @@ class InCells:
                 return _moved(sparse.leaf(number), layouts[number])
 
         layouts, structure = jax.tree.flatten(self.layout(sparse.fragment))
-        return structure.unflatten(functools.partial(leaf, n) for n in range(len(layouts)))
+        return jax.tree.unflatten(
+            structure, [functools.partial(leaf, n) for n in range(len(layouts))]
+        )
 
     def trial(self) -> Any:
         anchor, trial = self.anchor(), self._anchor.trial

@@ -79,7 +79,7 @@ class SharedState(Protocol):
     def restore(self, read: Read) -> None: ...
 
     def plain(self, part: int, data: bytes) -> bytes:
-        """A part of a payload, in a form that `measure` and `apply` read faster, if there is one."""
+        """A part of a payload, in the form that `measure` and `apply` read fastest."""
 
     def measure(self, part: int, data: bytes) -> Measure:
         """Validates a part of a payload in full, or raises `Invalid`."""

@@ -30,6 +30,10 @@ def _runs(x: np.ndarray) -> Iterator[np.ndarray]:
             yield from _runs(half)
 
 
+def _copied(shards: Shards) -> Shards:
+    return {device: jnp.copy(x) for device, x in shards.items()}
+
+
 @functools.cache
 def _starter(sharding: Any) -> Any:
     def start(params: jax.Array, terms: list[Term], zero: jax.Array) -> list[jax.Array]:
@@ -81,7 +85,9 @@ class Piece:
     def params(self) -> Callable[[], Any]:
         """Gives them as they are now, for as long as they are lent or no step is taken."""
         now = [arrays[0] for arrays in self.arrays]
-        return lambda: self._structure.unflatten(itertools.starmap(self.joined, enumerate(now)))
+        return lambda: jax.tree.unflatten(
+            self._structure, itertools.starmap(self.joined, enumerate(now))
+        )
 
     def write(self, shards: Shards, leaf: int, group: Group, cell: Any) -> None:
         place = np.int32(self.spread.place(*group[:2]))
@@ -93,13 +99,8 @@ class Piece:
     def step(self, leaf: int, group: Group, format: Any, over: str, *arguments: Any) -> jax.Array:
         """`summing.step_cell`, on each device that holds the cell."""
         if self.lent:
-            self.arrays, self.lent = (
-                [
-                    [{device: jnp.copy(x) for device, x in shards.items()} for shards in arrays]
-                    for arrays in self.arrays
-                ],
-                False,
-            )
+            self.arrays = [[_copied(shards) for shards in arrays] for arrays in self.arrays]
+            self.lent = False
         terms, summands = arguments
         place, arrays = np.int32(self.spread.place(*group[:2])), self.arrays[leaf]
         for device in self.spread.holders(*group[:2]):

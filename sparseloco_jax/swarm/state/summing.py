@@ -53,7 +53,9 @@ class Summands(NamedTuple):
         rows = max(used, min(cap, 4 ** -(-(used - 1).bit_length() // 2) * 2))
         words_RxW = np.empty((rows, len(words[0])), np.uint32)
         np.stack(words, out=words_RxW[:used])
-        weights_R, clips_R = (np.pad(np.int64(x), (0, rows - used)) for x in (weights, clips))
+        weights_R, clips_R = (
+            np.pad(np.array(x, np.int64), (0, rows - used)) for x in (weights, clips)
+        )
         scales_R = np.float32(weights_R * clips_R * 2.0 ** (precision - exponent - 32))
         unit = np.float32(2.0 ** (exponent - precision))
         return cls(words_RxW, scales_R, np.int32(weights_R), np.int32(used), unit)

@@ -147,7 +147,9 @@ def _chunks(
     with jax.default_device(host_device()):
         for start in range(0, count, height):
             block = slice(start, start + height)
-            found = _block(format, region, words_NxW[block], tables[block] if table else None)
+            found = _block(
+                format, region, words_NxW[block], None if tables is None else tables[block]
+            )
             found = _Chunks(*(x if x is None else np.asarray(x)[: count - start] for x in found))
             blocks.append(
                 found._replace(marks=found.marks[(first - start) % stride :: stride].copy())

@@ -1,5 +1,6 @@
 """The bulk of a swarm's traffic: each host moves, checks and applies the parts that it holds."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,7 +27,8 @@ class Fault(NamedTuple):
     absent: bool
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     """A payload that has been checked. As a `Read`, it gives this host's parts."""
 
     header: Header
@@ -146,7 +148,7 @@ class Depot:
         return self.hashes()
 
     def try_out(self, header: Header | None, clip: int) -> None:
-        self.shared.try_out(header and Share(Source(header, self), 0, clip))
+        self.shared.try_out(Share(Source(header, self), 0, clip) if header else None)
 
     def hashes(self) -> list[str]:
         return list(self.shared.hashes())

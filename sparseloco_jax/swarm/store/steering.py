@@ -20,7 +20,7 @@ def amend(charter: Charter, key: Key, revise: Revise, *, back_to: int | None = N
         if back_to is not None and milestone is None:
             milestone = _whole_milestone(charter, back_to)
         found = frontier.open_round(charter, round)
-        round, rollback = found.round, milestone and _rollback(charter, milestone)
+        round, rollback = found.round, _rollback(charter, milestone) if milestone else None
         number, history = charter.amendments.free_number(), charter.history
         if history.before(round) != history or history.skips(round):
             round = history.amendments[-1].round  # Another command of the founder's is ahead.
