@@ -12,7 +12,7 @@ from typing import Any
 
 import tyro
 
-from sparseloco_jax import swarm
+from sparseloco_jax import hosts, swarm
 from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
@@ -57,6 +57,8 @@ _log = logging.getLogger(__name__)
 class _Founding(swarm.Settings):
     key: Path | None = None
     """The founder's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
+    sharded: bool | None = None
+    """Whether peers keep the anchor in shards on their devices. Default: from 4M weights on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +106,19 @@ def _init(argv: list[str]) -> None:
     about = f"Starts a swarm. {_TRAIN_FLAGS}, which all peers then follow."
     own, flags = _own_flags(_Founding, flags, "init STORE [PRESET | FILE.toml]", about)
     values = dataclasses.asdict(own)
-    key = values.pop("key")
+    key, sharded = values.pop("key"), values.pop("sharded")
     config = _train_flags(base, flags, "init")
     stored = {"init", *dict(flatten(config, without=Varies.BY_PEER))}
-    peers_own = [name for name, _ in flatten(config) if name not in stored]
+    peers_own = [
+        name
+        for name, _ in flatten(config)
+        if name not in stored and not name.startswith("cluster.")
+    ]
     _warn_of_unused(config, flags, peers_own, "Each peer gives its own to `swarm join`.")
-    charter = runs.init(store, config, swarm.Settings(**values), key)
+    with cluster.leaving_on_failure():
+        charter = runs.init(store, config, swarm.Settings(**values), key, sharded)
+    if not hosts.is_first():
+        return
     print(f"Started a swarm of {charter.terms.rounds} rounds. On this machine and each other, run:")
     print(f"  sparseloco swarm join {printable(shlex.quote(store))} --founder {charter.founder}")
 

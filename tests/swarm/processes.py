@@ -11,6 +11,7 @@ import sys
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.state import strips
+from sparseloco_jax.swarm.state import cells, strips
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
@@ -31,6 +32,8 @@ PATIENCE = 400
 START = {"a": np.zeros((64, 128), np.float32), "b": np.ones((64, 128), np.float32)}
 PART_VALUES = 256
 """Small enough to give each of the two leaves a part of its own."""
+SMALL = 2**12
+"""Likewise two cells, in a sharded swarm."""
 
 # Children are forked from a process that has done the imports, which saves seconds on each.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -126,7 +129,7 @@ class Tiny:
             wrap(operation, getattr(Bucket, operation))
         for name in "time", "monotonic":
             setattr(time, name, lambda real=getattr(time, name): real() + self.clock_offset)  # noqa: B008
-        strips.PART_VALUES = PART_VALUES
+        strips.PART_VALUES, cells.SMALL = PART_VALUES, SMALL
 
     def _sharded(self):
         port, host = self.hosts
@@ -182,9 +185,10 @@ class Swarm(contextlib.AbstractContextManager):
     def create(self, names, rounds, sealers=None, sharded=None, **settings):
         founder = self.folder / f"{names[0]}.pem"
         settings = swarm.Settings(**{"grace": 0.3, "snapshot_every": 2} | settings)
-        swarm.create(
-            self.url, START, key=founder, rounds=rounds, settings=settings, sharded=sharded
-        )
+        with mock.patch.object(cells, "SMALL", SMALL):
+            swarm.create(
+                self.url, START, key=founder, rounds=rounds, settings=settings, sharded=sharded
+            )
         for name in names:
             public = swarm.keygen(self.folder / f"{name}.pem")
             swarm.admit(self.url, public, key=founder, name=name, seals=name in (sealers or names))
