@@ -147,6 +147,10 @@ class ShardedAnchor:
             raise Unsuited("A cell of these payloads is too large for one object. Compress them.")
         return layout
 
+    def limits_of(self, fragment: int) -> list[int]:
+        """The sizes of the parts of a packed payload."""
+        return self._layouts(self._config, self.fragments[fragment].like).limits
+
     def _duties(self, groups: Sequence[Group]) -> Duties:
         """Every host holds part 0."""
         held = [n for n, group in enumerate(groups) if self._spread.holders(*group[:2])]

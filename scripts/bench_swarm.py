@@ -1,0 +1,192 @@
+"""What an exchange costs one real peer, among contributors whose payloads are made beforehand.
+
+python scripts/bench_swarm.py cost [--millions 100] [--rounds 10] [--contributors 20]
+python scripts/bench_swarm.py hosts
+unshare --net python scripts/bench_swarm.py link
+
+It needs SeaweedFS's `weed`; `link` also needs root and iproute2. A billion weights need 20 GB.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+sys.path.append(str(ROOT := Path(__file__).parents[1]))
+
+from benchmarking import links, swarm_peer
+from benchmarking.swarm_crowd import Crowd
+
+from sparseloco_jax import swarm
+from sparseloco_jax.swarm import plan
+from tests.swarm import seaweed
+
+LEAF = math.prod(swarm_peer.SHAPES[0])
+Facts = dict[str, Any]
+_numbers = itertools.count(1)
+
+
+@contextlib.contextmanager
+def _server(address: str = "127.0.0.1") -> Iterator[Path]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        seaweed.Seaweed(Path(scratch), address) as server,
+    ):
+        os.environ.update(server.environment, PYTHONPATH=f"{ROOT}:{ROOT}/scripts")
+        yield Path(scratch)
+
+
+class Trial:
+    """A new swarm, and its one real peer."""
+
+    def __init__(self, scratch: Path, crowd: Crowd) -> None:
+        self._name, self._crowd, self._round = str(next(_numbers)), crowd, 0
+        self._url, self._folder = f"s3://swarm/{self._name}", scratch / self._name
+        self._hosts: list[subprocess.Popen] = []
+        count = len(crowd.keys) + 1
+        self.start()
+        [self.founding] = self.order("create", {"quorum": count, "grace": 3600})
+        self.kill()
+        crowd.enter(self._url, self._folder / "key.pem")
+
+    def start(self, hosts: int = 1, kbit: tuple[int, int] | None = None) -> None:
+        [port] = seaweed.free_ports(1)
+        for host in range(hosts):
+            job = self._url, str(self._folder), self._crowd.leaves, host, hosts, port
+            command = [sys.executable, "-m", "benchmarking.swarm_peer", json.dumps(job)]
+            self._hosts.append(
+                links.behind(next(_numbers), *kbit, command, stdout=subprocess.PIPE)
+                if kbit
+                else subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+                )
+            )
+
+    def kill(self) -> None:
+        while self._hosts:
+            (host := self._hosts.pop()).kill()
+            host.wait()
+
+    def order(self, *order: Any) -> list[Facts]:
+        """Each host's answer."""
+        for host in self._hosts:
+            print(json.dumps(order), file=host.stdin, flush=True)
+        lines = (next(x for x in host.stdout if x.startswith("=")) for host in self._hosts)
+        return [json.loads(line[1:]) for line in lines]
+
+    def round(self) -> list[Facts]:
+        self._crowd.contribute(self._round)
+        answers = self.order("round")
+        assert self._crowd.used(self._round) == len(self._crowd.keys) + 1, "Some were left out."
+        self._round += 1
+        return [facts | {"cpu": facts["cpu"] - facts["training_cpu"]} for facts in answers]
+
+
+def _show(name: str, facts: Facts, weights: int) -> None:
+    facts = facts | {"average": facts.get("average", 0) - facts.get("hash", 0)}
+    stages = (s for s in ["compress", *swarm_peer.STAGES] if facts.get(s, 0) > 0)
+    print(
+        f"{name}: {facts['seconds']:.1f} s, {facts['cpu']:.1f} CPU-s, {facts['requests']:.0f} "
+        f"requests, {facts.get('bytes', 0) / 1e6:.0f} MB down, {facts['memory'] / weights:.1f} "
+        f"bytes a weight at most so far. {', '.join(f'{s} {facts[s]:.1f}' for s in stages)}",
+        flush=True,
+    )
+
+
+def _crowd(millions: int, contributors: int) -> tuple[Crowd, int]:
+    leaves = max(round(millions * 1e6 / LEAF), 2)
+    print(f"{leaves * LEAF:,} weights, {contributors} contributors, k = 64", flush=True)
+    return Crowd(leaves, contributors - 1), leaves * LEAF
+
+
+def cost(millions: int = 100, rounds: int = 10, contributors: int = 20) -> None:
+    """Founding, a join, a first round that compiles, `rounds` more, a kill and a restart."""
+    crowd, weights = _crowd(millions, contributors)
+    with _server() as scratch, contextlib.ExitStack() as stack:
+        trial, spent = Trial(scratch, crowd), []
+        stack.callback(trial.kill)
+        _show("Founding", trial.founding, weights)
+        trial.start()
+        _show("Join", *trial.order("join"), weights)
+        for number in range(1 + rounds):
+            _show(f"Round {number}", last := trial.round()[0], weights)
+            spent.append(last["cpu"])
+        trial.kill()
+        trial.start()
+        _show("Restart", again := trial.order("join")[0], weights)
+        assert again["checksum"] == last["checksum"]
+    ours, theirs = statistics.mean(spent[1:]), crowd.collective_seconds()
+    print(f"An exchange: {ours / weights * 1e9:.1f} CPU-s for a billion weights.")
+    print(f"The collective: {theirs / weights * 1e9:.1f}. Ratio: {ours / theirs:.2f}.")
+
+
+def codec(millions: int = 100) -> None:
+    """The two forms of a payload."""
+    crowd, weights = _crowd(millions, 2)
+    for name, (seconds, size) in crowd.codec_seconds().items():
+        each = f"{size / weights * 1e3:.1f} MB and {seconds / weights * 1e9:.2f} CPU-s"
+        print(f"To write, read and check a payload, {name}: {each} for a billion weights.")
+
+
+def hosts(millions: int = 200, rounds: int = 2, counts: tuple[int, ...] = (2, 4)) -> None:
+    """What each of a peer's hosts spends, against an equal share of what one host does."""
+    crowd, _ = _crowd(millions, 20)
+    with _server() as scratch:
+        for count in 1, *counts:
+            trial = Trial(scratch, crowd)
+            try:
+                trial.start(count)
+                trial.order("join")
+                by_host = list(zip(*[trial.round() for _ in range(1 + rounds)][1:], strict=True))
+            finally:
+                trial.kill()
+            spent = {
+                "CPU time": [sum(facts["cpu"] for facts in own) for own in by_host],
+                "memory": [own[-1]["memory"] for own in by_host],
+                "download": [sum(facts["bytes"] for facts in own) for own in by_host],
+            }
+            if count == 1:
+                alone, checksum = spent, by_host[0][-1]["checksum"]
+            assert {own[-1]["checksum"] for own in by_host} == {checksum}
+            for name, values in spent.items():
+                shares = ", ".join(f"{value * count / alone[name][0]:.2f}" for value in values)
+                print(f"{count} hosts, {name}: {shares} of a share", flush=True)
+
+
+def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) -> None:
+    """`plan` against a peer on a link of these Mbit/s."""
+    links.start_network()
+    crowd, _ = _crowd(millions, 20)
+    with _server(links.SERVER) as scratch:
+        trial = Trial(scratch, crowd)
+        try:
+            trial.start(kbit=(1000 * down, 1000 * up))
+            [join] = trial.order("join")
+            later = [trial.round()[0] for _ in range(1 + rounds)][1:]
+        finally:
+            trial.kill()
+    peer = plan.Peer(up_mbps=up, host_cores=os.cpu_count())
+    planned = plan.of_anchor(crowd.anchor, swarm.Settings(), 20, down, peer, math.inf)
+    for name, expected, found in (
+        ("Exchange, s", planned.exchange_seconds, statistics.mean(x["seconds"] for x in later)),
+        ("Snapshot, s", planned.snapshot_seconds, join["seconds"]),
+        ("Requests", planned.requests_per_round, statistics.mean(x["requests"] for x in later)),
+    ):
+        print(f"{name}: planned {expected:.1f}, measured {found:.1f} ({expected / found - 1:+.0%})")
+    print(
+        f"The link alone needs {planned.upload_seconds + planned.download_seconds:.1f} s a round."
+    )
+
+
+if __name__ == "__main__":
+    tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (cost, codec, hosts, link)})

@@ -1,0 +1,110 @@
+"""A benchmark's other contributors, whose payloads are made beforehand; and the collective."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarking.swarm_peer import CONFIG, model, trained
+from benchmarking.timing import medians
+from sparseloco_jax.compress import aggregate, choice
+from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer.chains import method_of
+from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.verdicts import Pending
+from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.state.spread import Spread
+from sparseloco_jax.swarm.store import tickets
+
+METHOD = method_of(None, None)(CONFIG)
+
+
+class Crowd:
+    """Each payload is a real one with its chunks in another order, so that none is a copy."""
+
+    def __init__(self, leaves: int, size: int) -> None:
+        self.leaves, self.keys = leaves, [Key() for _ in range(size)]
+        self.anchor = ShardedAnchor(model(leaves), lambda _: METHOD, CONFIG, Spread([None], 0))
+        delta, sender = trained([jnp.zeros(x.shape) for x in model(2)], 998), METHOD.sender
+        self._real = jax.device_get(jax.jit(sender.update)(delta, sender.init(delta), delta)[0])
+
+    def payloads(self, number: int, round: int) -> list[Any]:
+        shift = 1 + number + len(self.keys) * round
+        return [
+            jax.tree.map(lambda x, n=n: np.roll(x, shift + 61 * n, 0), self._real[n % 2])
+            for n in range(self.leaves)
+        ]
+
+    def enter(self, url: str, founder: Path) -> None:
+        self._charter = open_charter(url)
+        for key in self.keys:
+            self._charter.admit(key_files.load(founder), key.public, None, seals=False)
+
+    def contribute(self, round: int) -> None:
+        """As soon as the peer has said where the round starts."""
+        charter, store = self._charter, self._charter.store
+        while not (present := store.keys(f"{records.round_folder(round)}/present")):
+            time.sleep(0.05)
+        at = records.open_signed(store.get(present[0], records.LARGEST), records.Presence)[0]
+        self.anchor.enter(charter.rules(round))
+        for number, key in enumerate(self.keys):
+            parts = self.anchor.dumps(self.anchor.collect(self.payloads(number, round)))
+            sent, head = Pending(round, 1, parts), (at.run, round, at.parent)
+            facts = charter.members.version, key.public, sent.content, 1, sent.bytes_sent, 0, 0
+            offer = records.Offer(*head, *facts)
+            header = records.Header(records.FORMAT, offer, offer.sign(key), sent.part_hashes)
+            tickets.take(store, offer)
+            for hash, part in zip(header.parts[1:], parts[1:], strict=True):
+                store.create(records.part_key(round, key.public, hash), part)
+            store.create(offer.key, header.encode() + b"\n")
+
+    def used(self, round: int) -> int:
+        data = self._charter.store.get(records.manifest_key(round, 0), records.LARGEST)
+        manifest = records.open_signed(data, records.Manifest)[0]
+        return sum(contribution.weight > 0 for contribution in manifest.contributions)
+
+    def collective_seconds(self) -> float:
+        """CPU time in which a collective's replica encodes its own, and averages it with these."""
+        words = (map(aggregate.to_words, self.payloads(n, 0)) for n in range(len(self.keys)))
+        others = [jnp.stack(rows) for rows in zip(*words, strict=True)]
+
+        def average(payload: Any, rows: jax.Array) -> jax.Array:
+            rows = jnp.concatenate([aggregate.to_words(payload)[None], rows])
+            path = choice.choose(payload.format), payload.format
+            return aggregate.average_with(*path, "senders", rows, len(rows), None)
+
+        def sync(anchor: Any, state: Any, weights: Any, others: Any) -> Any:
+            payloads, state = METHOD.propose(anchor, weights, state, jnp.array(True))
+            mean = list(map(average, payloads, others))
+            return METHOD.commit(anchor, mean, METHOD.receiver.init(anchor))[0], state
+
+        anchor, weights = ([jnp.zeros(x.shape) for x in model(self.leaves)] for _ in range(2))
+        held, weights = [anchor, METHOD.sender.init(anchor)], trained(weights, 0)
+        synced = jax.jit(sync, donate_argnums=(0, 1))
+
+        def run() -> Any:
+            held[:] = synced(*held, weights, others)
+            return held
+
+        return medians({"sync": run}, turns=3, clock=time.process_time)["sync"]
+
+    def codec_seconds(self) -> dict[str, tuple[float, int]]:
+        """CPU time to write, read and check one payload in each form, and its bytes."""
+        layout, found = self.anchor._open, {}
+        parts = self.anchor.dumps(self.anchor.collect(self.payloads(0, 0)))
+        for name, coded in ("packed", False), ("entropy-coded", True):
+
+            def run(coded: bool = coded) -> int:
+                size = 0
+                for n, part in list(enumerate(parts))[1:]:
+                    size += len(data := layout.dumps(n, layout.words(n, part), coded=coded))
+                    layout.measure(n, data, 0)
+                return size
+
+            found[name] = medians({name: run}, 3, clock=time.process_time)[name], run()
+        return found

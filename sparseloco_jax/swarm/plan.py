@@ -1,0 +1,97 @@
+"""What a sharded swarm would cost one peer, worked out from shapes and measured rates."""
+
+import dataclasses
+import math
+
+from sparseloco_jax.settings import check, setting
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.store.clock import TRANSFERS
+
+# Core-seconds for a byte, from scripts/bench_swarm.py. docs/swarm-scale.md names the machine.
+_CHECK, _AVERAGE = 15e-9, 15e-9
+"""Of each packed payload."""
+_DECODE = 60e-9
+_HASH, _SAVE, _COMPRESS = 0.8e-9, 0.6e-9, 1.5e-9
+"""Of float32 state."""
+_GOODPUT = 0.95
+"""Of a link, after the headers of TCP and IP."""
+_REQUESTS, _REQUESTS_PER_PEER = 30, 1
+"""In a round, other than for parts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    """With --swarm."""
+
+    up_mbps: float | None = setting(None, 0, above=True)
+    """Mbit/s of a peer's uploads, if they differ from its downloads."""
+    hosts: int | None = setting(None, 1)
+    """Of one peer, which share its link. Default: one for every eight devices."""
+    host_cores: int = setting(32, 1)
+    """CPU cores of each host."""
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Seconds are of one cycle of fragments. Work on the devices is counted at a host's speed."""
+
+    payload_bytes: int
+    upload_seconds: float
+    download_seconds: float
+    codec_seconds: float
+    """Checking and decoding, which go on during the download."""
+    local_seconds: float
+    """Compressing, saving, averaging and hashing."""
+    exchange_seconds: float
+    snapshot_seconds: float
+    join_seconds: float | None
+    """With the rounds that pass meanwhile. None if a joiner would never catch up."""
+    requests_per_round: int
+    memory_per_host: int
+    disk_per_host: int
+
+
+def of_anchor(
+    anchor: ShardedAnchor,
+    rules: Settings,
+    peers: int,
+    down_mbps: float,
+    peer: Peer,
+    training_seconds: float,
+    private_copies: float = 1,
+) -> Estimate:
+    """A peer saves `private_copies` of the weights in each round: its error buffer, and more."""
+    hosts, others = peer.hosts or 1, min(peers, rules.cap) - 1
+    cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.pieces)
+    limits = [limit for n in range(fragments) for limit in anchor.limits_of(n) if limit]
+    weights = 4 * sum(math.prod(shape) for piece in anchor.pieces for shape in piece.shapes)
+    payload, snapshot = sum(limits), sum(anchor.snapshot_limits)
+    journal = private_copies * weights
+    down, up = (_GOODPUT * 1e6 / 8 * x for x in (down_mbps, peer.up_mbps or down_mbps))
+
+    upload, download = payload / up, others * payload / down
+    codec = (others + 1) * payload * (_CHECK + (0 if rules.packed else _DECODE)) / cores
+    applying = ((others + 1) * payload * _AVERAGE + snapshot * _HASH) / cores
+    # A host writes its journal with one thread.
+    local = applying + weights * _COMPRESS / cores + fragments * journal * _SAVE / hosts
+    exchange = local + upload + max(download, codec)
+
+    fetch = snapshot / down + snapshot * _HASH / cores
+    replay, cycle = max(download + payload / down, codec) + applying, training_seconds + exchange
+    behind = rules.snapshot_every / fragments / 2 + fetch / cycle
+    join = fetch + behind * replay / (1 - replay / cycle) if replay < cycle else None
+
+    requests = (others + 1) * (len(limits) / fragments + _REQUESTS_PER_PEER) + _REQUESTS
+    held = min(2 * rules.snapshot_every / fragments * (others + 1) * payload, snapshot)
+    return Estimate(
+        payload,
+        *(upload, download, codec, local, exchange, fetch, join),
+        requests_per_round=round(requests),
+        memory_per_host=round((journal + 2 * payload) / hosts + 2 * (others + 1) * max(limits)),
+        # Two journals while one takes the other's place, a snapshot on its way, and downloads.
+        disk_per_host=round((2 * journal + snapshot + max(held, (others + 1) * payload)) / hosts),
+    )
