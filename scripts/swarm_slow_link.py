@@ -10,15 +10,14 @@ import contextlib
 import itertools
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import tyro
 
+from scripts.benchmarking import links
 from sparseloco_jax import models, swarm
 from sparseloco_jax.settings import updated
 from sparseloco_jax.swarm.peer import runs
@@ -27,36 +26,6 @@ from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.storage.folder import read_metrics
 from tests.swarm.seaweed import Seaweed
-
-SERVER = "10.77.0.1"
-
-
-def shell(commands: str) -> None:
-    subprocess.run(["sh", "-ec", commands], check=True)
-
-
-def behind_a_slow_link(number: int, kbit: int, command: list[str], log: Any) -> subprocess.Popen:
-    shape = f"root tbf rate {kbit}kbit burst 3000 latency 2s"
-    inside = (
-        f"read _; ip addr add 10.77.{number}.2/24 dev wan; ip link set wan up; "
-        f'ip route add default via 10.77.{number}.1; tc qdisc add dev wan {shape}; exec "$@"'
-    )
-    process = subprocess.Popen(
-        ["unshare", "--net", "sh", "-ec", inside, "sh", *command],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-    )
-    while os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
-        time.sleep(0.01)
-    shell(
-        f"ip link add v{number} type veth peer name wan netns {process.pid}; "
-        f"ip addr add 10.77.{number}.1/24 dev v{number}; ip link set v{number} up; "
-        f"tc qdisc add dev v{number} {shape}"
-    )
-    process.stdin.write(b"\n")
-    process.stdin.close()
-    return process
 
 
 def run(folder: Path, config: Config, peers: int, kbit: int, *flags: str) -> list[list[dict]]:
@@ -71,7 +40,7 @@ def run(folder: Path, config: Config, peers: int, kbit: int, *flags: str) -> lis
             command = [sys.executable, "-m", "sparseloco_jax", "swarm", "join", url, *flags]
             command += [f"--key={folder}/{n}.pem", f"--out={folder}/{n}"]
             command += ["--log.eval-every=0", "--log.sample-tokens=0"]
-            processes.append(behind_a_slow_link(first + n, kbit, command, log))
+            processes.append(links.behind(first + n, kbit, kbit, command, stdout=log, stderr=log))
             stack.callback(processes[-1].kill)
         for process in processes:
             assert process.wait() == 0, (folder / "log").read_text()
@@ -101,12 +70,10 @@ def main(
     seeds: tuple[int, ...] = (0,),
 ) -> None:
     """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds only."""
-    if subprocess.check_output(["ip", "-o", "addr"]):
-        sys.exit("Terms this under `unshare --net`, so that it changes no real network.")
-    shell(f"ip link set lo up; ip addr add {SERVER}/32 dev lo")
+    links.start_network()
     model = {"width": width, "ffn": 3 * width}
     base = updated(load_config("quickstart"), {"model": model, "sync_every": sync_every})
-    with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch), SERVER) as server:
+    with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch), links.SERVER) as server:
         os.environ.update(server.environment)
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
         numbers = itertools.count()

@@ -108,16 +108,17 @@ def test_the_average_and_the_norms_are_those_of_the_decoded_payloads(sender, ove
 
 @pytest.mark.slow
 def test_the_bits_are_the_same_on_any_devices_in_any_order_and_in_either_form():
-    payloads, hashes = payloads_of(TWO_BITS, map(noise, range(3))), []
+    start, *deltas = (noise(n, {"w": (2, 4096, 320)}) for n in range(4))
+    payloads, hashes = payloads_of(TWO_BITS, deltas), []
     for devices, order, form in (1, 1, True), (4, -1, True), (6, 1, False):
         outer = optax.sgd(0.7, 0.9, nesterov=True)
-        anchor = started(noise(9), outer=outer, devices=devices, packed=form)
+        anchor = started(start, outer=outer, devices=devices, packed=form)
         for _ in range(2):
             apply(anchor, payloads[::order], [3, 2, 1][::order])
         parts = anchor.dumps(anchor.collect(payloads[0]))
         assert parts[1].startswith(packed.MAGIC) == form
         hashes.append(anchor.hashes())
-    fresh = started(noise(0), outer=outer, devices=2)
+    fresh = started(deltas[0], outer=outer, devices=2)
     fresh.restore(anchor.freeze())
     assert hashes == [fresh.hashes()] * 3
 

@@ -88,7 +88,7 @@ class Packed:
         self.whole = list(map(cells.format_of, self.payloads))
         self.formats = list(map(cells.cell_format, self.whole, cuts))
         """Of a cell of each leaf."""
-        self._words = list(map(word_count, self.formats))
+        self._words = [word_count(f) if math.prod(f.shape) else 0 for f in self.formats]
         self.parts = [Group(1, 0, ()), *cells.groups(cuts, self._words, PART_BYTES // 4)]
         sizes = (sum(self._words[leaf] for leaf in part.leaves) for part in self.parts)
         self.limits = [size and len(MAGIC) + 4 * size for size in sizes]
