@@ -29,6 +29,7 @@ from benchmarking.swarm_crowd import Crowd
 
 from sparseloco_jax import swarm
 from sparseloco_jax.swarm import plan
+from sparseloco_jax.training.plan import Peer
 from tests.swarm import seaweed
 
 LEAF = math.prod(swarm_peer.SHAPES[0])
@@ -175,7 +176,7 @@ def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) ->
             later = [trial.round()[0] for _ in range(1 + rounds)][1:]
         finally:
             trial.kill()
-    peer = plan.Peer(up_mbps=up, host_cores=os.cpu_count())
+    peer = Peer(up_mbps=up, host_cores=os.cpu_count())
     planned = plan.of_anchor(crowd.anchor, swarm.Settings(), 20, down, peer, math.inf)
     for name, expected, found in (
         ("Exchange, s", planned.exchange_seconds, statistics.mean(x["seconds"] for x in later)),

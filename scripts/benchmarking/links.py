@@ -24,7 +24,7 @@ def _shape(kbit: int) -> str:
 
 
 def behind(number: int, down: int, up: int, command: list[str], **streams: Any) -> subprocess.Popen:
-    """In a network namespace of its own, joined to the server's by a veth pair. Speeds in kbit/s."""
+    """In its own network namespace, joined to the server's by a veth pair of these kbit/s."""
     inside = (
         f"read _; ip addr add 10.77.{number}.2/24 dev wan; ip link set wan up; "
         f'ip route add default via 10.77.{number}.1; tc qdisc add dev wan {_shape(up)}; exec "$@"'

@@ -3,7 +3,7 @@
 import collections
 import functools
 import json
-import resource
+import re
 import sys
 import threading
 import time
@@ -84,7 +84,8 @@ class Meter:
 
 
 def _peak() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """Not `ru_maxrss`, which starts from the parent's."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def serve(url: str, folder: str, leaves: int, host: int, hosts: int, port: int) -> None:

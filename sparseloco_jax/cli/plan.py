@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 from rich import box
@@ -13,10 +13,11 @@ from rich.table import Table
 
 from sparseloco_jax import models
 from sparseloco_jax.cli.settings import split_source
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import plan, rule
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import misfit
-from sparseloco_jax.training.methods import count
+from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.origin import resolved
 
 _log = logging.getLogger(__name__)
@@ -27,7 +28,10 @@ class _Flags:
     """Estimates a run's memory, traffic and time. It takes all the settings of `train`."""
 
     hardware: Annotated[plan.Hardware, tyro.conf.arg(name="")]
+    peer: Annotated[plan.Peer, tyro.conf.arg(name="")]
     config: Annotated[Config, tyro.conf.arg(name="")]
+    swarm: bool = False
+    """Also estimate the run as a swarm, with a peer for each of --replicas."""
     json: bool = False
     """Print one JSON object, for scripts."""
 
@@ -60,6 +64,41 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
     return table
 
 
+def _as_swarm(flags: _Flags, config: Config, layout: plan.Layout) -> dict[str, Any] | None:
+    if not flags.swarm:
+        if flags.peer != plan.Peer():
+            _log.warning("Not used without --swarm: --up-mbps, --hosts and --host-cores.")
+        return None
+    from sparseloco_jax.swarm.plan import of_run  # It needs the swarm's extra.
+
+    if build_method(config).every_step:
+        raise UserError(f"{config.method} exchanges at every step, too often for a swarm.")
+    return dataclasses.asdict(of_run(config, flags.hardware, layout, flags.peer))
+
+
+def _swarm_table(peer: dict[str, Any], training_seconds: float) -> Table:
+    table = Table("One peer of a swarm", "", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[1].justify = "right"
+    exchange, join = peer["exchange_seconds"], peer["join_seconds"]
+    rows = {
+        "Upload": _duration(peer["upload_seconds"]),
+        "Download": _duration(peer["download_seconds"]),
+        "Checking and decoding, meanwhile": _duration(peer["codec_seconds"]),
+        "Compressing, saving, averaging and hashing": _duration(peer["local_seconds"]),
+        "Whole exchange": _duration(exchange),
+        "Share of time training, with no overlap": (
+            f"{training_seconds / (training_seconds + exchange):.1%}"
+        ),
+        "Time to join": "never catches up" if join is None else _duration(join),
+        "Requests per round": f"{peer['requests_per_round']:,}",
+        "Host memory beyond the trainer's": decimal(peer["memory_per_host"]),
+        "Disk per host": decimal(peer["disk_per_host"]),
+    }
+    for row in rows.items():
+        table.add_row(*row)
+    return table
+
+
 def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
     if config.method == "sparseloco":
         rounds, k = rule.rounds(config), config.compress.k
@@ -83,7 +122,8 @@ def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
 def main(argv: list[str]) -> None:
     base, rest = split_source(argv)
     prog = "sparseloco plan [PRESET | FILE.toml]"
-    flags = tyro.cli(_Flags, default=_Flags(plan.Hardware(), base), args=rest, prog=prog)
+    default = _Flags(plan.Hardware(), plan.Peer(), base)
+    flags = tyro.cli(_Flags, default=default, args=rest, prog=prog)
     config, hardware = resolved(flags.config), flags.hardware
     layout = plan.choose_layout(config, hardware)
     devices, weights = layout.groups * layout.fsdp, count(models.build(config.model).shapes)
@@ -99,10 +139,12 @@ def main(argv: list[str]) -> None:
     if own.state_bytes_per_device + own.activation_bytes_per_device > hardware.device_gb * 1e9:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)
     _warn_of_loss(config, best)
+    peer = _as_swarm(flags, config, layout)
     if flags.json:
         facts = {"weights": weights, "devices": devices, "fsdp": layout.fsdp, "step_seconds": step}
         methods = {e.method: dataclasses.asdict(e) for e in estimates}
-        print(json.dumps({**facts, "methods": methods, "suggestion": best._asdict()}))
+        found = {"methods": methods, "suggestion": best._asdict()}
+        print(json.dumps(facts | found | ({"swarm": peer} if peer else {})))
         return
 
     speed = (
@@ -114,6 +156,8 @@ def main(argv: list[str]) -> None:
     print(f"A round is {config.sync_every} steps of {_duration(step)}, {speed}.")
     print(f"Links carry {hardware.link_mbps:,g} Mbit/s each way.")
     Console(highlight=False).print(_table(estimates, config.steps * step))
+    if peer:
+        Console(highlight=False).print(_swarm_table(peer, config.sync_every * step))
     choice = f"--compress.k {best.k} --sync-every {best.sync_every}"
     feedback = f"--compress.decay {best.decay:g} --outer.step-ahead {best.step_ahead:g}"
     if best.training_share >= hardware.target_share:

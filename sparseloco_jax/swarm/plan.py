@@ -3,10 +3,16 @@
 import dataclasses
 import math
 
-from sparseloco_jax.settings import check, setting
+import jax
+
+from sparseloco_jax import models
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.methods import build_method, count
+from sparseloco_jax.training.plan import Hardware, Layout, Peer, step_seconds
 
 # Core-seconds for a byte, from scripts/bench_swarm.py. docs/swarm-scale.md names the machine.
 _CHECK, _AVERAGE = 15e-9, 15e-9
@@ -18,21 +24,6 @@ _GOODPUT = 0.95
 """Of a link, after the headers of TCP and IP."""
 _REQUESTS, _REQUESTS_PER_PEER = 30, 1
 """In a round, other than for parts."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Peer:
-    """With --swarm."""
-
-    up_mbps: float | None = setting(None, 0, above=True)
-    """Mbit/s of a peer's uploads, if they differ from its downloads."""
-    hosts: int | None = setting(None, 1)
-    """Of one peer, which share its link. Default: one for every eight devices."""
-    host_cores: int = setting(32, 1)
-    """CPU cores of each host."""
-
-    def __post_init__(self) -> None:
-        check(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,4 +85,20 @@ def of_anchor(
         memory_per_host=round((journal + 2 * payload) / hosts + 2 * (others + 1) * max(limits)),
         # Two journals while one takes the other's place, a snapshot on its way, and downloads.
         disk_per_host=round((2 * journal + snapshot + max(held, (others + 1) * payload)) / hosts),
+    )
+
+
+def of_run(config: Config, hardware: Hardware, layout: Layout, peer: Peer) -> Estimate:
+    """A swarm under the default rules, with a peer for each of the run's replicas."""
+    shapes, method = models.build(config.model).shapes, build_method(config)
+    anchor = ShardedAnchor(shapes, lambda _: method, {}, Spread([None], 0))
+    saved = [jax.eval_shape(chain.init, shapes) for chain in (method.inner, method.sender)]
+    return of_anchor(
+        anchor,
+        Settings(),
+        config.replicas,
+        hardware.link_mbps,
+        dataclasses.replace(peer, hosts=peer.hosts or -(-layout.fsdp // 8)),
+        config.sync_every * step_seconds(config, hardware, layout),
+        private_copies=count(saved) / count(shapes) + (config.fragments > 1),
     )

@@ -43,6 +43,21 @@ class Hardware:
         settings.check(self)
 
 
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    """With --swarm."""
+
+    up_mbps: float | None = setting(None, 0, above=True)
+    """Mbit/s of a peer's uploads, if they differ from --link-mbps."""
+    hosts: int | None = setting(None, 1)
+    """Of one peer, which share its link. Default: one for every eight devices."""
+    host_cores: int = setting(32, 1)
+    """CPU cores of each host."""
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+
+
 class Layout(NamedTuple):
     """The mesh: `groups` of `fsdp` devices, each of which runs one replica or several."""
 

@@ -14,6 +14,7 @@ from sparseloco_jax import cli, swarm
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.state import cells, layouts
 from sparseloco_jax.training.storage.checkpoints import load_anchor
+from sparseloco_jax.transforms.fragments import Fragments
 from tests.swarm import processes, seaweed
 from tests.swarm.test_cells import noise
 from tests.swarm.test_exchange import Peers
@@ -95,8 +96,8 @@ def test_a_late_payload_is_refunded_also_after_a_restart(peers, fragments):
     params, kept = late.join(np.int32(0))
     assert (kept, late.checksum) == (7, quick.checksum)
     assert_equal(params, expected)
-    offered = np.s_[: 512 // fragments]
-    assert_equal(late._replica.state.error["w"][offered], noise(2, SHAPES)["w"][offered], 1e-5)
+    offered = Fragments(START, fragments)[0].take
+    assert_equal(offered(late._replica.state.error), offered(noise(2, SHAPES)), 1e-5)
 
 
 def test_an_anchor_that_was_read_outlasts_later_rounds(peers):
