@@ -171,7 +171,5 @@ def test_layout_2_keeps_its_name_its_parts_and_its_average():
     before = records.root(anchor.hashes())
     apply(anchor, [payload], [1])
     parts = records.root(map(records.sha256, anchor.dumps(anchor.collect(payload))))
-    assert short([anchor.model, before, parts, records.root(anchor.hashes())]) == PINNED
-
-
-PINNED = []
+    found = short([anchor.model, before, parts, records.root(anchor.hashes())])
+    assert found == ["28f0a53c16327b17", "21780c8f934f4dd2", "1ea9b54062703a28", "d6ac06c8cc3b980e"]

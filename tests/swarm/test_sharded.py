@@ -1,6 +1,8 @@
 """Peers of a sharded swarm, through the public class and the commands."""
 
 import json
+import tarfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from sparseloco_jax.swarm.state import cells, layouts
 from sparseloco_jax.training.storage.checkpoints import load_anchor
 from sparseloco_jax.transforms.fragments import Fragments
 from tests.swarm import processes, seaweed
+from tests.swarm.simulation import key_of
 from tests.swarm.test_cells import noise
 from tests.swarm.test_exchange import Peers
 from tests.training import tiny
@@ -189,3 +192,15 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     capsys.readouterr()
     cli.main(["swarm", "status", store, "--json"])
     assert json.loads(capsys.readouterr().out)["val_loss"] < 5.3
+
+
+def test_a_stored_bucket_and_journal_of_version_2_still_open(tmp_path):
+    """Of two rounds with save_every=2, so the second payload was recorded with no state."""
+    with tarfile.open(Path(__file__).with_name("sharded-version-2.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (tmp_path / "key.pem").write_bytes(key_of("sample").pem())
+    places = {"directory": tmp_path / "peer", "key": tmp_path / "key.pem"}
+    with swarm.Exchange(tmp_path / "store", START, **places) as peer:
+        params, kept = peer.join(np.int32(0))
+        assert (peer.round, peer.checksum[:16], kept) == (2, "a48d5d4ca1d3b521", 7)
+        assert np.abs(params["w"]).sum() == pytest.approx(781)

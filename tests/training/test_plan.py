@@ -96,3 +96,17 @@ def test_devices_that_do_not_fit_are_refused_or_warned_of(capsys):
         Hardware(link_mbps=0)
     cli.main(["plan", "llama-8b", "--devices", "4"])
     assert "would not fit" in capsys.readouterr().err
+
+
+def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
+    def planned(*flags):
+        cli.main(["plan", "llama-512m", "--swarm", "--json", "--link-mbps", "100", *flags])
+        return json.loads(capsys.readouterr().out)["swarm"]
+
+    peer = planned("--up-mbps", "20", "--step-seconds", "10")
+    assert peer["payload_bytes"] == pytest.approx(WEIGHTS / 4096 * 148, rel=0.01)
+    assert peer["upload_seconds"] == pytest.approx(peer["payload_bytes"] / 2.5e6, rel=0.1)
+    assert peer["download_seconds"] == pytest.approx(7 * peer["payload_bytes"] / 12.5e6, rel=0.1)
+    assert peer["join_seconds"] > 4 * WEIGHTS / 12.5e6
+    assert peer["disk_per_host"] > 7 * 4 * WEIGHTS
+    assert planned("--up-mbps", "1e6", "--step-seconds", "1e-6")["join_seconds"] is None
