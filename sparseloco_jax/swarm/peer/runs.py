@@ -16,7 +16,7 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import sharding
 from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.founder import PATIENCE, establish
+from sparseloco_jax.swarm.peer.founder import PATIENCE, establish, open_charter
 from sparseloco_jax.swarm.peer.homes import InCells
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
 from sparseloco_jax.swarm.protocol import records
@@ -100,8 +100,8 @@ def init(
         data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
     except UserError as error:
         raise UserError(f"{error} In a swarm, that number is --slots.") from None
-    store = Store(Bucket(url, make=True), patience=PATIENCE)
-    founding.require_empty(store)
+    if "://" in url or Path(url).expanduser().exists():  # Before the weights are loaded.
+        founding.require_empty(Store(Bucket(url, make=True), patience=PATIENCE))
     if hosts.is_first():
         key_files.load(key, make=True)
 
@@ -125,7 +125,7 @@ def init(
         round_tokens=config.sync_every * step_tokens,
         files=corpus.tokenizer.files(),
     )
-    return Charter(store)
+    return open_charter(url)
 
 
 def config_of(charter: Charter) -> Config:
