@@ -27,8 +27,10 @@ FILES = {
 
 
 def imported(module):
-    """Every dotted name, also those that are imported inside functions."""
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    """Every dotted name that is imported when the code runs, also inside functions."""
+    tree = ast.parse(FILES[module].read_text())
+    tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (prefix + alias.name for alias in node.names)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparseloco_jax.compress import target
-from sparseloco_jax.compress.varying import varying_like
+from sparseloco_jax.compress.varying import zeros_for
 
 
 def after(array: jax.Array | None) -> jax.Array | None:
@@ -26,8 +26,4 @@ def when(ready: jax.Array | None, function: Callable[[], Any]) -> Any:
     if ready is None:
         return function()
     shapes = jax.eval_shape(function)
-
-    def never() -> Any:
-        return jax.tree.map(lambda x: varying_like(jnp.zeros(x.shape, x.dtype), x), shapes)
-
-    return lax.cond(ready, function, never)
+    return lax.cond(ready, function, lambda: jax.tree.map(zeros_for, shapes))

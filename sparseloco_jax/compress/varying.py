@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 
@@ -21,3 +22,10 @@ def varying_like(tree: Any, *others: Any) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)
+
+
+def zeros_for(shape: jax.ShapeDtypeStruct) -> jax.Array:
+    """For a result of `eval_shape`, which `jax.typeof` refuses inside `shard_map`."""
+    zeros, kind = jnp.zeros(shape.shape, shape.dtype), shape.manual_axis_type
+    axes = tuple(sorted(kind.varying - varying_axes(zeros))) if kind else ()
+    return lax.pcast(zeros, axes, to="varying") if axes else zeros

@@ -36,7 +36,7 @@ def job(tmp_path_factory):
         *("train", "--init", root / "base", "--data.path", root / "shards", "--out", root / "run"),
         *SETTINGS.split(),
         *("--inner.warmup-steps", 0, "--log.eval-sequences", 8, "--log.sample-tokens", 0),
-        "--log.profile",
+        *("--log.profile", "--inner.learning-rate", 6e-3),
     )
     run("export", root / "run", "--out", root / "export")
     return root

@@ -65,7 +65,8 @@ def test_the_stored_sample_of_reports_scores_and_files_is_still_read():
     charter = charter_of(sample("watched-version-1"))
     found = status.report(charter)
     assert (found["train_loss"], found["val_loss"], found["val_round"]) == (1.0, 2.5, 2)
-    rows = [(r["name"], r["scored"], r["copies"]) for r in standings.table(Chronicle(charter))]
+    (chronicle := Chronicle(charter)).read_last(3)
+    rows = [(r["name"], r["scored"], r["copies"]) for r in standings.table(chronicle)]
     assert rows == [("a", 3, 0), ("b", 3, 0), ("c", 3, 3)]
     assert charter.file("tokenizer.json") == b"{}"
     assert charter.terms.settings.own_data
