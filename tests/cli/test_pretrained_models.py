@@ -87,7 +87,8 @@ def test_an_export_keeps_what_came_with_a_source_that_is_gone(run, counter, tmp_
     if kind == "run":
         run("train", *flags, "--replicas", 1, "--steps", 1, "--out", tmp_path / kind)
     else:
-        run("swarm", "init", tmp_path / kind, *flags, "--slots", 1, "--key", tmp_path / "key.pem")
+        flags += "--slots", 1, "--quorum", 1, "--key", tmp_path / "key.pem"
+        run("swarm", "init", tmp_path / kind, *flags)
     moved = counter.rename(tmp_path / "moved")
     assert "Wrote" in run("export", tmp_path / kind, "--out", tmp_path / "out")
 

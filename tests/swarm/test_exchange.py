@@ -166,6 +166,7 @@ def test_a_sharded_bfloat16_peer_agrees_with_one_on_a_single_device(peers, compr
     assert min(anchor_of(exchanges[0])) < 0.5
 
 
+@pytest.mark.slow
 def test_32_peers_share_20_places_fairly_with_requests_linear_in_the_cap(peers, monkeypatch):
     peers.create(32, quorum=20, cap=20)
     exchanges = [peers.open(n) for n in range(32)]

@@ -35,6 +35,7 @@ def unbroken(tmp_path_factory):
         return swarm.checksums(swarm.start("a"), swarm.start("b"))
 
 
+@pytest.mark.slow
 def test_a_sealer_killed_at_each_stage_ends_on_the_bits_of_an_unbroken_run(swarm, unbroken):
     swarm.create("ab", ROUNDS, sealers="a")
     other = swarm.start("b")

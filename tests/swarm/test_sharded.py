@@ -132,7 +132,7 @@ def test_a_peer_that_saves_rarely_restarts_with_no_buffer_and_sends_nothing_twic
 
 @slow
 def test_scoring_leaves_out_a_payload_that_raises_the_loss(peers):
-    create(peers, 3, score=3)
+    create(peers, 3, score=True)
     target = moved(jax.device_put(START), 1)
     loss = lambda params: float(optax.tree.norm(optax.tree.sub(params, target)))  # noqa: E731
     all = [peers.open(n, START, loss=loss) for n in range(3)]

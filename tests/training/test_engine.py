@@ -115,7 +115,9 @@ def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
     assert 4 * gather.shapes[0][1] * fsdp == engine.config.replicas * engine.exchange_bytes()
 
 
-@pytest.mark.parametrize(("devices", "fsdp", "fragments"), [(4, 1, 1), (4, 2, 2)])
+@pytest.mark.parametrize(
+    ("devices", "fsdp", "fragments"), [(4, 1, 1), pytest.param(4, 2, 2, marks=pytest.mark.slow)]
+)
 def test_step_ahead_and_fragments_train_as_the_transformation(devices, fsdp, fragments):
     engine = build(devices, fragments=fragments, outer={"step_ahead": 0.6}, mesh={"fsdp": fsdp})
     text, state = two_rounds(engine)

@@ -32,6 +32,7 @@ def start_hosts(out, *flags_of_each):
     ]
 
 
+@pytest.mark.slow
 def test_two_hosts_survive_a_kill_and_a_signal_and_end_where_one_process_does(tmp_path):
     alone, out = tmp_path / "alone", tmp_path / "together"
     tiny.finish(tiny.start(alone, *MESH))

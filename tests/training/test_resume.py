@@ -65,6 +65,7 @@ def test_a_finished_run_only_shows_its_summary_again(unbroken, copy, capsys):
     assert tiny.metrics(copy) == tiny.metrics(unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_on_the_same_bits(unbroken, tmp_path):
     out = tmp_path / "run"
     moments = [
