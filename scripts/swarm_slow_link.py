@@ -66,10 +66,11 @@ def main(
     width: int = 128,
     steps: int = 900,
     sync_every: int = 50,
+    fragments: int = 1,
     peers: int = 2,
     seeds: tuple[int, ...] = (0,),
 ) -> None:
-    """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds only."""
+    """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds, unfragmented."""
     links.start_network()
     model = {"width": width, "ffn": 3 * width}
     base = updated(load_config("quickstart"), {"model": model, "sync_every": sync_every})
@@ -89,8 +90,9 @@ def main(
         )
         slow, _ = measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})
         for seed in seeds:
-            fast, loss = measure("SparseLoCo", {"steps": steps, "seed": seed})
-            _, late = measure("SparseLoCo, overlap", {"steps": steps, "seed": seed}, "--overlap")
+            changes = {"steps": steps, "seed": seed, "fragments": fragments}
+            fast, loss = measure("SparseLoCo", changes)
+            _, late = measure("SparseLoCo, overlap", changes, "--overlap")
             print(
                 f"Seed {seed}: {slow / fast:.1f}× less time in communication; overlap changes the "
                 f"loss by {late / loss - 1:+.2%}"
