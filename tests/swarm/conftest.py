@@ -1,9 +1,13 @@
 import os
+import shutil
 import uuid
 
 import pytest
 
 from tests.swarm import seaweed
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+OFFLINE += ["--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +38,21 @@ def url(server, tmp_path, monkeypatch, _own_settings):
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
     return f"s3://swarm/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed.")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+
+
+@pytest.fixture
+def tab(browser):
+    tab, errors = browser.new_page(viewport={"width": 360, "height": 740}), []
+    tab.on("pageerror", lambda error: errors.append(error))
+    yield tab
+    tab.close()
+    assert errors == []

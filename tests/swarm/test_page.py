@@ -1,7 +1,5 @@
 """The page, in Chromium."""
 
-import shutil
-
 import pytest
 
 from sparseloco_jax.swarm.views import page
@@ -9,27 +7,7 @@ from sparseloco_jax.swarm.views.server import Watcher
 from tests.swarm.histories import Scribe, story
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
-OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-OFFLINE += ["--disable-background-networking", "--disable-component-update"]
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed.")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def tab(browser):
-    tab, errors = browser.new_page(viewport={"width": 360, "height": 740}), []
-    tab.on("pageerror", lambda error: errors.append(error))
-    yield tab
-    tab.close()
-    assert errors == []
 
 
 def test_the_file_shows_a_story_on_a_phone_and_text_stays_text(tab, tmp_path):

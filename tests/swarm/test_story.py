@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,7 +56,7 @@ def peer(url, place, name, dies_in):
     command("swarm", "join", url, *own, "--log.sample-tokens", 0, "--log.eval-every", 4)
 
 
-def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys):
+def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys, request):
     key = "--key", tmp_path / "ada.pem"
     rules = "--grace", 2, "--slots", 5, "--milestone-every", 2, "--snapshot-every", 2
     run = SETTINGS, "--data.path", TEXT, "--steps", 18, "--compress.bits", 1
@@ -130,6 +129,9 @@ def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys):
     command("swarm", "verify", url, "--json")
     assert json.loads(capsys.readouterr().out)["damaged"] == {}
     command("report", url, "--out", tmp_path / "page.html")
-    page = Path(tmp_path / "page.html").read_text()
+    tab = request.getfixturevalue("tab")
+    tab.goto((tmp_path / "page.html").as_uri())
+    tab.wait_for_selector("body[data-round='9']")
+    page = tab.inner_text("body")
     events = *NAMES, "copy", "outer.learning_rate 1.0 → 0.5", "back to round 2", "steps 18 → 24"
     assert [event for event in events if event not in page] == []

@@ -115,7 +115,8 @@ class Anchor(OnOneHost):
         self._use(json.dumps(rules.config), rules.fragment)
         if self._method is not before:
             state = jax.eval_shape(self._method.receiver.init, self._like)
-            if jax.tree.structure((self._like, state)) != self._structure:
+            structure: Any = jax.tree.structure((self._like, state))
+            if structure != self._structure:
                 raise UserError("Under the amended config, the outer optimizer has another state.")
 
     @property
@@ -190,7 +191,8 @@ class Anchor(OnOneHost):
         average = self._open.average(shares, exponents, self._method.over)
         moved = sum(int(np.count_nonzero(leaf)) for leaf in jax.tree.leaves(average))
         self.overlap = overlap(moved, selected(self._open.payloads), len(shares))
-        stepped = _step(self._method, *self._on_host(Fragment.take, self._number, both), average)
+        params, state = self._on_host(Fragment.take, self._number, both)
+        stepped = _step(self._method, params, state, average)
         self._set(*self._on_host(Fragment.put, self._number, both, stepped))
 
     def try_out(self, share: Share | None) -> None:
