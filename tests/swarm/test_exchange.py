@@ -222,6 +222,36 @@ def test_mistakes_are_named(peers):
         peers.open(0).join(np.zeros(3))
 
 
+def test_a_journal_reuses_an_old_file_but_no_backup_and_survives_half_a_commit(tmp_path):
+    journal, path = Journal(tmp_path, "a" * 64, "b" * 64), tmp_path / "journal.npz"
+
+    def prepare(round):
+        private = [np.full(5, round, np.float32)]
+        journal.prepare(Pending(round, 1, [b"part" * (1000 >> round)]), private)
+
+    def saved():
+        pending, [array], _ = journal.read([np.zeros(5, np.float32)])
+        return pending.round, array[0]
+
+    files = []
+    for round in range(5):
+        prepare(round)
+        journal.commit()
+        assert saved() == (round, round)
+        files.append(path.stat().st_ino)
+        if round == 2:
+            (backup := tmp_path / "backup").hardlink_to(path)
+            kept = backup.read_bytes()
+    assert (files[2:4], backup.read_bytes()) == (files[:2], kept)
+
+    prepare(5)
+    path.replace(path.with_suffix(".spare"))
+    journal.recover(lambda own: [own])
+    assert saved() == (5, 5)
+    journal.close()
+    assert list(tmp_path.glob("journal.*")) == [path]
+
+
 def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypatch):
     pending, private = Pending(3, 1, [b"part"]), [np.arange(5, dtype=np.float32)]
     (tmp_path / "downloads").mkdir()

@@ -96,6 +96,9 @@ class Journal:
             raise
 
     def close(self) -> None:
+        for path in (self._path, self._sent) if self._lock.is_locked else ():
+            with contextlib.suppress(OSError):
+                path.with_suffix(".spare").unlink()
         self._lock.release()
 
     def prepare(self, pending: Pending, private: Sequence[np.ndarray] | None) -> None:
@@ -109,12 +112,15 @@ class Journal:
         arrays += [x.reshape(-1).view(np.uint8) for x in private or ()]
         # Streamed, as the state may be too large to hold twice.
         path = self._sent if private is None else self._path
-        partial = path.with_suffix(".partial")
+        partial, spare = path.with_suffix(".partial"), path.with_suffix(".spare")
         with _writing(path):
             try:
-                with partial.open("wb") as file:
+                # Writing over the file before last costs a fraction of filling a new one.
+                if reused := spare.exists() and spare.stat().st_nlink == 1:
+                    spare.replace(partial)
+                with partial.open("r+b" if reused else "wb") as file:
                     np.savez(file, *arrays)
-                    file.flush()
+                    file.truncate()
                     os.fsync(file.fileno())
                 partial.replace(path.with_suffix(".next"))
             finally:
@@ -125,6 +131,8 @@ class Journal:
         for path in self._path, self._sent:
             if (prepared := path.with_suffix(".next")).exists():
                 with _writing(path):
+                    if path.exists():  # After a crash here, `recover` finishes the commit.
+                        path.replace(path.with_suffix(".spare"))
                     prepared.replace(path)
                     # Or a power cut could bring back a buffer whose values have been sent since.
                     sync_folder(path.parent)
