@@ -48,7 +48,8 @@ def test_each_role_can_do_its_part_and_no_more(tmp_path, monkeypatch):
         return Bucket(url)
 
     config = tmp_path / "s3.json"
-    server = seaweed.Seaweed(tmp_path, flags=[f"-s3.config={config}"])
+    # With its IAM service on, SeaweedFS ignores the policies of this file, and denies everything.
+    server = seaweed.Seaweed(tmp_path, flags=[f"-s3.config={config}", "-s3.iam=false"])
     admin = server.environment["AWS_ACCESS_KEY_ID"]
     users = [identity(role, f"key-of-{role}", policyNames=[role]) for role in MAY]
     users.append(identity("founder", admin, actions=["Admin"]))

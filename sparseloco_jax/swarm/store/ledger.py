@@ -206,6 +206,11 @@ class Ledger:
                 damaged.clear()
             except (Pruned, Unreadable) as error:
                 damaged += error.keys
+            except Damaged as damage:
+                if damage.final or not damaged:
+                    raise
+                # What is missing here may only have been pruned, behind a snapshot that is damaged.
+                raise Damaged([*damaged, *damage.keys]) from None
             else:
                 if damaged:
                     self._store.say(f"Passed over {damaged[0]}, which is damaged or incomplete.")

@@ -28,7 +28,8 @@ def policy(url: str, role: Role) -> dict[str, Any]:
         return {"Effect": "Allow", "Action": [action], "Resource": resources}
 
     # With a condition on the prefix, S3 would answer "forbidden" for an object that is missing.
-    statements = [{"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": [bucket]}]
+    listed = [bucket, f"{bucket}{path}/*"]  # SeaweedFS checks a listing against its prefix.
+    statements = [{"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": listed}]
     statements.append(allow("s3:GetObject", ["*"]))
     if role == "peer":
         statements.append(allow("s3:PutObject", _PEERS))
