@@ -1,6 +1,6 @@
 """What an exchange costs one real peer, among contributors whose payloads are made beforehand.
 
-python scripts/bench_swarm.py cost [--millions 100] [--rounds 10] [--contributors 20]
+python scripts/bench_swarm.py cost [--millions 100] [--rounds 11] [--contributors 20]
 python scripts/bench_swarm.py hosts
 unshare --net python scripts/bench_swarm.py link
 
@@ -110,7 +110,7 @@ def _crowd(millions: int, contributors: int) -> tuple[Crowd, int]:
     return Crowd(leaves, contributors - 1), leaves * LEAF
 
 
-def cost(millions: int = 100, rounds: int = 10, contributors: int = 20) -> None:
+def cost(millions: int = 100, rounds: int = 11, contributors: int = 20) -> None:
     """Founding, a join, a first round that compiles, `rounds` more, a kill and a restart."""
     crowd, weights = _crowd(millions, contributors)
     with _server() as scratch, contextlib.ExitStack() as stack:

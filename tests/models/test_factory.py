@@ -151,7 +151,8 @@ def test_a_recurrent_model_trains_in_shards_and_is_evaluated(tmp_path, capsys, n
 @pytest.mark.slow
 def test_a_peer_trains_a_factorys_model_only_if_it_names_it(tmp_path, capsys, new_process):
     store, key = tmp_path / "store", ("--key", tmp_path / "key.pem")
-    run("swarm", "init", store, *TINY, "--steps", 6, "--slots", 1, "--quorum", 1, *key)
+    alone = "--slots", 1, "--quorum", 1
+    run("swarm", "init", store, *TINY, "--steps", 6, "--data.batch-size", 8, *alone, *key)
     new_process()
     join = "swarm", "join", store, *key, "--out", tmp_path / "peer"
     for command in (join, ("eval", store)):
