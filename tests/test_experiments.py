@@ -136,10 +136,10 @@ def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_p
     )
 
 
-def test_the_half_bytes_preset_is_the_quickstart_with_the_measured_settings():
-    row = design.load("half-the-bytes-retested").rows[-1]
-    changes = {"compress": row.set["compress"], "out": "runs/half-bytes"}
-    assert load_config("half-bytes") == settings.updated(load_config("quickstart"), changes)
+def test_the_half_bytes_preset_sends_what_was_measured():
+    row, preset = design.load("fewer-bytes").rows[1], load_config("half-bytes").compress
+    measured = design.row_config(row, design.load_scale("wide")).compress
+    assert preset == dataclasses.replace(measured, decay=None)
 
 
 def test_workers_add_to_one_file_and_lose_nothing(tmp_path):

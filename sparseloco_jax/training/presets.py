@@ -19,6 +19,12 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
+def former(source: str) -> Path | None:
+    """The file of what a preset held in an earlier release, if it has changed since."""
+    path = presets().get(source)
+    return path if path and (path := path.parent / "former" / path.name).is_file() else None
+
+
 def _values(source: str, base: Path, seen: tuple[Path, ...] = ()) -> list[tuple[Path, Any]]:
     """A file's settings, after those of the files that it extends."""
     path = presets().get(source, base / Path(source).expanduser())

@@ -1,15 +1,17 @@
 """A user's mistakes: status 2, a message that names the cause, and nothing written."""
 
+import json
 import subprocess
 import sys
 
 import filelock
 import pytest
 
-from sparseloco_jax import cli
+from sparseloco_jax import cli, settings
 from sparseloco_jax.cli.settings import parse_config
-from sparseloco_jax.training.methods import unused
+from sparseloco_jax.training.methods import unused, with_defaults
 from sparseloco_jax.training.presets import load_config, presets
+from sparseloco_jax.training.storage import folder
 from tests.training import tiny
 
 
@@ -140,3 +142,17 @@ assert not bridge.backends_are_initialized()
 print(sorted({"flax", "orbax", "grain", "tyro", "obstore", "constriction"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_run_of_a_preset_that_has_changed_resumes_with_what_it_held(tmp_path):
+    def start(name, config):
+        (out := tmp_path / name).mkdir()
+        (out / folder.RUN).write_text(json.dumps(folder.identity(with_defaults(config), "")))
+        (out / folder.METRICS).write_text('{"round": 1}\n')
+        resumed = parse_config(["half-bytes", "--out", str(out)], "train")
+        assert resumed.inheriting(stored := folder.read_config(out)).differences(stored) == []
+        return resumed.compress.chunk_size
+
+    released = {"compress": {"k": 240, "chunk_size": 16384, "bits": 1, "decay": 0.9}}
+    assert start("old", settings.updated(load_config("quickstart"), released)) == 16384
+    assert start("new", load_config("half-bytes")) == 4096
