@@ -15,10 +15,10 @@ from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.plan import Hardware, Layout, Peer, step_seconds
 
 # Core-seconds for a byte, from scripts/bench_swarm.py. docs/swarm-scale.md names the machine.
-_CHECK, _AVERAGE = 15e-9, 15e-9
+_CHECK, _AVERAGE = 29e-9, 34e-9
 """Of each packed payload."""
-_DECODE = 60e-9
-_HASH, _SAVE, _COMPRESS = 0.8e-9, 0.6e-9, 1.5e-9
+_DECODE = 57e-9
+_HASH, _SAVE, _COMPRESS = 0.8e-9, 1.6e-9, 4e-9
 """Of float32 state."""
 _GOODPUT = 0.95
 """Of a link, after the headers of TCP and IP."""
