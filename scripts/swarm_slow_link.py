@@ -47,18 +47,19 @@ def run(folder: Path, config: Config, peers: int, kbit: int, *flags: str) -> lis
     return [read_metrics(folder / str(n))[1:] for n in range(peers)]
 
 
-def describe(name: str, metrics: list[list[dict]]) -> tuple[float, float]:
-    """Prints a row, and gives the mean seconds of an exchange and the final loss."""
+def describe(name: str, metrics: list[list[dict]]) -> float:
+    """Prints a row, and gives the final loss."""
     rounds = [record for records in metrics for record in records]
     exchange = statistics.mean(record["exchange_seconds"] for record in rounds)
     training = sum(r["compute_seconds"] for r in rounds) / sum(r["seconds"] for r in rounds)
+    stalled = sum(r["stall_seconds"] for r in rounds) / sum(r["seconds"] for r in rounds)
     print(
         f"{name:20} {rounds[0]['bytes_sent']:>9,} bytes sent, exchange {exchange:.3f} s, round "
         f"{statistics.mean(r['seconds'] for r in rounds):.2f} s, {training:.1%} of it training, "
-        f"loss {metrics[0][-1]['val_loss']:.4f} at step {metrics[0][-1]['step']}",
+        f"{stalled:.1%} stalled, loss {metrics[0][-1]['val_loss']:.4f} at step {metrics[0][-1]['step']}",
         flush=True,
     )
-    return exchange, metrics[0][-1]["val_loss"]
+    return metrics[0][-1]["val_loss"]
 
 
 def main(
@@ -70,7 +71,7 @@ def main(
     peers: int = 2,
     seeds: tuple[int, ...] = (0,),
 ) -> None:
-    """Trains the quickstart's Llama at this width. DiLoCo runs for three rounds, unfragmented."""
+    """Trains the quickstart's Llama at this width. With no fragments, DiLoCo runs three rounds."""
     links.start_network()
     model = {"width": width, "ffn": 3 * width}
     base = updated(load_config("quickstart"), {"model": model, "sync_every": sync_every})
@@ -79,7 +80,7 @@ def main(
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/compiled")
         numbers = itertools.count()
 
-        def measure(name: str, changes: dict[str, Any], *flags: str) -> tuple[float, float]:
+        def measure(name: str, changes: dict[str, Any], *flags: str) -> float:
             folder = Path(scratch, str(next(numbers)))
             return describe(name, run(folder, updated(base, changes), peers, kbit, *flags))
 
@@ -88,15 +89,13 @@ def main(
             f"each on {kbit} kbit/s "
             f"each way, {sync_every} steps a round"
         )
-        slow, _ = measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})
+        if fragments == 1:
+            measure("DiLoCo, float32", {"method": "diloco", "steps": 3 * sync_every})
         for seed in seeds:
             changes = {"steps": steps, "seed": seed, "fragments": fragments}
-            fast, loss = measure("SparseLoCo", changes)
-            _, late = measure("SparseLoCo, overlap", changes, "--overlap")
-            print(
-                f"Seed {seed}: {slow / fast:.1f}× less time in communication; overlap changes the "
-                f"loss by {late / loss - 1:+.2%}"
-            )
+            loss = measure("SparseLoCo", changes)
+            late = measure("SparseLoCo, overlap", changes, "--overlap")
+            print(f"Seed {seed}: overlap changes the loss by {late / loss - 1:+.2%}")
 
 
 if __name__ == "__main__":
