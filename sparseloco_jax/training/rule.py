@@ -12,8 +12,8 @@ _TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas
 
 _SENDS_PER_WEIGHT = 3.75
 _STEP_AHEAD = 0.6
-# The best β, in runs of one length. These cannot tell long rounds from few rounds.
-_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.95, 0.85, 0.8)
+# The best β at α = 1, in runs of one length. These cannot tell long rounds from few.
+_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.95, 0.75, 0.75)
 
 
 class Feedback(NamedTuple):
