@@ -56,7 +56,7 @@ def describe(name: str, metrics: list[list[dict]]) -> float:
     print(
         f"{name:20} {rounds[0]['bytes_sent']:>9,} bytes sent, exchange {exchange:.3f} s, round "
         f"{statistics.mean(r['seconds'] for r in rounds):.2f} s, {training:.1%} of it training, "
-        f"{stalled:.1%} stalled, loss {metrics[0][-1]['val_loss']:.4f} at step {metrics[0][-1]['step']}",
+        f"{stalled:.1%} stalled, loss {metrics[0][-1]['val_loss']:.4f}",
         flush=True,
     )
     return metrics[0][-1]["val_loss"]

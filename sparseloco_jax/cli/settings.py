@@ -9,7 +9,7 @@ import tyro
 from sparseloco_jax import settings
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import ClusterConfig, Config
-from sparseloco_jax.training.presets import DEFAULT, former, load_config, presets
+from sparseloco_jax.training.presets import DEFAULT, load_config, presets
 from sparseloco_jax.training.storage import folder
 
 _TUNING = {
@@ -36,10 +36,6 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
     for name in ("out", "init", "branch"):
         ahead.add_argument(f"--{name}", nargs="?", default=getattr(base, name))
     given, _ = ahead.parse_known_args(flags)
-    if (file := former(source or DEFAULT)) and (run := folder.started_run(given.out or base.out)):
-        old = load_config(str(file))
-        if len(old.differences(run)) < len(base.differences(run)):
-            source, base = str(file), old
     if given.branch not in (None, "None"):
         resumed = folder.started_run(given.out or base.out)
         parent = resumed or folder.read_config(Path(given.branch).expanduser())

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import jax
@@ -57,6 +57,8 @@ class Batches:
     def __init__(
         self, corpus: data.Corpus, config: Config, mesh: Mesh, first: int = 0, slots: int = 0
     ) -> None:
+        self.given_up: Callable[[], object] = bool
+        """Asked while a store is waited for. If true, `read` raises `InterruptedError`."""
         self._corpus, self._config, self._mesh = corpus, config, mesh
         self._streams = [
             Stream(
@@ -114,6 +116,9 @@ class Batches:
             return [_in_background(self._rows, share, start, jumps) for share in shares]
 
         futures = self._early.get((start, steps, jumps)) or begin(start)
+        while wait(futures, timeout=1).not_done:
+            if self.given_up():
+                raise InterruptedError("Stopped while waiting for data.")
         rows = {key: row for future in futures for key, row in future.result().items()}
         following = start + steps * self._config.data.batch_size
         self._early = {(following, steps, jumps): begin(following)}

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from sparseloco_jax import hosts
+from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.models import Batch
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import Batches
@@ -32,7 +34,8 @@ class Collective(Transport):
         exchanges = position.step if run.engine.method.every_step else position.round
         sent = position.bytes_sent or exchanges * self._bytes[0]
         self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
-        self._next = self._read(self.position.sequences)
+        self._next: Batch | Exception | None = self._read(self.position.sequences)
+        self._batches.given_up = run.stop_requested
 
     @property
     def anchor(self) -> Any:
@@ -41,6 +44,18 @@ class Collective(Transport):
     def _read(self, start: int) -> Batch:
         steps = min(self.config.sync_every, self.config.steps)
         return self._batches.read(start, steps, self.position.resizes)
+
+    def _take(self) -> Batch:
+        """The next batches. If any host has none, all save what they have trained, and stop."""
+        own = str(self._next) if isinstance(self._next, Exception) else None
+        failures = hosts.from_all(own)
+        if failed := [host for host, failure in enumerate(failures) if failure is not None]:
+            self.save()
+            if isinstance(self._next, Exception):
+                raise self._next
+            raise RunFailed(f"On host {failed[0]}: {failures[failed[0]]}")
+        assert isinstance(self._next, Batch)
+        return self._next
 
     def _time_a_sync(self) -> float:
         """Compiles the round, and times one of no steps, on a state that is then dropped.
@@ -63,9 +78,11 @@ class Collective(Transport):
         sequences = steps * config.data.batch_size
         start = time.perf_counter()
         last = before.step + steps == config.steps
-        self.state, totals = self._engine.round(self.state, self._next, np.int32(steps), last)
-        # While the devices work.
-        self._next = self._read(before.sequences + sequences)
+        self.state, totals = self._engine.round(self.state, self._take(), np.int32(steps), last)
+        try:  # While the devices work. A failure waits until this round can be saved.
+            self._next = None if last else self._read(before.sequences + sequences)
+        except (UserError, RunFailed, OSError) as error:
+            self._next = error
         totals = jax.tree.map(float, jax.device_get(totals))
         seconds = time.perf_counter() - start
 

@@ -54,10 +54,17 @@ _UNUSED = {
 
 
 def unused(config: Config) -> list[str]:
-    """The settings that were given, and that the method has no use for."""
+    """The settings that were given, and that the run has no use for."""
     pairs = zip(settings.flatten(config), settings.flatten(Config()), strict=True)
     given = (name for (name, value), (_, default) in pairs if value and value != default)
-    return [name for name in given if name.startswith(_UNUSED[config.method])]
+    idle = list(_UNUSED[config.method])
+    if ":" in config.inner.optimizer:
+        idle += ["inner.b1", "inner.b2"]
+    if config.inner.schedule != "wsd":
+        idle.append("inner.decay_steps")
+    if not with_defaults(config).outer.momentum:
+        idle.append("outer.local_momentum")
+    return [name for name in given if name.startswith(tuple(idle))]
 
 
 def with_defaults(config: Config) -> Config:

@@ -11,6 +11,7 @@ from sparseloco_jax.settings import Varies
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.methods import unused, with_defaults
+from sparseloco_jax.training.presets import as_formerly
 from sparseloco_jax.training.state import Position, TrainState
 from sparseloco_jax.training.storage import checkpoints, folder, ownership, place
 
@@ -54,7 +55,7 @@ def stored_run(config: Config) -> Config | None:
 def resolved(config: Config, stored: Config | None = None) -> Config:
     """With nothing left unset: from the stored run, from `init`, and last from the defaults."""
     for name in unused(config):
-        _log.warning("%s is ignored: %s has no use for it.", name, config.method)
+        _log.warning("%s is ignored: this %s run has no use for it.", name, config.method)
     config = dataclasses.replace(config, out=str(Path(config.out).expanduser()))
     if config.checkpoint.directory:
         absolute = str(place.directory(config))
@@ -71,6 +72,8 @@ def _new(config: Config) -> Config:
         length = min(config.model.context or TUNING_LENGTH, TUNING_LENGTH)
         if config.data.sequence_length == TUNING_LENGTH:
             config = settings.updated(config, {"data": {"sequence_length": length}})
+            if length != TUNING_LENGTH:
+                _log.warning("Sequences have %d tokens: the context of %s.", length, config.init)
     if (own := tokenizer_of(config)) and (config.branch or config.data.tokenizer == "bytes"):
         config = settings.updated(config, {"data": {"tokenizer": own}})
     return config
@@ -78,7 +81,7 @@ def _new(config: Config) -> Config:
 
 def _resumed(config: Config, stored: Config) -> Config:
     """It needs nothing from where it began, which may be gone."""
-    config = config.inheriting(stored)
+    config = as_formerly(config, stored).inheriting(stored)
     if config.init and config.init == stored.init:
         config = _shaped(config, stored.model)
         if config.inner.learning_rate == TUNING_RATE:
@@ -122,7 +125,24 @@ def _branched(config: Config, source: Path) -> Config:
         )
     if not (rounds := ownership.saved_rounds(place.directory(parent))):
         raise UserError(f"{source} has no checkpoint yet.")
-    return dataclasses.replace(config, branch_round=config.branch_round or rounds[0])
+    round = config.branch_round or rounds[0]
+    if config.data.path == parent.data.path:
+        _check_mixture(config, parent, min(round * parent.sync_every, parent.steps))
+    return dataclasses.replace(config, branch_round=round)
+
+
+def _check_mixture(config: Config, parent: Config, step: int) -> None:
+    """A branch goes on at its parent's place in the data, so all before that must stay."""
+    ours, theirs = ([x for x in c.data.schedule() if x[0] < step] for c in (config, parent))
+    if config.data.weights and ours != theirs:
+        raise UserError(f"This branch starts at step {step}. Change data.reweight from there on.")
+    if config.data.reweight and config.data.batch_size != parent.data.batch_size:
+        raise UserError(
+            "The steps of data.reweight count batches of one size, so a branch with it cannot "
+            "change data.batch_size."
+        )
+    if config.data.sequence_length != parent.data.sequence_length:
+        _log.warning("Another data.sequence_length deals the data out anew, so some may repeat.")
 
 
 def first_weights(config: Config, shardings: Any = None) -> Any:

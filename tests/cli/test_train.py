@@ -1,6 +1,5 @@
 """A user's mistakes: status 2, a message that names the cause, and nothing written."""
 
-import json
 import subprocess
 import sys
 
@@ -9,9 +8,9 @@ import pytest
 
 from sparseloco_jax import cli, settings
 from sparseloco_jax.cli.settings import parse_config
-from sparseloco_jax.training.methods import unused, with_defaults
+from sparseloco_jax.training.methods import unused
+from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config, presets
-from sparseloco_jax.training.storage import folder
 from tests.training import tiny
 
 
@@ -107,6 +106,9 @@ def test_init_takes_the_rate_for_tuning_whatever_lies_in_the_default_folder(tmp_
 def test_a_setting_that_the_method_has_no_use_for_is_named():
     flags = "--method diloco --compress.bits 16 --compress.k 9 --outer.step-ahead 0.5 --fragments 2"
     assert unused(parse_config(flags.split(), "train")) == ["compress.k", "outer.step_ahead"]
+    flags = "--inner.optimizer optax:adamw --inner.b2 0.9 --inner.decay-steps 5"
+    config = parse_config([*flags.split(), "--outer.local-momentum"], "train")
+    assert set(unused(config)) == {"inner.b2", "inner.decay_steps", "outer.local_momentum"}
 
 
 def test_unknown_presets_and_commands_list_the_known_ones(refused):
@@ -144,15 +146,9 @@ print(sorted({"flax", "orbax", "grain", "tyro", "obstore", "constriction"} & set
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_a_run_of_a_preset_that_has_changed_resumes_with_what_it_held(tmp_path):
-    def start(name, config):
-        (out := tmp_path / name).mkdir()
-        (out / folder.RUN).write_text(json.dumps(folder.identity(with_defaults(config), "")))
-        (out / folder.METRICS).write_text('{"round": 1}\n')
-        resumed = parse_config(["half-bytes", "--out", str(out)], "train")
-        assert resumed.inheriting(stored := folder.read_config(out)).differences(stored) == []
-        return resumed.compress.chunk_size
-
+def test_a_run_of_a_preset_that_has_changed_resumes_with_what_it_held():
     released = {"compress": {"k": 240, "chunk_size": 16384, "bits": 1, "decay": 0.9}}
-    assert start("old", settings.updated(load_config("quickstart"), released)) == 16384
-    assert start("new", load_config("half-bytes")) == 4096
+    old = resolved(settings.updated(load_config("quickstart"), released))
+    for stored in old, resolved(load_config("half-bytes")):
+        assert resolved(load_config("half-bytes"), stored).differences(stored) == []
+    assert resolved(load_config("quickstart"), old).differences(old)

@@ -128,6 +128,16 @@ def test_a_peer_that_saves_rarely_restarts_with_no_buffer_and_sends_nothing_twic
     assert (peer.round, kept) == (2, 1)
     peer.send(restarted, 1, keep=kept)
     assert_equal(peer.receive(restarted), params)
+    assert not (peers.folder / "0" / "sent.npz").exists()
+
+
+def test_the_anchor_can_be_read_after_a_round_that_was_given_up(peers):
+    create(peers, 2)
+    peer = peers.open(0, START)
+    params, _ = peer.join()
+    peer.send(moved(params, 1), 1)
+    peer.close()
+    assert_equal(peer.anchor, START)
 
 
 @slow

@@ -289,6 +289,13 @@ def test_a_milestone_is_written_though_its_sealer_never_does():
     assert snapshots.milestones(world.charter) == [0, 3, 6]
 
 
+def test_a_milestone_that_is_gone_without_a_trace_is_named():
+    objects = swarm(rounds=8, milestone_every=3).run().objects
+    for key in [key for key in objects if key.startswith("snapshots/3/")]:
+        del objects[key]
+    assert set(verify(charter_of(objects)).damaged) == {"snapshots/3/index"}
+
+
 def test_peers_need_no_right_to_delete_and_a_pruner_makes_up_for_it():
     def refuse(_, operation, key):
         if operation == "delete":

@@ -7,6 +7,8 @@ import pytest
 
 from sparseloco_jax import cli
 from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import origin
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.storage import folder
 from tests.training import tiny
@@ -72,7 +74,21 @@ def test_a_finished_run_can_be_made_longer_but_not_shorter(short, tmp_path, caps
     assert "jumps from 0.0006 to 0.006" in capsys.readouterr().err
     assert tiny.metrics(out)[:5] == tiny.metrics(short)
     assert tiny.saved(out)[1]["step"] == 21
-    assert 5 in tiny.rounds_saved(out)
+    assert {3, 5} <= set(tiny.rounds_saved(out))
+
+
+def test_a_branch_cannot_move_the_steps_at_which_a_mixture_changes():
+    mixture = ["--data.path", "a", "b", "--data.weights", "1", "1"]
+    parent = parse_config(mixture, "train")
+
+    def check(*flags):
+        origin._check_mixture(parse_config([*mixture, *flags], "train"), parent, 30)
+
+    check("--data.reweight", "30:1,2")
+    with pytest.raises(UserError, match="starts at step 30"):
+        check("--data.reweight", "29:1,2")
+    with pytest.raises(UserError, match="batch_size"):
+        check("--data.reweight", "30:1,2", "--data.batch-size", "16")
 
 
 def test_a_branch_keeps_what_its_state_depends_on(short, tmp_path, capsys):

@@ -109,4 +109,5 @@ def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
     assert peer["download_seconds"] == pytest.approx(7 * peer["payload_bytes"] / 12.5e6, rel=0.1)
     assert peer["join_seconds"] > 4 * WEIGHTS / 12.5e6
     assert peer["disk_per_host"] > 7 * 4 * WEIGHTS
-    assert planned("--up-mbps", "1e6", "--step-seconds", "1e-6")["join_seconds"] is None
+    starved = planned("--link-mbps", "1", "--up-mbps", "1e6", "--step-seconds", "1e-6")
+    assert starved["join_seconds"] is None

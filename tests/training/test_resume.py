@@ -13,8 +13,9 @@ import pytest
 from etils import epath
 
 from sparseloco_jax import cli, settings
-from sparseloco_jax.errors import RunFailed
+from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.training import origin
+from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
@@ -383,3 +384,16 @@ def test_a_different_run_is_refused_and_left_alone(copy, capsys, flags, cause):
         tiny.train(copy, *MESH, *flags)
     assert cause in capsys.readouterr().err
     assert tiny.snapshot(copy) == before
+
+
+@pytest.mark.slow
+def test_a_run_whose_data_fails_saves_the_rounds_that_are_done(tmp_path, monkeypatch):
+    def read(self, start, *arguments, real=Batches.read):
+        if start >= 2 * 3 * self._config.data.batch_size:
+            raise UserError("The store refused.")
+        return real(self, start, *arguments)
+
+    monkeypatch.setattr(Batches, "read", read)
+    with pytest.raises(SystemExit, match="2"):
+        tiny.train(tmp_path, "--sync-every", 3, "--steps", 12, "--checkpoint.every", 100)
+    assert tiny.rounds_saved(tmp_path) == [2]

@@ -92,7 +92,7 @@ class Connection:
         self._worker: Worker | None = None
         self._began = time.monotonic()
         self.hurried = False
-        self.in_flight = False
+        self.in_flight = self._closed = False
 
         self._steward: Steward | None = None
         self._server: threading.Thread | None = None
@@ -100,7 +100,7 @@ class Connection:
         with hosts.together():
             store = Store(Bucket(url), say=say) if hosts.is_first() else None
             self._charter = charter = store and Charter(store, founder)
-            if charter and charter.terms.settings.score and loss is None:
+            if charter and charter.history.period(NEVER).settings.score and loss is None:
                 raise UserError(_NO_LOSS)
             self._key = charter and key_files.load(key, make=True)
         facts = None
@@ -215,12 +215,20 @@ class Connection:
                 return False
         return True
 
-    def peek(self) -> Outcome:
-        """Waits for the outcome, and leaves it for `wait`."""
-        while not self.poll(_BEAT):
-            pass
-        assert self._outcome
-        return self._outcome
+    def settled_anchor(self) -> Placed | Pieces:
+        """Once the open round writes no more to it: decided, given up or failed.
+
+        An outcome is left for `wait`, and so is a failure.
+        """
+        with contextlib.suppress(SwarmFailed):
+            while not (self._closed or self.poll(_BEAT)):
+                pass
+        if self._outcome:
+            return self._outcome.anchor
+        (anchor := self.home.anchor()).pin()
+        if hosts.from_first(self._worker and self._worker.torn):
+            raise SwarmFailed("This peer stopped halfway through a change of its anchor.")
+        return anchor
 
     def wait(self, stop: Callable[[], bool] = bool) -> Outcome | None:
         """The outcome of `join` or `send`; None if `stop()` turned true first, on all hosts."""
@@ -246,6 +254,7 @@ class Connection:
         return {"kind": "beat", "hurried": self._worker.hurried}
 
     def close(self) -> None:
+        self._closed = True
         if self._worker:
             self._worker.stop()
         elif self._server and self._steward:

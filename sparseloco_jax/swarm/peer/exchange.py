@@ -168,11 +168,12 @@ class Exchange:
         """The float32 weights that all peers share: what to evaluate and export.
 
         A sharded swarm updates them in place until they are first read. If that read comes
-        between `send` and `receive`, it waits for the round's end, and gives the new ones.
+        between `send` and `receive`, it waits for the round's end, and gives the new ones. If
+        the exchange has failed or is closed, it gives the last that it reached.
         """
         self._reads_anchor = True
         late = self._written_over and self._connection.in_flight
-        return (self._connection.peek() if late else self._latest).anchor.whole
+        return (self._connection.settled_anchor() if late else self._latest.anchor).whole
 
     @property
     def round(self) -> int:

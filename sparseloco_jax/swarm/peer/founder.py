@@ -17,7 +17,7 @@ from sparseloco_jax.swarm.protocol import keys, records
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state import layouts, placement
 from sparseloco_jax.swarm.state.anchor import MethodOf
-from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store import founding, frontier
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.crew import Crew
@@ -145,4 +145,6 @@ def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
 
 def hand_over(store: Location, public_key: str, *, key: Location | None = None) -> None:
     """Gives the founder's rights to another key, for good. `key` is the present founder's."""
-    open_charter(store).hand_over(key_files.load(key), keys.parse_public(public_key))
+    charter, new = open_charter(store), keys.parse_public(public_key)
+    frontier.open_round(charter)  # Puts an amendment that was cut short into the log, while it can.
+    charter.hand_over(key_files.load(key), new)

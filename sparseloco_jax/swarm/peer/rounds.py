@@ -41,7 +41,7 @@ class Peer:
         self._scorer = Scorer(
             depots.gains,
             lambda round: tickets.order(charter.store, round),
-            keeps_scores=charter.keeps_proofs,
+            keeps_scores=lambda: charter.keeps_proofs or bool(charter.members.founded_by),
         )
 
     @property

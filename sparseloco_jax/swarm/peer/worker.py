@@ -39,6 +39,11 @@ class Worker(threading.Thread):
         self._seconds = self._submitted = 0.0
         self._wait_until_saved: Callable[[], None] = lambda: None
 
+    @property
+    def torn(self) -> bool:
+        """Whether the anchor is partly of one round and partly of another."""
+        return self._peer.ledger.depots.torn
+
     def submit(self, tokens: int, training_ms: int) -> None:
         """The payload that the hosts have staged."""
         self._submitted, round = self._clock.now(), self._peer.ledger.agreement.round

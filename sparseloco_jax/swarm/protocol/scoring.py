@@ -49,9 +49,13 @@ class Scorer:
     """One peer's judgement of payloads. `order_of` is asked only when two are alike."""
 
     def __init__(
-        self, gains_of: Gains, order_of: Callable[[int], Order], *, keeps_scores: bool = True
+        self,
+        gains_of: Gains,
+        order_of: Callable[[int], Order],
+        *,
+        keeps_scores: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`keeps_scores` is false where peers may run a release that cannot read them."""
+        """`keeps_scores()` is false while peers may run a release that cannot read them."""
         self._gains_of, self._order_of, self._keeps_scores = gains_of, order_of, keeps_scores
         self._rounds: collections.deque[tuple[int, Verdicts]] = collections.deque(
             maxlen=_REMEMBERED + 1
@@ -131,7 +135,7 @@ class Scorer:
         for peer, weight in zip(peers, weights, strict=True):
             if weight and peer in reasons:
                 reasons[peer] += COUNTED
-        shown = scores if self._keeps_scores else {}
+        shown = scores if self._keeps_scores() else {}
         contributions = tuple(
             Contribution(
                 d.header.offer, d.header.signature, weights[n], clips[n], shown.get(n, UNSET)

@@ -134,6 +134,8 @@ class Journal:
                     if path.exists():  # After a crash here, `recover` finishes the commit.
                         path.replace(path.with_suffix(".spare"))
                     prepared.replace(path)
+                    if path == self._path:  # Left alone, an older payload could be refunded again.
+                        self._sent.unlink(missing_ok=True)
                     # Or a power cut could bring back a buffer whose values have been sent since.
                     sync_folder(path.parent)
 

@@ -153,7 +153,8 @@ class _Check:
         history, listed = self._charter.history, snapshots.by_round(self._store)
         needed = {n for a in history.amendments if (r := a.rollback) for n in (r.round, r.spares)}
         rollback = history.rollback()
-        for round in sorted(listed.keys() | needed) or [0]:
+        passed = (n for n in range(1, self.found.round) if not history.skips(n))
+        for round in sorted({*listed, *needed, *filter(history.is_milestone, passed)}) or [0]:
             index, rules = snapshots.index_key(round), history.rules(round)
             try:
                 parts = snapshots.vouched_for(self._charter, round).parts
@@ -172,7 +173,7 @@ class _Check:
             elif (
                 round
                 and round not in needed
-                and index not in listed[round]
+                and index not in listed.get(round, ())
                 and self.found.round
                 < min(round + rules.settings.snapshot_every, rules.rounds or NEVER)
             ):

@@ -171,7 +171,8 @@ class Checkpoints:
                 continue
             step = record["position"]["step"]
             was_the_end = step >= record["config"]["steps"]
-            if old != number and not (was_the_end or is_last_stable(self._config, step)):
+            lengths = self._config, folder.stored_config(record, old)
+            if old != number and not (was_the_end or any(is_last_stable(c, step) for c in lengths)):
                 ownership.remove(self._root, old)
 
     def _wait(self) -> None:

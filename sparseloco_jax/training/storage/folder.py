@@ -151,6 +151,8 @@ def describe(config: Config, corpus: Corpus) -> None:
     text = json.dumps(identity(config, corpus.fingerprint), indent=2) + "\n"
     write_atomically(Path(config.out, RUN), text.encode())
     corpus.tokenizer.save(Path(config.out, "tokenizer"))
+    if "generation_config.json" not in corpus.tokenizer.files():  # Left by an attempt that failed.
+        Path(config.out, "tokenizer", "generation_config.json").unlink(missing_ok=True)
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
