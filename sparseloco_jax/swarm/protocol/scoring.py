@@ -34,11 +34,14 @@ class Assessment(NamedTuple):
 
 
 def doubted(gains: Sequence[float]) -> list[int]:
-    """The payloads that fall short of the median gain by more than half its size."""
+    """The payloads that fall short of the median gain by more than nine tenths of its size.
+
+    Late in a run honest gains spread to a quarter of the median, while noise gains about nothing.
+    """
     gains = [gain if math.isfinite(gain) else WORST for gain in gains]
     median = statistics.median_high(gains)
     worst = sorted(range(len(gains)), key=gains.__getitem__)[: weighing.most_dropped(len(gains))]
-    return [n for n in worst if gains[n] < median - abs(median) / 2]
+    return [n for n in worst if gains[n] < median - 0.9 * abs(median)]
 
 
 def _name(delivery: Delivery) -> tuple[str, str]:
