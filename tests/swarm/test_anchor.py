@@ -173,6 +173,16 @@ def test_scores_leave_out_only_a_minority_that_is_far_behind(gains, left_out):
     assert scoring.doubted(gains) == left_out
 
 
+def test_a_good_record_excuses_a_low_score_but_no_harmful_one_and_no_run_of_them():
+    def left_out(*gains):
+        scorer = scoring.Scorer(None, None)
+        return [bool(scorer._doubted(n, "abc", [1, 1, gain])) for n, gain in enumerate(gains)]
+
+    assert left_out(0, 0) == [True, True]
+    assert left_out(1, 1, 0, 1, -2) == [False, False, False, False, True]
+    assert left_out(*[1] * 9, 0, 0, 0, 0)[-4:] == [False, False, False, True]
+
+
 def test_memory_does_not_grow_with_the_contributors(monkeypatch, tmp_path):
     monkeypatch.undo()
     format = Format((512, 512), 256, 4096, code="lloyd", bits=2)

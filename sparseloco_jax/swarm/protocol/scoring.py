@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import UNSET
@@ -22,6 +22,8 @@ WORST = -1e30
 """The score of a payload after which the loss is not finite."""
 COUNTED = "; counted, as the quorum needs it"
 _REMEMBERED = 8
+_RECORD = 5
+"""A peer's last scores, which decide whether it is trusted."""
 _REPLAY = 0.8
 """Of its indices. A payload that was refunded is much like its peer's next one."""
 
@@ -33,15 +35,12 @@ class Assessment(NamedTuple):
     """Peers and reasons."""
 
 
-def doubted(gains: Sequence[float]) -> list[int]:
-    """The payloads that fall short of the median gain by more than nine tenths of its size.
-
-    Late in a run honest gains spread to a quarter of the median, while noise gains about nothing.
-    """
+def doubted(gains: Sequence[float], trusted: Collection[int] = ()) -> list[int]:
+    """The payloads that fall short of the median gain by half its size; if `trusted`, by twice."""
     gains = [gain if math.isfinite(gain) else WORST for gain in gains]
     median = statistics.median_high(gains)
     worst = sorted(range(len(gains)), key=gains.__getitem__)[: weighing.most_dropped(len(gains))]
-    return [n for n in worst if gains[n] < median - 0.9 * abs(median)]
+    return [n for n in worst if gains[n] < median - abs(median) * (2 if n in trusted else 0.5)]
 
 
 def _name(delivery: Delivery) -> tuple[str, str]:
@@ -63,6 +62,18 @@ class Scorer:
         self._rounds: collections.deque[tuple[int, Verdicts]] = collections.deque(
             maxlen=_REMEMBERED + 1
         )
+        self._low: dict[str, list[tuple[int, bool]]] = {}
+        """For each peer, the rounds that were scored here, and whether it scored low."""
+
+    def _doubted(self, round: int, peers: Sequence[str], gains: Sequence[float]) -> list[int]:
+        """An honest payload now and then scores low by chance, and a bad peer's do so in a row."""
+        trusted, low = set(), doubted(gains)
+        for n, peer in enumerate(peers):
+            record = [x for x in self._low.get(peer, []) if x[0] < round][-_RECORD:]
+            if 2 * sum(was_low for _, was_low in record) < len(record):
+                trusted.add(n)
+            self._low[peer] = [*record, (round, n in low)]
+        return doubted(gains, trusted)
 
     def follow(self, round: int, verdicts: Verdicts) -> None:
         """Is given each round's verdicts before they are reached, to know old payloads again."""
@@ -128,7 +139,8 @@ class Scorer:
             for n, gain in zip(used, gains, strict=True):
                 scores[n] = float(f"{gain:.4g}") if math.isfinite(gain) else WORST
             dropped = [n for n in used if peers[n] in reasons]
-            dropped += [used[i] for i in doubted(gains) if used[i] not in dropped]
+            doubts = self._doubted(rules.round, [peers[n] for n in used], gains)
+            dropped += [used[i] for i in doubts if used[i] not in dropped]
             for n in (dropped := dropped[:most]):
                 low = (
                     f"low score: it gains {scores[n]:.2g}, and the best {max(scores.values()):.2g}"
