@@ -19,7 +19,7 @@ from sparseloco_jax.training.storage.checkpoints import load_anchor
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """Weights on one device, with what is needed to use them."""
+    """Weights, with what is needed to use them."""
 
     model: models.ModelConfig
     params: Params

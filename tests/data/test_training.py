@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import threading
 
 import jax
 import numpy as np
@@ -48,6 +49,14 @@ def test_each_device_gets_its_rows_with_their_masks(config, remote):
         for ours, expected in zip(batch, zip(*rows, strict=True), strict=True):
             np.testing.assert_array_equal(np.reshape(np.asarray(ours)[1], (12, -1)), expected)
     assert jax.tree.map(jax.typeof, batches.blank(3)) == jax.tree.map(jax.typeof, batch)
+
+
+def test_a_reader_that_waits_for_its_store_can_be_stopped(config, monkeypatch):
+    corpus, back = dataclasses.replace(open_corpus(config.data), remote=True), threading.Event()
+    monkeypatch.setattr(Stream, "row", lambda *_: back.wait(30))
+    with pytest.raises(InterruptedError):
+        Batches(corpus, config, build_mesh(config), given_up=lambda: True).read(0, 1)
+    back.set()
 
 
 @pytest.mark.slow

@@ -66,10 +66,11 @@ def params_of(anchor):
     return jax.device_get(anchor.pieces[0].params()())
 
 
-def test_the_division_is_exact():
-    rng = np.random.default_rng(0)
-    weights = np.concatenate([rng.integers(1, 20 * ONE, 3000), [1, 2, 3, ONE, 2 * ONE] * 200])
-    totals = (weights * rng.uniform(-128, 128, len(weights))).astype(np.int64)
+@pytest.mark.parametrize(("peers", "precision"), [(20, 23), (127, 23), (1024, 19)])
+def test_the_division_is_exact(peers, precision):
+    rng, most = np.random.default_rng(0), 2**precision / ONE
+    weights = np.concatenate([rng.integers(1, peers * ONE, 3000), [1, 2, 3, ONE, 2 * ONE] * 200])
+    totals = (weights * rng.uniform(-most, most, len(weights))).astype(np.int64)
     totals[-1000:-500] |= 1  # Ties, for the weight of 2 · ONE.
     halves = (
         Fraction(abs(t) * ONE, w) + Fraction(1, 2)

@@ -197,7 +197,18 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     cli.main(["swarm", "init", store, tiny.SETTINGS, *run, *alone, *key])
     out = ["--out", str(tmp_path / "peer"), "--log.sample-tokens", "0"]
     cli.main(["swarm", "join", store, *out, *key, "--overlap"])
-    assert_equal(runs.load_anchor(store).params, load_anchor(tmp_path / "peer")[1])
+    params = runs.load_anchor(store).params
+    assert_equal(params, load_anchor(tmp_path / "peer")[1])
+    largest = max(jax.tree.leaves(params), key=jnp.size)
+    assert largest.addressable_shards[0].data.size == largest.size // jax.device_count()
+    said = []
+    for source in store, str(tmp_path / "peer"):
+        capsys.readouterr()
+        cli.main(["eval", source, "--json"])
+        cli.main(["generate", source, "--temperature", "0", "--max-new-tokens", "4"])
+        said.append(capsys.readouterr().out.split("\n", 1))
+    assert json.loads(said[0][0]) == pytest.approx(json.loads(said[1][0]), rel=1e-4)
+    assert said[0][1] == said[1][1]
     cli.main(["swarm", "verify", store])
     capsys.readouterr()
     cli.main(["swarm", "status", store, "--json"])

@@ -181,6 +181,12 @@ def test_half_bytes_sends_half_of_what_the_published_algorithm_does(preset, shar
     assert one_replica(half).exchange_bytes() <= share * one_replica(published).exchange_bytes()
 
 
+def test_half_bytes_is_the_quickstart_with_other_payloads_and_a_larger_outer_rate():
+    half, whole = (dict(settings.flatten(load_config(n))) for n in ("half-bytes", "quickstart"))
+    changed = {name for name in half if half[name] != whole[name]} - {"out"}
+    assert changed == {"compress.k", "compress.bits", "outer.learning_rate"}
+
+
 def test_diloco_trains_as_the_transformation():
     _, state = two_rounds(build(2, method="diloco"))
     assert_moved_alike(state.anchor, with_optax(sl.diloco(adamw(), 3, "replica")), 1e-3)

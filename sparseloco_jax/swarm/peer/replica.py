@@ -14,7 +14,7 @@ import optax
 from sparseloco_jax.swarm.peer import shards
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
 from sparseloco_jax.swarm.peer.homes import alike
-from sparseloco_jax.swarm.state import placement
+from sparseloco_jax.swarm.state import memory, placement
 from sparseloco_jax.transforms.finite import stayed_finite
 from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments
 from sparseloco_jax.transforms.method import Method, errors
@@ -189,10 +189,12 @@ class Replica:
         """Offers the open round's fragment, and says whether it was healthy."""
         number, programs = self.outcome.fragment, self._programs
         tokens, self._tokens[number] = int(self._tokens[number]), 0
+        self._trim()
         payloads, self.state, healthy = programs.propose(
             number, self.outcome.anchor.of(number), weights, self.state, tokens >= 0
         )
         healthy = bool(healthy)  # Waits, so that the copy does not come on top of the temporaries.
+        self._trim()
         self._sent = programs.copy(number, weights) if overlap else None
         private = None if self._sends % self._save_every else self._private(keep, weights)
         self._sends += 1
@@ -200,6 +202,10 @@ class Replica:
         self._connection.send(payloads, private, tokens if healthy else 0)
         self._spoilt = tokens >= 0 and not healthy  # Then the weights themselves are not finite.
         return healthy
+
+    def _trim(self) -> None:
+        if self._connection.home.in_pieces:
+            memory.trim()
 
     def metrics(self) -> dict[str, float]:
         """Those of `train` that are about the payloads."""

@@ -19,10 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparseloco_jax.compress import fences, packing
+from sparseloco_jax.compress import fences, packing, rows
 from sparseloco_jax.compress.decode import assemble, entries
 from sparseloco_jax.compress.payload import Format
-from sparseloco_jax.compress.rows import scatter_add
 from sparseloco_jax.compress.selection import magnitudes
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.swarm.protocol.shared_state import ONE
@@ -61,13 +60,19 @@ class Summands(NamedTuple):
         return cls(words_RxW, scales_R, np.int32(weights_R), np.int32(used), unit)
 
 
+def _nearest(x: jax.Array) -> jax.Array:
+    """For |x| < 2**22. A CPU takes an ordinary cast to integers one number at a time."""
+    offset = np.float32(1.5 * 2**23)
+    return lax.bitcast_convert_type(x + offset, jnp.int32) - offset.view(np.int32)
+
+
 def _mean(totals: jax.Array, weights: jax.Array) -> jax.Array:
     """Exact, though a device's division may be off in its last bits: the remainder corrects it."""
     size, weights = jnp.abs(totals), jnp.maximum(weights, 1)
     inverse = 1 / weights.astype(jnp.float32)
-    mean = (size.astype(jnp.float32) * inverse * ONE).astype(jnp.int32)
+    mean = 4 * _nearest(size.astype(jnp.float32) * inverse * (ONE / 4))
     rest = size * ONE - mean * weights  # Both products overflow, and their difference does not.
-    more = jnp.floor(rest.astype(jnp.float32) * inverse + 0.5).astype(jnp.int32)
+    more = _nearest(rest.astype(jnp.float32) * inverse)
     twice = 2 * (rest - more * weights)
     mean += more + (twice >= weights).astype(jnp.int32) - (twice < -weights).astype(jnp.int32)
     return jnp.where(totals < 0, -mean, mean)
@@ -97,12 +102,16 @@ def average(format: Format, over: str, summands: Summands) -> jax.Array:
                 return [indices, terms, jnp.where(sent, weights_R[n], 0)]
 
             indices, *addends = fences.when(fences.after(words), unpack)
-            return [scatter_add(x, indices, y) for x, y in zip(sums, addends, strict=False)]
+            return [rows.scatter_add(x, indices, y) for x, y in zip(sums, addends, strict=False)]
 
         zeros = [jnp.zeros((band.chunks, band.size), jnp.int32)] * (1 + by_sender)
         totals, *senders = lax.fori_loop(np.int32(0), used, add, zeros)
         weights = senders[0] if by_sender else weights_R.sum(dtype=jnp.int32)
-        return exact.cleaned(_mean(totals, weights).astype(jnp.float32) * unit)
+        # Fused with the writing of the tiles, a CPU would take this one entry at a time.
+        return fences.when(
+            fences.after(totals),
+            lambda: exact.cleaned(_mean(totals, weights).astype(jnp.float32) * unit),
+        )
 
     return assemble(format, chunks_of, words_RxW)
 
@@ -146,4 +155,4 @@ def step_cell(
     # Without the fence, a CPU's compiler copies each shard that another one's step reads.
     cells = fences.when(fences.after(mean), stepped) if shards[1:] else stepped()
     shards = [_with_cell(x, cell, axis, place) for x, cell in zip(shards, cells, strict=True)]
-    return shards, jnp.count_nonzero(mean)
+    return shards, rows.sums(jnp.atleast_1d(mean) != 0)[0].sum()

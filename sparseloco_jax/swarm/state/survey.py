@@ -42,19 +42,16 @@ class _Chunks(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) -> _Chunks:
-    def unpack() -> tuple[Any, ...]:
-        indices, codes, levels = packing.unpack(words_NxW, format, region)
+    def sizes() -> jax.Array:
         decode = format.coder.decode
         values = decode(codes, levels) if tables is None else jax.vmap(decode)(codes, tables)
         size = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFF_FFFF
         size = jnp.where(size >> 23 > 0, size, 0)
-        return (
-            indices,
-            size if indices is None else jnp.where(indices < region.size, size, 0),
-            levels,
-        )
+        return size if indices is None else jnp.where(indices < region.size, size, 0)
 
-    indices, size, levels = fences.when(fences.after(words_NxW), unpack)
+    ready = fences.after(words_NxW)
+    indices, codes, levels = fences.when(ready, lambda: packing.unpack(words_NxW, format, region))
+    size = fences.when(ready, sizes)
     (peak,), precision = rows.maxima(size), _precision(region)
     shift = jnp.minimum((peak >> 23) - (size >> 23) + 24 - precision, 24)
     squares = jnp.square(jnp.where(size > 0, ((size & 0x7F_FFFF) | 0x80_0000) >> shift, 0))
@@ -133,7 +130,8 @@ def _chunks(
     """Of all these spans, with the marks of only the sampled chunks; and those chunks' numbers."""
     width, table = packing.layout(format, region).words, format.coder.table
     count = sum(span.chunks for span in spans)
-    height = min(1 << (count - 1).bit_length(), max(_BLOCK_VALUES // region.keep, 1))
+    turns = -(-count * region.keep // _BLOCK_VALUES)
+    height = 1 << (count - 1).bit_length() if turns == 1 else -(-count // turns)
     flat = [words[span.start : span.start + span.chunks * width] for span in spans]
     padding = np.zeros(-count % height * width, np.uint32)
     words_NxW, tables = np.concatenate([*flat, padding]).reshape(-1, width), None

@@ -166,12 +166,12 @@ class Checkpoints:
         for old in ownership.saved_rounds(self._root)[self._config.checkpoint.keep :]:
             try:
                 record = _read_record(self._root / str(old))
-                folder.check_same_run(record, self._config, self._fingerprint, old)
+                then = folder.check_same_run(record, self._config, self._fingerprint, old)
             except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
                 continue
             step = record["position"]["step"]
             was_the_end = step >= record["config"]["steps"]
-            lengths = self._config, folder.stored_config(record, old)
+            lengths = self._config, then
             if old != number and not (was_the_end or any(is_last_stable(c, step) for c in lengths)):
                 ownership.remove(self._root, old)
 

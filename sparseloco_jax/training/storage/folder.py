@@ -38,8 +38,10 @@ def stored_config(stored: dict[str, Any], place: object) -> Config:
     return Config.from_stored(stored["config"])
 
 
-def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, place: object) -> None:
-    """A run that has only become longer is the same run."""
+def check_same_run(
+    stored: dict[str, Any], config: Config, fingerprint: str, place: object
+) -> Config:
+    """Gives the stored settings. A run that has only become longer is the same run."""
     before = stored_config(stored, place)
     found = config.differences(dataclasses.replace(before, steps=max(before.steps, config.steps)))
     if stored["corpus"] != fingerprint:
@@ -51,6 +53,7 @@ def check_same_run(stored: dict[str, Any], config: Config, fingerprint: str, pla
             f"{place} holds a different run: {'; '.join(found)}. Choose another {flag}, or "
             "repeat that run's settings to resume it."
         )
+    return before
 
 
 def is_swarm(location: str) -> bool:
