@@ -1,6 +1,6 @@
 """How much of an exchange over shaped links `--overlap` hides, and what that costs in loss.
 
-unshare --net python -m scripts.swarm_slow_link [--kbit 150] [--step-seconds 0.5] [--seeds 0 1 2]
+unshare --net python -m scripts.swarm_slow_link [--kbit 70] [--step-seconds 0.5] [--seeds 0 1 2]
 
 It needs root, iproute2 and SeaweedFS's `weed`. Each peer gets a network namespace of its own,
 joined to the server's by a veth pair that is shaped in both directions.
@@ -42,7 +42,8 @@ def run(folder: Path, config: Config, kbit: int, pace: float, *flags: str) -> li
             swarm.admit(url, swarm.keygen(folder / f"{n}.pem"), key=folder / "0.pem")
             command = [sys.executable, "-m", "scripts.benchmarking.paced_peer", str(pace)]
             command += ["swarm", "join", url, f"--key={folder}/{n}.pem", f"--out={folder}/{n}"]
-            command += ["--log.eval-every=0", "--log.sample-tokens=0", *flags]
+            command += ["--log.eval-every=0", "--log.sample-tokens=0"]
+            command += ["--checkpoint.every=1000000", *flags]
             processes.append(links.behind(first + n, kbit, kbit, command, stdout=log, stderr=log))
             stack.callback(processes[-1].kill)
         for process in processes:
@@ -57,6 +58,8 @@ def training_share(peers: list[list[dict]]) -> float:
 
 
 def describe(peers: list[list[dict]], config: Config) -> str:
+    """From the end of the first cycle, which compiles."""
+    peers = [records[config.fragments - 1 :] for records in peers]
     steady = [[r for r in records if r["step"] < config.steps] for records in peers]
     exchange, steps, stall, other = (
         statistics.mean(record[f"{name}_seconds"] for records in steady for record in records[1:])
@@ -70,7 +73,7 @@ def describe(peers: list[list[dict]], config: Config) -> str:
 
 
 def main(
-    kbit: int = 150,
+    kbit: int = 70,
     step_seconds: float = 0.5,
     cycles: int = 20,
     sync_every: int = 48,

@@ -36,6 +36,8 @@ class Row:
     """An earlier, tuned row whose tuned values this one takes instead."""
     against: tuple[str, ...] = ()
     """The row from which its difference is shown, or the best of several. Default: the first."""
+    measure: bool = True
+    """False: the row is only tuned."""
     late: int = 0
     """The steps after which each sync's result arrives."""
     cosines: bool = False
@@ -192,7 +194,7 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
     if (best := tuned(free, trial) if experiment.tune else {}) is None:
         return Outcome(row, None, {}, trials)
     config, by_seed = _with(row_config(row, scale), best), {}
-    for seed in experiment.seeds:
+    for seed in experiment.seeds if row.measure else ():
         cosines = row.cosines and seed == experiment.seeds[0]
         if result := measure(Job(_with(config, {"seed": seed}), cosines, row.late)):
             by_seed[seed] = result

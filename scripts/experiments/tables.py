@@ -50,6 +50,9 @@ def _difference(ours: Outcome, rivals: list[Outcome]) -> list[str]:
 def _cells(outcome: Outcome, rivals: list[Outcome]) -> list[str]:
     losses, config = outcome.losses, outcome.config
     cells = [outcome.row.name, _values(tunable(config)) if config else "", str(len(losses))]
+    if config and outcome.trials and not outcome.row.measure:
+        best = min(loss(result) for _, result in outcome.trials)
+        return [*cells, "", f"{best:.3f} in tuning", "", ""]
     if not outcome.finite:
         state = f"diverged in {losses.count(math.inf)}" if losses else "not run"
         return [*cells, "", state, "", ""]

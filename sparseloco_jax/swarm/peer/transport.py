@@ -86,7 +86,12 @@ class _Steps:
             weights, inner, tally = engine.steps(weights, inner, tally, batch, 1)
             return _alone(weights), inner, tally
 
+        def outer_state(anchor: Any, sender: Any) -> Any:
+            state = new_state(engine.method, anchor, 1)
+            return resized(engine.method, state._replace(sender=per_replica(sender, 1)), 1)[2:]
+
         jit = engine.jit
+        self.outer_state = jit(outer_state, out_shardings=placed[2:])
         self.zeros = jit(zeros, out_shardings=placed[:2])
         self.no_steps = jit(engine.no_steps, out_shardings=tally)
         self.step = jit(step, donate_argnums=(0, 1), out_shardings=(*placed[:2], tally))
@@ -276,17 +281,12 @@ class Swarm(Transport):
             self._write_checkpoint()
 
     def _write_checkpoint(self) -> None:
-        round, engine = self.position.round, self._run.engine
+        round = self.position.round
         found = self._saved == round != 0 or (directory(self.config) / str(round)).exists()
         if not any(from_all(found)):
-
-            def rest(anchor: Any, sender: Any) -> Any:
-                state = new_state(engine.method, anchor, 1)
-                return resized(engine.method, state._replace(sender=per_replica(sender, 1)), 1)[2:]
-
-            made = engine.jit(rest, out_shardings=engine.shardings[2:])
-            state = TrainState(self.anchor, self._inner, *made(self.anchor, self._replica.state))
-            self._checkpoints.save(state, self.position)
+            anchor = self.anchor
+            outer = self._steps.outer_state(anchor, self._replica.state)
+            self._checkpoints.save(TrainState(anchor, self._inner, *outer), self.position)
         self._saved = round
 
     def close(self) -> None:
