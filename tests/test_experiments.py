@@ -50,6 +50,21 @@ def test_a_row_is_tuned_off_its_seeds_in_all_that_it_has_and_does_not_hold():
     assert searched(set={"method": "ddp"}) == {INNER}
 
 
+def test_a_row_can_skip_the_search_or_the_seeds():
+    def seeds(**row):
+        experiment, seen = design.Experiment("one", "?", (design.Row("a", **row),)), set()
+
+        def measure(job):
+            seen.add(job.config.seed)
+            return {"val_loss": 1.5, "bytes_sent": 1}
+
+        outcome = design.outcome(experiment, experiment.rows[0], SCALE, measure)
+        return seen, "1.500 in tuning" in tables.page(experiment, [outcome])
+
+    assert seeds(measure=False) == ({100}, True)
+    assert seeds(hold=(INNER, OUTER, DECAY)) == ({0, 1, 2, 3, 4}, False)
+
+
 @pytest.mark.parametrize("best", [(0.0033, 1, 0.85), (0.00015, 5.7, 0.3), (0.1, 0.25, 1)])
 def test_a_search_widens_until_it_is_worse_on_both_sides(best):
     tried, best = [], dict(zip((INNER, OUTER, DECAY), best, strict=True))

@@ -191,7 +191,7 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
             trials.append((point, result))
         return loss(result)
 
-    if (best := tuned(free, trial) if experiment.tune else {}) is None:
+    if (best := tuned(free, trial) if experiment.tune and free else {}) is None:
         return Outcome(row, None, {}, trials)
     config, by_seed = _with(row_config(row, scale), best), {}
     for seed in experiment.seeds if row.measure else ():

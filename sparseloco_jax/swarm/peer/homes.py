@@ -103,8 +103,14 @@ def alike(piece: Any, other: Any) -> Any:
 
 
 def _moved(x: jax.Array, layout: jax.ShapeDtypeStruct) -> jax.Array:
+    if layout.sharding is None:
+        return x
+    if not x.is_fully_addressable and x.sharding.is_equivalent_to(layout.sharding, x.ndim):
+        # Across hosts, device_put copies even the shards that stay where they are.
+        shards = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, layout.sharding, shards)
     with jax.set_mesh(None):
-        return x if layout.sharding is None else jax.device_put(x, layout.sharding)
+        return jax.device_put(x, layout.sharding)
 
 
 @jax.jit
