@@ -21,8 +21,10 @@ import optax
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.peer import homes
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.state import cells, strips
+from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import Charter
 from sparseloco_jax.swarm.store.retries import Store
@@ -174,6 +176,17 @@ class Tiny:
                 params = {n: p + self.noise for n, p in params.items()}
                 exchange.send(params, 100, keep=momentum)
                 params = exchange.receive(params)
+
+
+def lend_cells(port, host):
+    """On one of two hosts. It fails if cells are copied on their way to the weights' layout."""
+    x = Tiny("", Path(), "", "", hosts=(port, host))._sharded()["a"]
+    spread = Spread.of(x)
+    lent = homes._moved(spread.joined(spread.shards(x), x.shape, cells.Cut(1, 4)), x)
+    assert lent.sharding == x.sharding
+    for ours, theirs in zip(lent.addressable_shards, x.addressable_shards, strict=True):
+        assert ours.data.unsafe_buffer_pointer() == theirs.data.unsafe_buffer_pointer()
+    jax.distributed.shutdown()
 
 
 class Swarm(contextlib.AbstractContextManager):

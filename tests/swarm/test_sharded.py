@@ -167,6 +167,14 @@ def test_a_large_model_is_sharded_unless_its_outer_optimizer_cannot_be(peers, mo
 
 
 @slow
+def test_hosts_hold_their_cells_of_the_anchor_once(tmp_path):
+    [port] = seaweed.free_ports(1)
+    with processes.Swarm("", tmp_path) as run:
+        hosts = [run.run(processes.lend_cells, port, host) for host in range(2)]
+        assert list(map(processes.ended, hosts)) == [0, 0]
+
+
+@slow
 def test_hosts_share_the_work_and_survive_a_kill(url, tmp_path):
     with processes.Swarm(url, tmp_path) as run:
         run.create("ab", 4, quorum=2, sharded=True)
