@@ -8,7 +8,6 @@ The bad one trains too, spoils its payload, and doubles its norm, the most that 
 
 import collections
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +20,7 @@ import tyro
 
 import sparseloco_jax as sl
 from sparseloco_jax import data, models, swarm
+from sparseloco_jax.settings import updated
 from sparseloco_jax.swarm.peer.founder import open_charter
 from sparseloco_jax.swarm.peer.transport import SCORE_BATCHES
 from sparseloco_jax.swarm.views import status
@@ -149,7 +149,10 @@ def main(steps: int = 600, seed: int = 0, unscored: bool = False) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         jax.config.update("jax_compilation_cache_dir", f"{scratch}/compiled")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        training = Training(dataclasses.replace(load_config("quickstart"), steps=steps, seed=seed))
+        feedback = {"compress": {"decay": 0.95}, "outer": {"step_ahead": 0.6}}
+        training = Training(
+            updated(load_config("quickstart"), feedback | {"steps": steps, "seed": seed})
+        )
         losses = []
         for n, (attack, score) in enumerate(cases):
             loss, counts = run(training, Path(scratch, str(n)), attack, score)

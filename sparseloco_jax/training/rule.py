@@ -11,9 +11,9 @@ FEWEST_ROUNDS = 15
 _TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas": (4, 8)}
 
 _SENDS_PER_WEIGHT = 3.75
-_STEP_AHEAD = 0.6
+_STEP_AHEAD = 0.4
 # The best β at α = 1, in runs of one length. These cannot tell long rounds from few.
-_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.95, 0.75, 0.75)
+_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.9, 0.75, 0.75)
 
 
 class Feedback(NamedTuple):

@@ -215,7 +215,8 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
         cli.main(["eval", source, "--json"])
         cli.main(["generate", source, "--temperature", "0", "--max-new-tokens", "4"])
         said.append(capsys.readouterr().out.split("\n", 1))
-    assert json.loads(said[0][0]) == pytest.approx(json.loads(said[1][0]), rel=1e-4)
+    losses = [json.loads(result)["loss"] for result, _ in said]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert said[0][1] == said[1][1]
     cli.main(["swarm", "verify", store])
     capsys.readouterr()

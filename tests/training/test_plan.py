@@ -74,7 +74,7 @@ def test_the_plan_gives_the_rules_settings_and_warns_beyond_them(capsys):
         return json.loads(printed.out)["suggestion"], " ".join(printed.err.split())
 
     best, warnings = planned()
-    assert (best["step_ahead"], best["untested"], warnings) == (0.6, [], "")
+    assert (best["step_ahead"], best["untested"], warnings) == (0.4, [], "")
     best, warnings = planned("--replicas", "64", "--sync-every", "450")
     assert (best["decay"], best["step_ahead"]) == (0.95, 0)
     assert "too few rounds (2)" in warnings
