@@ -123,7 +123,8 @@ def main(argv: list[str]) -> None:
     for name, part in (corpus.mixed or {"": corpus}).items():
         rows = validation_rows(part, shape, flags.sequences)
         corpus.check_token(int(rows.tokens.max()), model.vocab_size, pretrained=True)
-        losses[name], count = _measure(partial(loss_of, saved.params), rows, flags.batch_size)
+        with saved.on_mesh():
+            losses[name], count = _measure(partial(loss_of, saved.params), rows, flags.batch_size)
         tokens += count
     loss = float(np.average([*losses.values()], weights=config.weights or None))
     perplexity = math.exp(min(loss, 700))

@@ -61,16 +61,17 @@ def _generate(
             len(tokens),
             saved.model.context,
         )
-    new = models.generate(
-        saved.model,
-        saved.params,
-        tokens,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        stop_tokens=stop_tokens(saved.model.generation_settings),
-    )
+    with saved.on_mesh():
+        new = models.generate(
+            saved.model,
+            saved.params,
+            tokens,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop_tokens=stop_tokens(saved.model.generation_settings),
+        )
     print(printable(saved.tokenizer.decode(new if chat else [*tokens, *new])))
 
 

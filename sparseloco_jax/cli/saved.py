@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ class Saved:
     round: int | None = None
     corpus: str | None = None
     """The fingerprint of the data that a run trained on."""
+
+    def on_mesh(self) -> AbstractContextManager[Any]:
+        """A model must be traced under the mesh of its weights, if they lie on one."""
+        sharding = jax.tree.leaves(self.params)[0].sharding
+        return jax.set_mesh(sharding.mesh) if sharding.num_devices > 1 else nullcontext()
 
 
 def load_saved(

@@ -55,16 +55,11 @@ class Batches:
     """The batches of replicas `first` onward, out of `slots` that divide the corpus."""
 
     def __init__(
-        self,
-        corpus: data.Corpus,
-        config: Config,
-        mesh: Mesh,
-        first: int = 0,
-        slots: int = 0,
-        given_up: Callable[[], object] = bool,
+        self, corpus: data.Corpus, config: Config, mesh: Mesh, first: int = 0, slots: int = 0
     ) -> None:
-        """While a store is waited for, `read` raises `InterruptedError` once `given_up()`."""
-        self._corpus, self._config, self._mesh, self._given_up = corpus, config, mesh, given_up
+        self.given_up: Callable[[], object] = bool
+        """Asked while a store is waited for. If true, `read` raises `InterruptedError`."""
+        self._corpus, self._config, self._mesh = corpus, config, mesh
         self._streams = [
             Stream(
                 corpus, config.data, seed=config.seed, replica=r, replicas=slots or config.replicas
@@ -122,7 +117,7 @@ class Batches:
 
         futures = self._early.get((start, steps, jumps)) or begin(start)
         while wait(futures, timeout=1).not_done:
-            if self._given_up():
+            if self.given_up():
                 raise InterruptedError("Stopped while waiting for data.")
         rows = {key: row for future in futures for key, row in future.result().items()}
         following = start + steps * self._config.data.batch_size

@@ -24,9 +24,7 @@ class Collective(Transport):
 
     def __init__(self, run: Run) -> None:
         self.config, self._engine = run.config, run.engine
-        self._batches = Batches(
-            run.corpus, run.config, run.engine.mesh, given_up=run.stop_requested
-        )
+        self._batches = Batches(run.corpus, run.config, run.engine.mesh)
         self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint)
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
@@ -37,6 +35,7 @@ class Collective(Transport):
         sent = position.bytes_sent or exchanges * self._bytes[0]
         self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
         self._next: Batch | Exception | None = self._read(self.position.sequences)
+        self._batches.given_up = run.stop_requested
 
     @property
     def anchor(self) -> Any:

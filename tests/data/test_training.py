@@ -54,8 +54,10 @@ def test_each_device_gets_its_rows_with_their_masks(config, remote):
 def test_a_reader_that_waits_for_its_store_can_be_stopped(config, monkeypatch):
     corpus, back = dataclasses.replace(open_corpus(config.data), remote=True), threading.Event()
     monkeypatch.setattr(Stream, "row", lambda *_: back.wait(30))
+    batches = Batches(corpus, config, build_mesh(config))
+    batches.given_up = lambda: True
     with pytest.raises(InterruptedError):
-        Batches(corpus, config, build_mesh(config), given_up=lambda: True).read(0, 1)
+        batches.read(0, 1)
     back.set()
 
 

@@ -212,7 +212,7 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     said = []
     for source in store, str(tmp_path / "peer"):
         capsys.readouterr()
-        cli.main(["eval", source, "--json"])
+        cli.main(["eval", source, "--json", "--sequences", "11"])
         cli.main(["generate", source, "--temperature", "0", "--max-new-tokens", "4"])
         said.append(capsys.readouterr().out.split("\n", 1))
     losses = [json.loads(result)["loss"] for result, _ in said]

@@ -56,15 +56,12 @@ def _methods(config: Config) -> MethodOf:
     return lambda day: build_method(_amended(config, founding, day))
 
 
-def _shardings(shapes: Any, devices: list[Any]) -> Any:
-    mesh = Mesh(devices, (sharding.AXIS,))
-    return jax.tree.map(lambda x: NamedSharding(mesh, sharding.split(x.shape, mesh.size)), shapes)
-
-
 def _first_weights(config: Config) -> Any:
     """Born in shards, on all the devices there are."""
-    model = models.build(config.model)
-    placed = _shardings(model.shapes, jax.devices())
+    model, mesh = models.build(config.model), Mesh(jax.devices(), (sharding.AXIS,))
+    placed = jax.tree.map(
+        lambda x: NamedSharding(mesh, sharding.split(x.shape, mesh.size)), model.shapes
+    )
     if config.init is None:
         return jax.jit(model.init, out_shardings=placed)(jax.random.key(config.seed))
     return origin.first_weights(config, placed)
@@ -248,10 +245,14 @@ def load_anchor(url: str, round: int | None = None) -> Stored:
     """
     charter = Charter(Store(Bucket(url), say=_log.warning, patience=PATIENCE), writes=False)
     config = config_of(charter)
-    shapes = models.build(config.model).shapes
+    shapes = (model := models.build(config.model)).shapes
     if charter.terms.layout:
-        placed = _shardings(shapes, jax.local_devices())
-        shapes = jax.tree.map(lambda x, where: x.update(sharding=where), shapes, placed)
+        mesh = Mesh(jax.local_devices(), (sharding.AXIS,))
+        shapes = jax.tree.map(
+            lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
+            shapes,
+            model.specs(mesh.size),
+        )
     made = shapes, _methods(config), {"trainer": _shared(config)}
     anchor = ShardedAnchor(*made, Spread.of(shapes)) if charter.terms.layout else Anchor(*made)
     with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:

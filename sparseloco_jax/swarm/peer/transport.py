@@ -173,9 +173,7 @@ class Swarm(Transport):
             same = self.config.data == run.config.data
             corpus = run.corpus if same else data.open_corpus(self.config.data)
             share = (0, 1) if self._own_data else (outcome.slot, outcome.slots)
-            self._batches = Batches(
-                corpus, self.config, run.engine.mesh, *share, run.stop_requested
-            )
+            self._batches = Batches(corpus, self.config, run.engine.mesh, *share)
         assert outcome.steps
         step, self._end = outcome.steps
         if outcome.rolled_back:
