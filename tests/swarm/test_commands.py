@@ -1,11 +1,13 @@
 """`sparseloco swarm`, with the real trainer."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
 import signal
 import subprocess
+import threading
 import types
 from pathlib import Path
 
@@ -14,8 +16,9 @@ import numpy as np
 import pytest
 import tyro
 
-from sparseloco_jax import cli
+from sparseloco_jax import cli, data
 from sparseloco_jax.data import load_tokenizer
+from sparseloco_jax.data.sequences import Stream
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.peer.founder import open_charter
 from sparseloco_jax.swarm.store.bucket import Bucket
@@ -136,6 +139,28 @@ def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_p
     assert ended(stopped) == 128 + signal.SIGTERM, swarm.output("b")
     assert list(map(ended, [swarm.join("a"), swarm.join("b")])) == [0, 0], swarm.output("?")
     assert checksums(tmp_path / "a")[4] == checksums(tmp_path / "demo/peer-0")[4]
+
+
+def peer_whose_data_stalls(arguments):
+    """`join`, which is told to stop while it waits for rows that never come."""
+    open_corpus = data.open_corpus
+
+    def stalling(*_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait()
+
+    data.open_corpus = lambda config: dataclasses.replace(open_corpus(config), remote=True)
+    Stream.row = stalling
+    command("join", *arguments)
+
+
+@pytest.mark.slow
+def test_a_peer_that_waits_for_its_data_can_be_stopped(swarm, tmp_path):
+    key = "--key", tmp_path / "a.pem"
+    command("init", swarm.url, *TINY, "--slots", 2, *key)
+    stalled = swarm.run(peer_whose_data_stalls, (swarm.url, *key, "--out", tmp_path / "a"))
+    assert ended(stalled) == 128 + signal.SIGTERM
+    assert not Bucket(swarm.url).keys("rounds/0/payloads")
 
 
 def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys):

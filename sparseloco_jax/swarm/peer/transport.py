@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from sparseloco_jax import data
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
+from sparseloco_jax.models import Batch
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.peer.connection import Connection, SwarmFailed
 from sparseloco_jax.swarm.peer.replica import Replica
@@ -174,6 +175,7 @@ class Swarm(Transport):
             corpus = run.corpus if same else data.open_corpus(self.config.data)
             share = (0, 1) if self._own_data else (outcome.slot, outcome.slots)
             self._batches = Batches(corpus, self.config, run.engine.mesh, *share)
+            self._batches.given_up = run.stop_requested
         assert outcome.steps
         step, self._end = outcome.steps
         if outcome.rolled_back:
@@ -184,13 +186,21 @@ class Swarm(Transport):
         sequences = step * self.config.data.batch_size
         self.position = Position(outcome.round, step, sequences, outcome.tokens)
 
+    def _batch(self) -> Batch | None:
+        """The next step's; None on all hosts if one was stopped while it waited for its store."""
+        batch = None
+        with contextlib.suppress(InterruptedError):
+            batch = self._batches.read(self._step * self.config.data.batch_size, 1)
+        return None if any(from_all(batch is None)) else batch
+
     def _train(self, end: int, enough: Callable[[], bool]) -> float:
         """Takes the steps up to `end`, until `enough()`. Gives the seconds spent."""
         config, seconds = self.config, 0.0
         quota = self._options.max_steps or config.sync_every
         while self._step < end and self._taken < quota and not enough():
             start, earlier = time.perf_counter(), self._tally
-            batch = self._batches.read(self._step * config.data.batch_size, 1)
+            if (batch := self._batch()) is None:
+                break
             self._weights, self._inner, self._tally = self._steps.step(
                 self._weights, self._inner, self._tally, batch, np.int32(self._step)
             )
