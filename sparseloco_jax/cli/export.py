@@ -39,7 +39,8 @@ def _export(
     check_destination(out)
     # Host memory holds more, and the accelerators may be busy with the run itself.
     jax.config.update("jax_platforms", "cpu")
-    saved = load_decoder(run, tokenizer, "export", round)
+    beside = next(folder for folder in out.resolve().parents if folder.is_dir())
+    saved = load_decoder(run, tokenizer, "export", round=round, scratch=beside)
     model, files = saved.model, saved.tokenizer.files()
     if as_mistral:
         if model.family not in ("llama", "mistral"):

@@ -38,11 +38,16 @@ class Saved:
 
 
 def load_saved(
-    source: str, tokenizer: str | None = None, factory: str | None = None, round: int | None = None
+    source: str,
+    tokenizer: str | None = None,
+    factory: str | None = None,
+    round: int | None = None,
+    scratch: Path | None = None,
 ) -> Saved:
     """Reads `source` as it was after `round` rounds, or its newest, and changes nothing in it.
 
-    `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory.
+    `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory. Given
+    the folder `scratch`, a swarm's weights are NumPy arrays, and a sharded one's lie on its disk.
     """
     named_code.allow(factory)
     if round is not None and round < 0:
@@ -51,9 +56,10 @@ def load_saved(
     if folder.is_swarm(source):
         from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
 
-        run, params, number, stored, corpus = runs.load_anchor(source, round)
+        run, params, number, stored, corpus = runs.load_anchor(source, round, scratch)
         own = _swarm_tokenizer(run, stored, tokenizer)
-        saved = Saved(_as_trained(run), jax.device_put(params), own, run, number, corpus)
+        params = params if scratch else jax.device_put(params)
+        saved = Saved(_as_trained(run), params, own, run, number, corpus)
     elif (path / folder.RUN).exists():
         run, params, position = load_anchor(path, number=round)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
@@ -89,12 +95,10 @@ def local_run(place: str) -> tuple[Config, str | None] | None:
     return None
 
 
-def load_decoder(
-    source: str, tokenizer: str | None, command: str, round: int | None = None
-) -> Saved:
+def load_decoder(source: str, tokenizer: str | None, command: str, **options: Any) -> Saved:
     """`load_saved`, for a command that needs more of a model than a factory gives."""
     try:
-        if (saved := load_saved(source, tokenizer, round=round)).model.factory is None:
+        if (saved := load_saved(source, tokenizer, **options)).model.factory is None:
             return saved
     except named_code.NotGiven as error:
         if error.setting != "model.factory":

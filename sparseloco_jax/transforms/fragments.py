@@ -139,6 +139,18 @@ class Fragment(NamedTuple):
 
         return jax.tree.map_with_path(whole, tree, pieces) if self.of.count > 1 else pieces
 
+    def write(self, params: Any, pieces: Any) -> None:
+        """`put`, in place, for one of several fragments in NumPy arrays."""
+
+        def one(path: Any, leaf: np.ndarray, piece: np.ndarray) -> None:
+            axis, strip, turns, leftovers = self.of.cuts[path, leaf.shape]
+            dealt = np.arange(turns * self.of.count * strip).reshape(turns, self.of.count, strip)
+            start, length = leftovers[self.number]
+            places = np.append(dealt[:, self.number], np.arange(start, start + length))
+            np.atleast_1d(leaf)[(slice(None),) * axis + (places,)] = piece
+
+        jax.tree.map_with_path(one, params, pieces)
+
 
 def _whole_along(x: jax.Array, axis: int) -> jax.Array:
     """On a mesh with explicit axes, only an axis that is not sharded can be sliced."""

@@ -1,5 +1,6 @@
 """The sharded anchor: its integer average, its outer step, and what it checks."""
 
+import shutil
 import types
 from fractions import Fraction
 
@@ -10,10 +11,12 @@ import optax
 import pytest
 
 import sparseloco_jax as sl
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
 from sparseloco_jax.swarm.state import packed, summing
+from sparseloco_jax.swarm.state.on_disk import AnchorOnDisk
 from sparseloco_jax.swarm.state.sharded import ShardedAnchor, Unsuited
 from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.transforms.method import Method
@@ -64,6 +67,29 @@ def apply(anchor, payloads, tokens):
 
 def params_of(anchor):
     return jax.device_get(anchor.pieces[0].params()())
+
+
+@pytest.mark.slow
+def test_an_anchor_on_disk_follows_one_on_devices_to_the_bit(tmp_path):
+    shapes, outer = SHAPES | {"scalar": (), "empty": (0, 3)}, optax.sgd(0.7, 0.9, nesterov=True)
+    anchor = started(start := noise(0, shapes), outer=outer, devices=2)
+    filed = AnchorOnDisk(start, lambda _: Method(optax.identity(), TWO_BITS, outer), {}, tmp_path)
+    filed.enter(types.SimpleNamespace(config={}, fragment=0, settings=Settings()))
+    payloads = payloads_of(TWO_BITS, [noise(n, shapes) for n in (1, 2)])
+    apply(anchor, payloads, [1, 2])
+    filed.restore(anchor.freeze())
+    for one in anchor, filed:
+        apply(one, payloads, [2, 1])
+    assert filed.hashes() == anchor.hashes()
+    jax.tree.map(np.testing.assert_array_equal, filed.params, params_of(anchor))
+    assert isinstance(filed.params["rows"], np.memmap)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_anchor_with_no_room_on_disk_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=500_000))
+    with pytest.raises(UserError, match=r"needs 0.000528 GB in .*0.0005 GB are free"):
+        AnchorOnDisk(noise(0), lambda _: Method(optax.identity(), TWO_BITS, SGD), {}, tmp_path)
 
 
 @pytest.mark.parametrize(("peers", "precision"), [(20, 23), (127, 23), (1024, 19)])

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import sparseloco_jax as sl
-from sparseloco_jax import cli, swarm
+from sparseloco_jax import cli, models, swarm
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.state import cells, layouts
 from sparseloco_jax.training.storage.checkpoints import load_anchor
@@ -209,6 +209,8 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     assert_equal(params, load_anchor(tmp_path / "peer")[1])
     largest = max(jax.tree.leaves(params), key=jnp.size)
     assert largest.addressable_shards[0].data.size == largest.size // jax.device_count()
+    cli.main(["export", store, "--out", str(exported := tmp_path / "new" / "model")])
+    assert_equal(models.load_pretrained(exported, models.pretrained_config(exported)), params)
     said = []
     for source in store, str(tmp_path / "peer"):
         capsys.readouterr()

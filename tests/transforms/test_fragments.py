@@ -47,6 +47,16 @@ def test_fragments_share_out_whole_tiles_evenly(count):
     assert sizes.max() - sizes.min() <= 128 * 192
 
 
+def test_fragments_written_in_place_make_up_the_whole():
+    shapes = [(5, 128, 192), (700, 130), (7, 200), (1000,), (), (0, 64)]
+    whole = [np.float32(np.arange(math.prod(shape)) + 1).reshape(shape) for shape in shapes]
+    fragments, found = Fragments(whole, 3), [np.zeros(shape, np.float32) for shape in shapes]
+    taken = jax.jit(lambda x: [fragments[n].take(x) for n in range(3)])(whole)
+    for n, pieces in enumerate(taken):
+        fragments[n].write(found, jax.device_get(pieces))
+    jax.tree.map(np.testing.assert_array_equal, found, whole)
+
+
 @pytest.mark.parametrize("preset", ["llama-8b", "llama-70b"])
 def test_the_fragments_of_large_models_have_equal_shapes(preset):
     shapes = models.build(load_config(preset).model).shapes

@@ -24,6 +24,7 @@ from sparseloco_jax.swarm.protocol.rules import NEVER, Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.state.anchor import Anchor, MethodOf
 from sparseloco_jax.swarm.state.journal import DiskSpool
+from sparseloco_jax.swarm.state.on_disk import AnchorOnDisk
 from sparseloco_jax.swarm.state.sharded import ShardedAnchor
 from sparseloco_jax.swarm.state.spread import Spread
 from sparseloco_jax.swarm.store import founding
@@ -238,30 +239,41 @@ class Stored(NamedTuple):
     """The fingerprint of the founder's data."""
 
 
-def load_anchor(url: str, round: int | None = None) -> Stored:
+def _in_shards(model: models.Model) -> Any:
+    mesh = Mesh(jax.local_devices(), (sharding.AXIS,))
+    return jax.tree.map(
+        lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
+        model.shapes,
+        model.specs(mesh.size),
+    )
+
+
+def load_anchor(url: str, round: int | None = None, scratch: Path | None = None) -> Stored:
     """As it was before `round`, or the newest. It needs no key.
 
-    A sharded swarm's anchor is shared out among this host's devices.
+    A sharded swarm's anchor is shared out among this host's devices, or kept on the disk of the
+    folder `scratch`.
     """
     charter = Charter(Store(Bucket(url), say=_log.warning, patience=PATIENCE), writes=False)
     config = config_of(charter)
-    shapes = (model := models.build(config.model)).shapes
-    if charter.terms.layout:
-        mesh = Mesh(jax.local_devices(), (sharding.AXIS,))
-        shapes = jax.tree.map(
-            lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
-            shapes,
-            model.specs(mesh.size),
-        )
-    made = shapes, _methods(config), {"trainer": _shared(config)}
-    anchor = ShardedAnchor(*made, Spread.of(shapes)) if charter.terms.layout else Anchor(*made)
-    with tempfile.TemporaryDirectory(prefix="sparseloco-") as scratch:
-        depot = Depot(charter.store, anchor, DiskSpool(Path(scratch, "downloads")))
+    model, chains = models.build(config.model), (_methods(config), {"trainer": _shared(config)})
+    anchor: Anchor | ShardedAnchor
+    if not charter.terms.layout:
+        anchor = Anchor(model.shapes, *chains)
+    elif scratch:
+        anchor = AnchorOnDisk(model.shapes, *chains, scratch)
+    else:
+        anchor = ShardedAnchor(shapes := _in_shards(model), *chains, Spread.of(shapes))
+    with tempfile.TemporaryDirectory(prefix="sparseloco-") as spool:
+        depot = Depot(charter.store, anchor, DiskSpool(Path(spool, "downloads")))
         ledger = Ledger(charter, Depots(depot), None)
         if round is None:
             ledger.reload()
         else:
             ledger.go_to(round)
+    if isinstance(anchor, Anchor | AnchorOnDisk):
+        params = anchor.params
+    else:
+        params = InCells(anchor, shapes).anchor().whole
     tokenizer, corpus = stored_tokenizer(charter), charter.terms.config.get("corpus")
-    params = anchor.params if isinstance(anchor, Anchor) else InCells(anchor, shapes).anchor().whole
     return Stored(config, params, ledger.agreement.round, tokenizer, corpus)

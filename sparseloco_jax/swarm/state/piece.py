@@ -52,9 +52,9 @@ class Piece:
         """`copies` is the number of arrays that the outer state has of each leaf."""
         leaves, self._structure = jax.tree.flatten(shapes)
         self.spread, self.cuts, self.shapes = spread, cuts, [x.shape for x in leaves]
-        self._counts = [1 + n for n in copies]
+        self.counts = [1 + n for n in copies]
         self._bytes = [4 * math.prod(cut.of(s)) for cut, s in zip(cuts, self.shapes, strict=True)]
-        sizes = [size * count for size, count in zip(self._bytes, self._counts, strict=True)]
+        sizes = [size * count for size, count in zip(self._bytes, self.counts, strict=True)]
         self.groups = cells.groups(cuts, sizes, sum(sizes))
         self.limits = [
             [min(SNAPSHOT_PART, total - start) for start in range(0, total, SNAPSHOT_PART)]
@@ -72,7 +72,7 @@ class Piece:
 
     def clear(self) -> None:
         self.arrays, self.lent = [], False
-        self.arrays = [[self.zeros(n) for _ in range(c)] for n, c in enumerate(self._counts)]
+        self.arrays = [[self.zeros(n) for _ in range(c)] for n, c in enumerate(self.counts)]
 
     def start(self, params: Iterable[Any], terms: Sequence[list[Term]]) -> None:
         for leaf, cut, own in zip(params, self.cuts, terms, strict=True):

@@ -79,6 +79,7 @@ class ShardedAnchor:
         spread: Spread,
         scratch: Path | None = None,
         salt: int = aggregate.SALT,
+        piece: Callable[..., Piece] = Piece,
     ) -> None:
         """As for `Anchor`. Snapshots wait in `scratch`. A peer's hosts must have one `salt`."""
         self._like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, np.float32), params)
@@ -98,12 +99,12 @@ class ShardedAnchor:
             return self._shapes(like), cuts, list(map(len, self._outers(text, like).copies))
 
         likes = [self.fragments[n].like for n in range(method.fragments)]
-        self.pieces = [Piece(spread, *plan(like)) for like in likes]
+        self.pieces = [piece(spread, *plan(like)) for like in likes]
         self._scalars = self._outers(text, 0).start()[1]
         self.snapshot_limits = [len(self._scalar_bytes())]
         self._slots = []
-        for fragment, piece in enumerate(self.pieces):
-            for number, (group, sizes) in enumerate(zip(piece.groups, piece.limits, strict=True)):
+        for fragment, held in enumerate(self.pieces):
+            for number, (group, sizes) in enumerate(zip(held.groups, held.limits, strict=True)):
                 parts = range(len(self.snapshot_limits), len(self.snapshot_limits) + len(sizes))
                 self._slots.append(_Slot(fragment, number, group, parts))
                 self.snapshot_limits += sizes

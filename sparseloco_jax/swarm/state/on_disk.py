@@ -1,0 +1,91 @@
+"""A sharded swarm's anchor in files, for a reader with no room for it in memory."""
+
+import functools
+import math
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.state import summing
+from sparseloco_jax.swarm.state.anchor import MethodOf
+from sparseloco_jax.swarm.state.cells import Group
+from sparseloco_jax.swarm.state.piece import Piece, Shards
+from sparseloco_jax.swarm.state.sharded import ShardedAnchor
+from sparseloco_jax.swarm.state.spread import Spread
+
+
+def _mapped(folder: Path, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """Zeros in a file without a name, which lasts as long as they do."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    with tempfile.TemporaryFile(dir=folder) as file:
+        flat = np.memmap(file, np.float32, "w+", shape=max(int(ends[-1]), 1))
+    return [x.reshape(shape) for x, shape in zip(np.split(flat, ends), shapes, strict=False)]
+
+
+class _Filed(Piece):
+    """A cell at a time visits the device."""
+
+    def __init__(self, folder: Path, *plan: Any) -> None:
+        super().__init__(*plan)
+        self._folder = folder
+
+    def clear(self) -> None:
+        shapes = [
+            s for s, count in zip(self.shapes, self.counts, strict=True) for _ in range(count)
+        ]
+        arrays: Any = iter(_mapped(self._folder, shapes))
+        self.arrays = [[{None: next(arrays)} for _ in range(count)] for count in self.counts]
+
+    def _cell(self, shards: Shards, leaf: int, group: Group) -> np.ndarray:
+        whole = np.asarray(shards[None])
+        axis, cells = self.cuts[leaf]
+        return np.split(whole, cells, axis)[group.number] if whole.ndim else whole
+
+    def write(self, shards: Shards, leaf: int, group: Group, cell: Any) -> None:
+        self._cell(shards, leaf, group)[...] = cell
+
+    def step(self, leaf: int, group: Group, format: Any, over: str, *arguments: Any) -> jax.Array:
+        (terms, summands), zero = arguments, np.int32(0)
+        old = [jnp.array(self._cell(shards, leaf, group)) for shards in self.arrays[leaf]]
+        new, moved = summing.step_cell(format, over, 0, old, zero, terms, zero, summands)
+        for shards, cell in zip(self.arrays[leaf], new, strict=True):
+            self.write(shards, leaf, group, cell)
+        return moved
+
+
+class AnchorOnDisk(ShardedAnchor):
+    """It follows a swarm from a snapshot, and can neither found one nor contribute."""
+
+    def __init__(
+        self, like: Any, method_of: MethodOf, config: dict[str, Any], folder: Path
+    ) -> None:
+        piece = functools.partial(_Filed, folder)
+        super().__init__(like, method_of, config, Spread([None], 0), folder, piece=piece)
+        self._folder, needed = folder, sum(self.snapshot_limits)
+        if self.pieces[1:]:
+            needed += sum(4 * x.size for x in jax.tree.leaves(like))
+        # A mapped file that outgrows its disk ends the process, with no error to catch.
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise UserError(
+                f"The anchor needs {needed / 1e9:.3g} GB in {folder} while it is read, and "
+                f"{free / 1e9:.3g} GB are free."
+            )
+
+    @property
+    def params(self) -> Any:
+        """NumPy arrays that are mapped from files."""
+        pieces = [piece.params()() for piece in self.pieces]
+        if not pieces[1:]:
+            return pieces[0]
+        leaves, structure = jax.tree.flatten(self._like)
+        whole = jax.tree.unflatten(structure, _mapped(self._folder, [x.shape for x in leaves]))
+        for number, piece in enumerate(pieces):
+            self.fragments[number].write(whole, piece)
+        return whole
