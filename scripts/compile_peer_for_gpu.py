@@ -105,6 +105,8 @@ def main(preset: str, /, cards: int = 8) -> None:
     in_cells = _in_cells(compiler, anchor, spread, payloads)
     compiler.name = "restart"
     programs.restart(0, weights, error, weights, None)
+    compiler.name = "checkpoint"
+    compiler.call(steps.outer_state, weights, error)
 
     # The last anchor is kept during a round, and the new one is also laid out as the weights are.
     held = _on_one_card((weights, inner, error, weights)) + 2 * in_cells

@@ -13,6 +13,7 @@ from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.plan import Hardware, Layout, Peer, step_seconds
+from sparseloco_jax.training.state import state_shapes
 
 # Core-seconds for a byte, from scripts/bench_swarm.py. docs/swarm-scale.md names the machine.
 _CHECK, _AVERAGE = 29e-9, 34e-9
@@ -93,12 +94,20 @@ def of_run(config: Config, hardware: Hardware, layout: Layout, peer: Peer) -> Es
     shapes, method = models.build(config.model).shapes, build_method(config)
     anchor = ShardedAnchor(shapes, lambda _: method, {}, Spread([None], 0))
     saved = [jax.eval_shape(chain.init, shapes) for chain in (method.inner, method.sender)]
-    return of_anchor(
+    hosts = peer.hosts or -(-layout.fsdp // 8)
+    found = of_anchor(
         anchor,
         Settings(),
         config.replicas,
         hardware.link_mbps,
-        dataclasses.replace(peer, hosts=peer.hosts or -(-layout.fsdp // 8)),
+        dataclasses.replace(peer, hosts=hosts),
         config.sync_every * step_seconds(config, hardware, layout),
         private_copies=count(saved) / count(shapes) + (config.fragments > 1),
+    )
+    # The trainer's checkpoints come on top. The oldest goes only when a new one is whole.
+    checkpoint = 4 * count(state_shapes(method, shapes, 1)) // hosts
+    return dataclasses.replace(
+        found,
+        memory_per_host=found.memory_per_host + checkpoint,
+        disk_per_host=found.disk_per_host + (config.checkpoint.keep + 1) * checkpoint,
     )

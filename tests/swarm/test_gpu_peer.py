@@ -12,4 +12,5 @@ from tests.conftest import ROOT
 def test_a_peer_with_8b_weights_fits_eight_h100s():
     command = [sys.executable, ROOT / "scripts" / "compile_peer_for_gpu.py", "llama-8b"]
     printed = subprocess.run(command, check=True, timeout=900, stdout=subprocess.PIPE, text=True)
-    assert all(name in printed.stdout for name in ("step", "compress", "pack", "average"))
+    for name in "step", "compress", "pack", "average", "checkpoint":
+        assert name in printed.stdout

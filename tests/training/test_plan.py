@@ -108,6 +108,8 @@ def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
     assert peer["upload_seconds"] == pytest.approx(peer["payload_bytes"] / 2.5e6, rel=0.1)
     assert peer["download_seconds"] == pytest.approx(7 * peer["payload_bytes"] / 12.5e6, rel=0.1)
     assert peer["join_seconds"] > 4 * WEIGHTS / 12.5e6
-    assert peer["disk_per_host"] > 7 * 4 * WEIGHTS
+    # In copies of the weights, a journal is 3, a checkpoint 4, and a snapshot 1.
+    assert peer["memory_per_host"] == pytest.approx((3 + 4) * 4 * WEIGHTS, rel=0.05)
+    assert peer["disk_per_host"] == pytest.approx((2 * 3 + 4 * 4 + 2) * 4 * WEIGHTS, rel=0.05)
     starved = planned("--link-mbps", "1", "--up-mbps", "1e6", "--step-seconds", "1e-6")
     assert starved["join_seconds"] is None
