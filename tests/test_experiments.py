@@ -18,6 +18,7 @@ from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
 from sparseloco_jax import data, settings
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import rule
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
@@ -141,14 +142,23 @@ def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_p
     scale, path = design.load_scale(experiment.scale), RESULTS / experiment.scale / f"{name}.jsonl"
     assert design.fitting(experiment, scale) == experiment
     store = Store(tmp_path / path.name)
-    if path.exists():
-        store.path.write_bytes(path.read_bytes())
+    store.path.write_bytes(path.read_bytes())
     outcomes = design.stored(experiment, scale, store)
-    if path.exists():
-        assert tables.page(experiment, outcomes) == path.with_suffix(".md").read_text("utf-8")
+    assert tables.page(experiment, outcomes) == path.with_suffix(".md").read_text("utf-8")
     assert {json.dumps(run) for o in outcomes for run in o.runs} == set(
         map(json.dumps, store.all().values())
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "row"), [("against-diloco", "Ours, H = 15"), ("rule", "H = 50"), ("rule", "H = 100")]
+)
+def test_the_trainers_decay_is_the_one_that_the_search_found(name, row):
+    store = Store(RESULTS / "wide" / f"{name}.jsonl")
+    outcomes = design.stored(design.load(name), design.load_scale("wide"), store)
+    [best] = [outcome.config for outcome in outcomes if outcome.row.name == row]
+    assert best.outer.learning_rate == 1
+    assert rule.feedback(best).decay == best.compress.decay
 
 
 def test_the_half_bytes_preset_sends_what_was_measured():

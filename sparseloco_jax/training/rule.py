@@ -13,7 +13,7 @@ _TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas
 _SENDS_PER_WEIGHT = 3.75
 _STEP_AHEAD = 0.4
 # The best β at α = 1, in runs of one length. These cannot tell long rounds from few.
-_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.9, 0.75, 0.75)
+_LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.9, 0.85, 0.85)
 
 
 class Feedback(NamedTuple):
@@ -43,7 +43,7 @@ def untested(config: Config) -> list[str]:
 def _is_tested_recipe(config: Config) -> bool:
     compress, outer = config.compress, config.outer
     choices = compress.selection, compress.scheme, outer.over, config.inner.optimizer
-    usual_decay = compress.decay is None or 0.75 <= compress.decay <= PUBLISHED.decay
+    usual_decay = compress.decay is None or 0.65 <= compress.decay <= PUBLISHED.decay
     usual = choices == ("top_k", "lloyd", "senders", "adamw")
     return usual and usual_decay and not outer.momentum and not config.init
 

@@ -14,8 +14,8 @@ def feedback(config=MEASURED, **changes):
 
 
 def test_the_decay_falls_only_where_rounds_are_both_long_and_few():
-    assert feedback() == (0.75, 0.4)
-    assert feedback(sync_every=100) == (0.75, 0.4)
+    assert feedback() == (0.85, 0.4)
+    assert feedback(sync_every=100) == (0.85, 0.4)
     assert feedback(steps=5000) == feedback(sync_every=15, steps=450) == (0.9, 0.4)
 
 
@@ -38,8 +38,9 @@ def test_what_was_not_measured_keeps_the_papers_values(changes):
 
 def test_given_values_stay_and_other_methods_take_no_step_ahead():
     assert feedback(compress={"decay": 0.95}) == (0.95, 0.4)
+    assert feedback(compress={"decay": 0.65}) == (0.65, 0.4)
     assert feedback(compress={"decay": 0}) == (0, 0)
-    assert feedback(outer={"step_ahead": 0}) == (0.75, 0)
+    assert feedback(outer={"step_ahead": 0}) == (0.85, 0)
     assert feedback(method="diloco") == (None, 0)
     assert feedback(method="demo") == (0.999, 0)
 
@@ -50,7 +51,7 @@ def test_a_stored_run_keeps_its_own_values():
     del released["outer"]["step_ahead"]
     assert feedback(MEASURED.inheriting(Config.from_stored(released))) == (0.95, 0)
     longer = settings.updated(MEASURED, {"steps": 100_000})
-    assert feedback(longer.inheriting(with_defaults(MEASURED))) == (0.75, 0.4)
+    assert feedback(longer.inheriting(with_defaults(MEASURED))) == (0.85, 0.4)
 
 
 @pytest.mark.parametrize(("replicas", "rounds", "k"), [(4, 30, 128), (8, 30, 64), (1, 1, 4096)])
