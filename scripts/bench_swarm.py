@@ -113,6 +113,8 @@ def _crowd(millions: int, contributors: int) -> tuple[Crowd, int]:
 def cost(millions: int = 100, rounds: int = 11, contributors: int = 20) -> None:
     """Founding, a join, a first round that compiles, `rounds` more, a kill and a restart."""
     crowd, weights = _crowd(millions, contributors)
+    # Where memory holds both, the two take turns, so that a slow spell hits them alike.
+    collective, syncs = crowd.collective() if millions <= 400 else None, []
     with _server() as scratch, contextlib.ExitStack() as stack:
         trial, spent = Trial(scratch, crowd), []
         stack.callback(trial.kill)
@@ -122,11 +124,15 @@ def cost(millions: int = 100, rounds: int = 11, contributors: int = 20) -> None:
         for number in range(1 + rounds):
             _show(f"Round {number}", last := trial.round()[0], weights)
             spent.append(last["cpu"])
+            syncs += [collective()] if collective and number else []
         trial.kill()
         trial.start()
         _show("Restart", again := trial.order("join")[0], weights)
         assert again["checksum"] == last["checksum"]
-    ours, theirs = statistics.mean(spent[1:]), crowd.collective_seconds()
+    if not collective:
+        collective = crowd.collective()
+        syncs = [collective() for _ in range(3)]
+    ours, theirs = statistics.mean(spent[1:]), statistics.mean(syncs)
     print(f"An exchange: {ours / weights * 1e9:.1f} CPU-s for a billion weights.")
     print(f"The collective: {theirs / weights * 1e9:.1f}. Ratio: {ours / theirs:.2f}.")
 

@@ -1,6 +1,7 @@
 """A benchmark's other contributors, whose payloads are made beforehand; and the collective."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,8 @@ class Crowd:
         manifest = records.open_signed(data, records.Manifest)[0]
         return sum(contribution.weight > 0 for contribution in manifest.contributions)
 
-    def collective_seconds(self) -> float:
-        """CPU time in which a collective's replica encodes its own, and averages it with these."""
+    def collective(self) -> Callable[[], float]:
+        """Times, in CPU time, a replica that encodes its own payload and averages it with these."""
         words = (map(aggregate.to_words, self.payloads(n, 0)) for n in range(len(self.keys)))
         others = [jnp.stack(rows) for rows in zip(*words, strict=True)]
 
@@ -87,11 +88,13 @@ class Crowd:
         held, weights = [anchor, METHOD.sender.init(anchor)], trained(weights, 0)
         synced = jax.jit(sync, donate_argnums=(0, 1))
 
-        def run() -> Any:
-            held[:] = synced(*held, weights, others)
-            return held
+        def seconds() -> float:
+            start = time.process_time()
+            held[:] = jax.block_until_ready(synced(*held, weights, others))
+            return time.process_time() - start
 
-        return medians({"sync": run}, turns=3, clock=time.process_time)["sync"]
+        seconds()  # It compiles.
+        return seconds
 
     def codec_seconds(self) -> dict[str, tuple[float, int]]:
         """CPU time to write, read and check one payload in each form, and its bytes."""

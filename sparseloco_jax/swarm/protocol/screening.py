@@ -3,6 +3,8 @@
 Only the peer that seals a round screens it, so none of this is needed to replay one.
 """
 
+import bisect
+import functools
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -16,6 +18,8 @@ _FEWEST = SKETCH // 4
 """Smaller payloads can be alike by chance."""
 CONCENTRATED = 20
 """Times fewer weights than the median payload."""
+_as_set = functools.lru_cache(64)(frozenset[int])
+"""Each payload of a round meets every other."""
 
 
 def shared(first: Measure, second: Measure) -> float:
@@ -25,9 +29,8 @@ def shared(first: Measure, second: Measure) -> float:
         return 0.0
     # Above the end of a full sketch, nothing is known of that payload.
     end = min((sketch[-1] for sketch in sketches if len(sketch) == SKETCH), default=2**64)
-    ours, theirs = ({index for index in sketch if index <= end} for sketch in sketches)
-    fewer = min(len(ours), len(theirs))
-    return len(ours & theirs) / fewer if fewer >= _FEWEST else 0.0
+    fewer = min(bisect.bisect_right(sketch, end) for sketch in sketches)
+    return len(_as_set(first.sketch) & _as_set(second.sketch)) / fewer if fewer >= _FEWEST else 0.0
 
 
 def copy_threshold(measures: Sequence[Measure]) -> float:
