@@ -106,8 +106,9 @@ def of_run(config: Config, hardware: Hardware, layout: Layout, peer: Peer) -> Es
     )
     # The trainer's checkpoints come on top. The oldest goes only when a new one is whole.
     checkpoint = 4 * count(state_shapes(method, shapes, 1)) // hosts
+    kept = 0 if "://" in (config.checkpoint.directory or "") else config.checkpoint.keep + 1
     return dataclasses.replace(
         found,
         memory_per_host=found.memory_per_host + checkpoint,
-        disk_per_host=found.disk_per_host + (config.checkpoint.keep + 1) * checkpoint,
+        disk_per_host=found.disk_per_host + kept * checkpoint,
     )

@@ -87,9 +87,17 @@ def test_an_anchor_on_disk_follows_one_on_devices_to_the_bit(tmp_path):
 
 
 def test_an_anchor_with_no_room_on_disk_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=500_000))
-    with pytest.raises(UserError, match=r"needs 0.000528 GB in .*0.0005 GB are free"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1_000_000))
+    with pytest.raises(UserError, match=r"need 0.00106 GB in .*0.001 GB are free"):
         AnchorOnDisk(noise(0), lambda _: Method(optax.identity(), TWO_BITS, SGD), {}, tmp_path)
+
+
+def test_an_anchor_that_cannot_be_written_names_its_folder(tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    anchor = AnchorOnDisk(noise(0), lambda _: Method(optax.identity(), TWO_BITS, SGD), {}, folder)
+    folder.rmdir()
+    with pytest.raises(UserError, match=r"Cannot write the anchor to .*gone: No such file"):
+        anchor.pieces[0].clear()
 
 
 @pytest.mark.parametrize(("peers", "precision"), [(20, 23), (127, 23), (1024, 19)])

@@ -30,7 +30,8 @@ def shared(first: Measure, second: Measure) -> float:
     # Above the end of a full sketch, nothing is known of that payload.
     end = min((sketch[-1] for sketch in sketches if len(sketch) == SKETCH), default=2**64)
     fewer = min(bisect.bisect_right(sketch, end) for sketch in sketches)
-    return len(_as_set(first.sketch) & _as_set(second.sketch)) / fewer if fewer >= _FEWEST else 0.0
+    both = _as_set(first.sketch).intersection(second.sketch)
+    return len(both) / fewer if fewer >= _FEWEST else 0.0
 
 
 def copy_threshold(measures: Sequence[Measure]) -> float:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +26,15 @@ from sparseloco_jax.swarm.state.spread import Spread
 def _mapped(folder: Path, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
     """Zeros in a file without a name, which lasts as long as they do."""
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    with tempfile.TemporaryFile(dir=folder) as file:
-        flat = np.memmap(file, np.float32, "w+", shape=max(int(ends[-1]), 1))
+    size = max(int(ends[-1]), 1)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # A mapped file that outgrows its disk ends the process, with no error to catch.
+            if sys.platform == "linux":
+                os.posix_fallocate(file.fileno(), 0, 4 * size)
+            flat = np.memmap(file, np.float32, "r+", shape=size)
+    except OSError as error:
+        raise UserError(f"Cannot write the anchor to {folder}: {error.strerror}.") from None
     return [x.reshape(shape) for x, shape in zip(np.split(flat, ends), shapes, strict=False)]
 
 
@@ -37,6 +46,7 @@ class _Filed(Piece):
         self._folder = folder
 
     def clear(self) -> None:
+        self.arrays = []  # Frees the last file first.
         shapes = [
             s for s, count in zip(self.shapes, self.counts, strict=True) for _ in range(count)
         ]
@@ -68,14 +78,13 @@ class AnchorOnDisk(ShardedAnchor):
     ) -> None:
         piece = functools.partial(_Filed, folder)
         super().__init__(like, method_of, config, Spread([None], 0), folder, piece=piece)
-        self._folder, needed = folder, sum(self.snapshot_limits)
-        if self.pieces[1:]:
-            needed += sum(4 * x.size for x in jax.tree.leaves(like))
-        # A mapped file that outgrows its disk ends the process, with no error to catch.
+        self._folder, weights = folder, sum(4 * x.size for x in jax.tree.leaves(like))
+        # Before the download. Fragments are put together in a copy, and the reader writes another.
+        needed = sum(self.snapshot_limits) + (2 if self.pieces[1:] else 1) * weights
         if needed > (free := shutil.disk_usage(folder).free):
             raise UserError(
-                f"The anchor needs {needed / 1e9:.3g} GB in {folder} while it is read, and "
-                f"{free / 1e9:.3g} GB are free."
+                f"The anchor and its copy need {needed / 1e9:.3g} GB in {folder}, and "
+                f"{free / 1e9:.3g} GB are free. Choose an --out on another disk."
             )
 
     @property
