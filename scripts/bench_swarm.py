@@ -145,7 +145,7 @@ def codec(millions: int = 100) -> None:
         print(f"To write, read and check a payload, {name}: {each} for a billion weights.")
 
 
-def hosts(millions: int = 540, rounds: int = 2, counts: tuple[int, ...] = (2, 4)) -> None:
+def hosts(millions: int = 800, rounds: int = 2, counts: tuple[int, ...] = (2, 4)) -> None:
     """What each of a peer's hosts spends, against an equal share of what one host does."""
     crowd, _ = _crowd(millions, 20)
     with _server() as scratch:

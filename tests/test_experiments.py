@@ -151,11 +151,19 @@ def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("name", "row"), [("against-diloco", "Ours, H = 15"), ("rule", "H = 50"), ("rule", "H = 100")]
+    ("name", "row"),
+    [
+        ("against-diloco", "Ours, H = 15"),
+        ("rule", "H = 50"),
+        ("rule", "H = 100"),
+        ("twenty-replicas", "No step ahead"),
+        ("twenty-replicas", "No step ahead, H = 15"),
+    ],
 )
 def test_the_trainers_decay_is_the_one_that_the_search_found(name, row):
-    store = Store(RESULTS / "wide" / f"{name}.jsonl")
-    outcomes = design.stored(design.load(name), design.load_scale("wide"), store)
+    experiment = design.load(name)
+    store = Store(RESULTS / experiment.scale / f"{name}.jsonl")
+    outcomes = design.stored(experiment, design.load_scale(experiment.scale), store)
     [best] = [outcome.config for outcome in outcomes if outcome.row.name == row]
     assert best.outer.learning_rate == 1
     assert rule.feedback(best).decay == best.compress.decay

@@ -8,12 +8,13 @@ import numpy as np
 from sparseloco_jax.training.config import Config
 
 FEWEST_ROUNDS = 15
-_TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas": (4, 8)}
+_TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas": (4, 20)}
 
 _SENDS_PER_WEIGHT = 3.75
-_STEP_AHEAD = 0.4
-# The best β at α = 1, in runs of one length. These cannot tell long rounds from few.
+# The best β at α = 1 with 8 replicas, in runs of one length. These cannot tell long rounds from few.
 _LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.9, 0.85, 0.85)
+_REPLICAS, _STEPS_AHEAD = (8, 20), (0.4, 0.0)
+_DECAY_OF_MANY = 0.65
 
 
 class Feedback(NamedTuple):
@@ -43,7 +44,7 @@ def untested(config: Config) -> list[str]:
 def _is_tested_recipe(config: Config) -> bool:
     compress, outer = config.compress, config.outer
     choices = compress.selection, compress.scheme, outer.over, config.inner.optimizer
-    usual_decay = compress.decay is None or 0.65 <= compress.decay <= PUBLISHED.decay
+    usual_decay = compress.decay is None or _DECAY_OF_MANY <= compress.decay <= PUBLISHED.decay
     usual = choices == ("top_k", "lloyd", "senders", "adamw")
     return usual and usual_decay and not outer.momentum and not config.init
 
@@ -54,7 +55,8 @@ def feedback(config: Config) -> Feedback:
         return PUBLISHED
     by_length = np.interp(config.sync_every, _LENGTHS, _DECAYS)
     by_rounds = np.interp(rounds(config), _ROUNDS[::-1], _DECAYS[::-1])
-    return Feedback(round(float(max(by_length, by_rounds)), 2), _STEP_AHEAD)
+    ends = (max(by_length, by_rounds), _DECAY_OF_MANY), _STEPS_AHEAD
+    return Feedback(*(round(float(np.interp(config.replicas, _REPLICAS, x)), 2) for x in ends))
 
 
 def least_k(config: Config) -> int:

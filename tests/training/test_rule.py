@@ -19,6 +19,12 @@ def test_the_decay_falls_only_where_rounds_are_both_long_and_few():
     assert feedback(steps=5000) == feedback(sync_every=15, steps=450) == (0.9, 0.4)
 
 
+def test_more_replicas_take_a_lower_decay_and_less_of_a_step_ahead():
+    assert feedback(replicas=4) == feedback()
+    assert feedback(replicas=14) == (0.75, 0.2)
+    assert feedback(replicas=20) == feedback(replicas=20, sync_every=15) == (0.65, 0)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -30,6 +36,7 @@ def test_the_decay_falls_only_where_rounds_are_both_long_and_few():
         {"steps": 300},
         {"steps": 100_000},
         {"replicas": 1},
+        {"replicas": 21},
     ],
 )
 def test_what_was_not_measured_keeps_the_papers_values(changes):
