@@ -11,7 +11,7 @@ FEWEST_ROUNDS = 15
 _TESTED = {"steps a round": (15, 100), "rounds": (FEWEST_ROUNDS, 100), "replicas": (4, 20)}
 
 _SENDS_PER_WEIGHT = 3.75
-# The best β at α = 1 with 8 replicas, in runs of one length. These cannot tell long rounds from few.
+# The best β at α = 1, for 8 replicas in runs of one length, which cannot tell long rounds from few.
 _LENGTHS, _ROUNDS, _DECAYS = (15, 50, 100), (100, 30, 15), (0.9, 0.85, 0.85)
 _REPLICAS, _STEPS_AHEAD = (8, 20), (0.4, 0.0)
 _DECAY_OF_MANY = 0.65
