@@ -212,15 +212,23 @@ def tiny_run(**changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
 def test_a_run_in_memory_is_the_trainers(fragments):
+    """On most seeds. Now and then a rounding changes a code, and the two runs then drift apart."""
     config, corpus = tiny_run(fragments=fragments, outer={"step_ahead": 0.6})
-    engine = Engine(config, build_mesh(config, jax.devices()[:1]))
-    state, batches, sent = engine.random_state(0), Batches(corpus, config, engine.mesh), 0
-    for step in range(0, 23, 3):
-        count, last = min(3, 23 - step), step == 21
-        state, _ = engine.round(state, batches.read(4 * step, 3), np.int32(count), last)
-        sent += sum(engine.exchange_bytes(n % fragments) for n in range(engine.syncs(count, last)))
-    expected = HeldOut(corpus, engine).metrics(state.anchor)["val_loss"]
-    assert in_memory.train(config, corpus) == (pytest.approx(expected, abs=1e-3), sent)
+    engine, gaps = Engine(config, build_mesh(config, jax.devices()[:1])), []
+    held_out = HeldOut(corpus, engine)
+    for seed in range(5):
+        run, sent = dataclasses.replace(config, seed=seed), 0
+        state, batches = engine.random_state(seed), Batches(corpus, run, engine.mesh)
+        for step in range(0, 23, 3):
+            count, last = min(3, 23 - step), step == 21
+            state, _ = engine.round(state, batches.read(4 * step, 3), np.int32(count), last)
+            syncs = range(engine.syncs(count, last))
+            sent += sum(engine.exchange_bytes(n % fragments) for n in syncs)
+        loss, counted = in_memory.train(run, corpus)
+        assert counted == sent
+        gaps.append(abs(loss - held_out.metrics(state.anchor)["val_loss"]))
+    assert np.median(gaps) < 1e-5
+    assert max(gaps) < 0.01
 
 
 @pytest.mark.slow
