@@ -15,7 +15,7 @@ from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.plan import Hardware, Layout, Peer, step_seconds
 from sparseloco_jax.training.state import state_shapes
 
-# Core-seconds for a byte, from scripts/bench_swarm.py. docs/swarm-scale.md names the machine.
+# Core-seconds for a byte, from scripts/bench_swarm.py on an AMD EPYC.
 _CHECK, _AVERAGE = 29e-9, 34e-9
 """Of each packed payload."""
 _DECODE = 57e-9
