@@ -1,6 +1,6 @@
 """How much of an exchange over shaped links `--overlap` hides, and what that costs in loss.
 
-unshare --net python -m scripts.swarm_slow_link [--kbit 38] [--step-seconds 1] [--seeds 0 1 2]
+unshare --net python -m scripts.swarm_slow_link [--kbit 30] [--step-seconds 1] [--seeds 0 1 2]
 
 It needs root, iproute2 and SeaweedFS's `weed`. Each peer gets a network namespace of its own,
 joined to the server's by a veth pair that is shaped in both directions.
@@ -73,7 +73,7 @@ def describe(peers: list[list[dict]], config: Config) -> str:
 
 
 def main(
-    kbit: int = 38,
+    kbit: int = 30,
     step_seconds: float = 1,
     cycles: int = 20,
     sync_every: int = 48,
