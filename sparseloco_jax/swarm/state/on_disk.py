@@ -53,11 +53,6 @@ class _Filed(Piece):
         arrays: Any = iter(_mapped(self._folder, shapes))
         self.arrays = [[{None: next(arrays)} for _ in range(count)] for count in self.counts]
 
-    def _cell(self, shards: Shards, leaf: int, group: Group) -> np.ndarray:
-        whole = np.asarray(shards[None])
-        axis, cells = self.cuts[leaf]
-        return np.split(whole, cells, axis)[group.number] if whole.ndim else whole
-
     def write(self, shards: Shards, leaf: int, group: Group, cell: Any) -> None:
         self._cell(shards, leaf, group)[...] = cell
 

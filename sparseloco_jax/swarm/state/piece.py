@@ -115,7 +115,7 @@ class Piece:
     def _cell(self, shards: Shards, leaf: int, group: Group) -> np.ndarray:
         shard, (axis, _) = shards[self.spread.holders(*group[:2])[0]], self.cuts[leaf]
         shape, place = self.cuts[leaf].of(self.shapes[leaf]), self.spread.place(*group[:2])
-        if next(iter(shard.devices())).platform != "cpu":
+        if isinstance(shard, jax.Array) and next(iter(shard.devices())).platform != "cpu":
             return np.asarray(summing.read_cell(shard, shape, axis, np.int32(place)))
         view = np.asarray(shard)
         return np.split(view, view.shape[axis] // shape[axis], axis)[place] if shape else view
