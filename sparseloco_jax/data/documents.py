@@ -38,7 +38,7 @@ _BLANK_LINES = re.compile(r"\A\s*\n")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Files, and all that decides their tokens. The tokenizer says by which rules."""
+    """Files, and all that decides their tokens."""
 
     files: Sequence[File]
     tokenizer: Tokenizer
@@ -49,13 +49,12 @@ class Job:
 
     def records(self, file: File) -> Iterator[Record] | None:
         """None for a file that is one text."""
-        rules = self.tokenizer.rules
-        if (found := kind(file, rules)) == "tokens":
+        if (found := kind(file)) == "tokens":
             raise UserError(
                 f"{file} is named like a file of tokens. Those go straight to `train --data.path`, "
                 "and join text only as a corpus of their own, with --data.weights."
             )
-        return read_records(file, found, self.text_field, rules) if found in RECORDS else None
+        return read_records(file, found, self.text_field) if found in RECORDS else None
 
     @functools.cached_property
     def masked(self) -> bool:
@@ -71,10 +70,8 @@ class Job:
     def digest(self, files: int | None = None) -> str:
         """Changes when the tokens of the first `files` files may have."""
         read = self.files[:files]
-        facts = [stamps(read), self.text_field]
-        if (rules := self.tokenizer.rules) > 1:
-            held_out = max(len(read) + self.held_out - len(self.files), 0)
-            facts.append(json.dumps([rules, self.special_tokens, held_out]))
+        held_out = max(len(read) + self.held_out - len(self.files), 0)
+        facts = [stamps(read), self.text_field, json.dumps([2, self.special_tokens, held_out])]
         digest = hashlib.sha256(json.dumps(facts).encode())
         for name in ("tokenizer.json", "tokenizer_config.json"):
             digest.update(self.tokenizer.files()[name])
@@ -179,7 +176,7 @@ def _encode_texts(
     opening, closing = ("".join(tokenizer.special.get(t, "") for t in x) for x in (start, end))
     again: dict[int, str] = {}
     for i, (piece, text) in enumerate(zip(pieces, texts, strict=True)):
-        if tokenizer.rules == 1 or not (spelled := tokenizer.special_in(encoded[i], text)):
+        if not (spelled := tokenizer.special_in(encoded[i], text)):
             continue
         opens = bool(piece.first and opening and text.startswith(opening) and not plain)
         closes = bool(piece.last and closing and text.rstrip().endswith(closing) and not plain)

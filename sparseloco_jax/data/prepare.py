@@ -13,7 +13,6 @@ from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.config import (
     DEFAULT_CACHE_GB,
     DEFAULT_VALIDATION_FRACTION,
-    READING,
     SpecialTokens,
 )
 from sparseloco_jax.data.documents import Batch, Job, token_batches
@@ -54,22 +53,14 @@ def prepare(
         raise UserError(f"--cache-gb must be positive, not {cache_gb}.")
     if re.match(r"[a-z0-9]{2,}:/", str(out)):
         raise UserError("--out must be a folder on this machine. Copy it to the bucket afterwards.")
-    rules = _rules_in(out)
-    files = find_files(inputs, ignore=out, rules=rules, found=expand(inputs, Cache(cache_gb)))
-    train, held_out = by_split(files, rules)
-    loaded = load_tokenizer(tokenizer, rules)
+    ours = (out / INDEX).is_file() or not out.exists()
+    if not ours and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
+        raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
+    files = find_files(inputs, ignore=out, found=expand(inputs, Cache(cache_gb)))
+    train, held_out = by_split(files, 2)
+    loaded = load_tokenizer(tokenizer)
     job = Job(train + held_out, loaded, text_field, special_tokens, len(held_out))
     return write_shards(job, out, validation_fraction, shard_tokens, on_progress)
-
-
-def _rules_in(out: Path) -> int:
-    """Those of the job that `out` holds. Refuses a folder that is neither ours nor empty."""
-    if (out / INDEX).is_file():
-        index = Index.read(out)
-        return index.version if index.shard_tokens else READING
-    if out.exists() and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
-        raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
-    return READING
 
 
 def write_shards(
@@ -113,7 +104,6 @@ def _resume(out: Path, job: Job, validation_fraction: float) -> Index:
             validation_fraction=validation_fraction,
             inputs=job.digest(),
             next_piece=[0, 0],
-            version=job.tokenizer.rules,
             masked=job.masked,
         )
     same = index.inputs == _digest_so_far(job, index)
@@ -186,6 +176,6 @@ def _write_shard(out: Path, index: Index, batches: Iterator[Batch], size: int) -
     index.shard_tokens.append(count)
     index.shard_sha256.append(digest.hexdigest())
     others = {"sums": sums} | ({"starts": starts} if index.masked else {})
-    for extension, parts in others.items() if index.version > 1 else ():
+    for extension, parts in others.items():
         write_atomically(out / (name := shard_name(number, extension)), data := b"".join(parts))
         index.other_sha256[name] = hashlib.sha256(data).hexdigest()

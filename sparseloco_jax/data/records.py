@@ -48,17 +48,14 @@ class Tokenized(NamedTuple):
 Record = str | Conversation | Tokenized
 
 
-def read_records(path: File, kind: str, field: str, rules: int) -> Iterator[Record]:
+def read_records(path: File, kind: str, field: str) -> Iterator[Record]:
     """The records of a file of the kind "json", "parquet" or "arrow"."""
-    choose = functools.partial(_fields, field, rules)
+    choose = functools.partial(_fields, field)
 
     def columns(names: Collection[str], where: str) -> list[str]:
         return [*choose(names, where), *(n for n in _EXTRAS if n in names and n != field)]
 
-    if kind == "json":
-        rows = json_stream.json_records(path, rules)
-    else:
-        rows = table_rows(path, kind, columns, rules)
+    rows = json_stream.json_records(path) if kind == "json" else table_rows(path, kind, columns)
     for where, row in rows:
         if not isinstance(row, dict):
             yield _text(row, where)
@@ -67,7 +64,7 @@ def read_records(path: File, kind: str, field: str, rules: int) -> Iterator[Reco
         value = row[name]
         if prompt:
             yield _completion(row, where)
-        elif rules == 1 or not isinstance(value, list):
+        elif not isinstance(value, list):
             yield _text(value, where)
         elif not value:
             yield ""
@@ -77,14 +74,13 @@ def read_records(path: File, kind: str, field: str, rules: int) -> Iterator[Reco
             yield _conversation(_messages(value, where), 0, row, where)
 
 
-def _fields(field: str, rules: int, found: Collection[str], where: str) -> tuple[str, ...]:
+def _fields(field: str, found: Collection[str], where: str) -> tuple[str, ...]:
     if field in found:
         return (field,)
-    if rules > 1:
-        asked = field.split(",")
-        for names in [(name,) for name in asked] + [*_IN_PLACE_OF_TEXT] * ("text" in asked):
-            if all(name in found for name in names):
-                return names
+    asked = field.split(",")
+    for names in [(name,) for name in asked] + [*_IN_PLACE_OF_TEXT] * ("text" in asked):
+        if all(name in found for name in names):
+            return names
     listed = ", ".join(repr(name[:60]) for name in list(found)[:50]) or "none"
     raise UserError(
         f"{where}: no field {field!r}. Fields found: {listed}. Choose one with --text-field "

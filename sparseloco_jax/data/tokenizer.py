@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
-from sparseloco_jax.data.config import READING
 from sparseloco_jax.data.formats.tokenizer_files import TokenizerFiles, named_tokens
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.hub import model_file, read_json
@@ -26,8 +25,7 @@ class Tokenizer(abc.ABC):
     """Follows every document, if the tokenizer has one."""
     start_tokens: tuple[int, ...] = ()
     """What the tokenizer puts before a text."""
-    rules: int = READING
-    """The version of the reading rules that it follows."""
+    rules = 2
     special: Mapping[int, str] = {}
     """How each special token is spelled."""
     splits_special: bool = False
@@ -80,13 +78,11 @@ class Tokenizer(abc.ABC):
         """Equal for tokenizers with the same vocabulary, start and end tokens."""
 
     def by_rules(self, rules: int) -> "Tokenizer":
-        """The same files, read by another version of the rules."""
         return self
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether each token means the same to both."""
-        rules = min(self.rules, other.rules)
-        return self.by_rules(rules).fingerprint == other.by_rules(rules).fingerprint
+        return self.fingerprint == other.fingerprint
 
     @property
     def base_size(self) -> int:
@@ -122,12 +118,6 @@ class ByteTokenizer(Tokenizer):
     special: Mapping[int, str] = {0: "\0"}
     splits_special = True
 
-    def __init__(self, rules: int = READING) -> None:
-        self.rules = rules
-
-    def by_rules(self, rules: int) -> Tokenizer:
-        return ByteTokenizer(rules)
-
     def encode_literally(self, texts: Sequence[str]) -> list[np.ndarray]:
         # No other bytes spell it, so it gets the stand-in that HTML and Markdown give it.
         return self.encode_batch([text.replace("\0", "\ufffd") for text in texts])
@@ -153,8 +143,8 @@ class ByteTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     """A `tokenizer.json`, with the special tokens that the files beside it name."""
 
-    def __init__(self, name: str, source: TokenizerFiles, rules: int = READING) -> None:
-        self.name, self.rules, self._source = name, rules, source
+    def __init__(self, name: str, source: TokenizerFiles) -> None:
+        self.name, self._source = name, source
         library = require("tokenizers", "hf")
         if not library.__version__.startswith("0."):
             raise UserError(
@@ -162,7 +152,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 'pip install "tokenizers<1"'
             )
         try:
-            self._inner, self._settings = source.build(rules)
+            self._inner, self._settings = source.build()
             self.named_tokens = named_tokens(self._settings)
             probe = self._inner.encode("a")
         except Exception as error:  # The library raises no narrower type.
@@ -174,9 +164,6 @@ class HuggingFaceTokenizer(Tokenizer):
         self._added = self._inner.get_added_tokens_decoder()
         self.special = {n: token.content for n, token in self._added.items() if token.special}
         self.splits_special = bool(self._settings.get("split_special_tokens"))
-
-    def by_rules(self, rules: int) -> Tokenizer:
-        return self if rules == self.rules else HuggingFaceTokenizer(self.name, self._source, rules)
 
     @property
     def base_size(self) -> int:
@@ -242,18 +229,18 @@ class HuggingFaceTokenizer(Tokenizer):
         return hashlib.sha256(meaning.encode()).hexdigest()
 
 
-def load_tokenizer(name: str | Path, rules: int = READING) -> Tokenizer:
+def load_tokenizer(name: str | Path, rules: int = 2) -> Tokenizer:
     """Opens "bytes", a `tokenizer.json`, a folder that holds one, or a Hugging Face model's."""
     if name == "bytes":
-        return ByteTokenizer(rules)
+        return ByteTokenizer()
     path = Path(name).expanduser()
     source = path.parent if path.is_file() else name
     definition = path if path.is_file() else model_file(name, "tokenizer.json")
-    return from_files(str(name), definition, functools.partial(model_file, source), rules)
+    return from_files(str(name), definition, functools.partial(model_file, source))
 
 
 def from_files(
-    name: str, definition: Path | None, beside: Callable[[str], Path | None], rules: int
+    name: str, definition: Path | None, beside: Callable[[str], Path | None], rules: int = 2
 ) -> Tokenizer:
     """The tokenizer of a `tokenizer.json`. `beside` finds another file, or gives None."""
     if definition is None:
@@ -262,5 +249,5 @@ def from_files(
             "`save_pretrained` writes one."
         )
     if definition.stat().st_size < 2**14 and read_json(definition) == _byte_definition():
-        return ByteTokenizer(rules)
-    return HuggingFaceTokenizer(name, TokenizerFiles.read(definition, beside), rules)
+        return ByteTokenizer()
+    return HuggingFaceTokenizer(name, TokenizerFiles.read(definition, beside))

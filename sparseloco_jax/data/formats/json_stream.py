@@ -48,8 +48,8 @@ class _Tally:
 class _JsonStream:
     """Reads JSON values one by one, holding little more than the current one."""
 
-    def __init__(self, path: File, counts_values: bool) -> None:
-        self.path, self.line, self._counts_values = path, 1, counts_values
+    def __init__(self, path: File) -> None:
+        self.path, self.line = path, 1
         self._blocks, self._decoder = text_blocks(path), json.JSONDecoder()
         self._buffer, self._at = "", 0
 
@@ -63,7 +63,7 @@ class _JsonStream:
     def _read_more(self) -> bool:
         """All that is held belongs to one unfinished record."""
         held, more, tally = self._buffer[self._at :], [], _Tally()
-        if counting := self._counts_values and len(held) > MAX_VALUES // 4:
+        if counting := len(held) > MAX_VALUES // 4:
             tally.add(held)
             if tally.values > MAX_VALUES:
                 raise too_many_values(self.where())
@@ -116,9 +116,9 @@ class _JsonStream:
                 return value
 
 
-def json_records(path: File, rules: int) -> Iterator[tuple[str, Any]]:
+def json_records(path: File) -> Iterator[tuple[str, Any]]:
     """Values that follow one another, or that stand in one array, each with its place."""
-    stream = _JsonStream(path, counts_values=rules > 1)
+    stream = _JsonStream(path)
     in_array = stream.take("[")
     while stream.peek() not in ("", "]" if in_array else ""):
         yield stream.where(), stream.value()

@@ -15,13 +15,13 @@ _BATCH_BYTES = 2**24
 _MARKS = (b"PAR1", b"ARRO", b"\xff\xff\xff\xff")
 
 
-def table_rows(path: File, kind: str, wanted: Columns, rules: int) -> Iterator[tuple[str, Any]]:
+def table_rows(path: File, kind: str, wanted: Columns) -> Iterator[tuple[str, Any]]:
     """Each row as a dict, with its place. `kind` is "parquet" or "arrow"."""
     arrow, row = require("pyarrow", "data"), 0
     try:
         with _unpacked(path) as file:
             read = _parquet_batches if kind == "parquet" else _arrow_batches
-            for batch in read(file, str(path), wanted, rules):
+            for batch in read(file, str(path), wanted):
                 # One at a time: in a dictionary column, many rows can share one huge text.
                 columns = list(zip(batch.schema.names, batch.columns, strict=True))
                 for i in range(batch.num_rows):
@@ -52,7 +52,7 @@ def _unpacked(path: File) -> Iterator[BinaryIO]:
         yield unpacked
 
 
-def _parquet_batches(file: BinaryIO, name: str, wanted: Columns, rules: int) -> Iterator[Any]:
+def _parquet_batches(file: BinaryIO, name: str, wanted: Columns) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "data")
     table = parquet.ParquetFile(file)
     columns, metadata = wanted(table.schema_arrow.names, name), table.metadata
@@ -71,7 +71,7 @@ def _parquet_batches(file: BinaryIO, name: str, wanted: Columns, rules: int) -> 
         chunks, rows = [group.column(i) for i in leaves], max(group.num_rows, 1)
         size = sum(chunk.total_uncompressed_size for chunk in chunks) // rows
         values = sum(chunk.num_values for chunk in chunks) // rows
-        if rules > 1 and size > 5 * json_stream.MAX_RECORD:
+        if size > 5 * json_stream.MAX_RECORD:
             raise json_stream.too_long(f"{name}, row group {number + 1}")
         if values > json_stream.MAX_VALUES:
             raise json_stream.too_many_values(f"{name}, row group {number + 1}")
@@ -79,7 +79,7 @@ def _parquet_batches(file: BinaryIO, name: str, wanted: Columns, rules: int) -> 
         yield from table.iter_batches(at_once, [number], columns, use_threads=False)
 
 
-def _arrow_batches(file: BinaryIO, name: str, wanted: Columns, rules: int) -> Iterator[Any]:
+def _arrow_batches(file: BinaryIO, name: str, wanted: Columns) -> Iterator[Any]:
     ipc = require("pyarrow.ipc", "data")
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)

@@ -37,21 +37,20 @@ class TokenizerFiles:
         text = json.dumps(read_json(definition))
         return cls(text, settings, special, model, generation, template)
 
-    def build(self, rules: int) -> tuple[Any, dict[str, Any]]:
+    def build(self) -> tuple[Any, dict[str, Any]]:
         """The library's tokenizer, and the settings to save beside it."""
         inner = require("tokenizers", "hf").Tokenizer.from_str(self.definition)
         # Some tokenizers are saved with these on, and would cut every document short.
         inner.no_truncation()
         inner.no_padding()
         settings = self.special_tokens_map | self.settings
-        if rules > 1:
-            if "added_tokens_decoder" not in settings:
-                settings |= self.special_tokens_map
-            if getattr(inner.model, "dropout", None):
-                inner.model.dropout = None  # It draws other tokens at every reading.
-            _add_tokens(inner, settings)
-            self._follow_class(inner, settings)
-        end = self._end_token(inner, settings, rules)
+        if "added_tokens_decoder" not in settings:
+            settings |= self.special_tokens_map
+        if getattr(inner.model, "dropout", None):
+            inner.model.dropout = None  # It draws other tokens at every reading.
+        _add_tokens(inner, settings)
+        self._follow_class(inner, settings)
+        end = self._end_token(inner, settings)
         if end is not None:
             settings["eos_token"] = inner.id_to_token(end)
         if self.template is not None:
@@ -64,11 +63,11 @@ class TokenizerFiles:
         listed = (self.generation_config or self.model_config).get("eos_token_id")
         return [t for t in (listed if isinstance(listed, list) else [listed]) if type(t) is int]
 
-    def _end_token(self, inner: Any, settings: dict[str, Any], rules: int) -> int | None:
+    def _end_token(self, inner: Any, settings: dict[str, Any]) -> int | None:
         if named := settings.get("eos_token") or settings.get("sep_token"):
             return inner.token_to_id(spelling(named))
         number = self.model_config.get("eos_token_id")
-        if rules > 1 and isinstance(number, list) and number:
+        if isinstance(number, list) and number:
             number = number[0]
         if isinstance(number, int) and 0 <= number <= max(inner.get_vocab().values(), default=0):
             return number
