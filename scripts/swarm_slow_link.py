@@ -39,7 +39,7 @@ def run(folder: Path, config: Config, kbit: int, pace: float, *flags: str) -> li
     with contextlib.ExitStack() as stack:
         log, processes = stack.enter_context((folder / "log").open("w")), []
         for n in range(peers):
-            swarm.admit(url, swarm.keygen(folder / f"{n}.pem"), key=folder / "0.pem")
+            swarm.admit(url, swarm.keygen(folder / f"{n}.pem"), key=folder / "0.pem", seals=True)
             command = [sys.executable, "-m", "scripts.benchmarking.paced_peer", str(pace)]
             command += ["swarm", "join", url, f"--key={folder}/{n}.pem", f"--out={folder}/{n}"]
             command += ["--log.eval-every=0", "--log.sample-tokens=0"]

@@ -175,7 +175,7 @@ def admit(
         public_key: What `join` or `keygen` printed on the peer's machine; or a file with one
             such key on each line, and perhaps a name after it.
         name: What to call the peer.
-        seals: Whether the peer may also decide who counts in a round. A new peer may, by default.
+        seals: Whether the peer may also decide who counts in a round. A new peer may not.
         key: The founder's key file.
     """
     if not os.path.exists(path := os.path.expanduser(public_key)):

@@ -40,7 +40,7 @@ class Scribe:
             self.store, self.founder, self.tally, rules, rounds=rounds, config=config
         )
         for name, key in self.keys.items():
-            self.charter.admit(self.founder, key.public, name)
+            self.charter.admit(self.founder, key.public, name, seals=True)
         self.at = self.charter.genesis
 
     def reader(self):

@@ -43,7 +43,8 @@ class Peers(contextlib.ExitStack):
         terms = {"settings": settings, "rounds": rounds, "compressor": compressor} | dict(chains)
         swarm.create(self.url, params, key=founder, **terms)
         for n in range(count):
-            swarm.admit(self.url, swarm.keygen(self.folder / f"{n}.pem"), key=founder, name=f"p{n}")
+            public = swarm.keygen(self.folder / f"{n}.pem")
+            swarm.admit(self.url, public, key=founder, name=f"p{n}", seals=True)
 
     def open(self, n, params=START, **options):
         places = {"key": self.folder / f"{n}.pem", "directory": self.folder / str(n)}

@@ -39,7 +39,8 @@ def _prepare(config: Config, peers: int) -> Charter:
         cause = "; ".join(found) or f"it has {charter.terms.settings.slots} peers"
         raise UserError(f"{out} holds another demo: {cause}. Choose another --out.")
     for key in keys:
-        charter.admit(key_files.load(keys[0]), key_files.load(key, make=True).public, key.stem)
+        peer = key_files.load(key, make=True).public
+        charter.admit(key_files.load(keys[0]), peer, key.stem, seals=True)
     return charter
 
 

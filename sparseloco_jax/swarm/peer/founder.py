@@ -133,7 +133,8 @@ def admit(
 ) -> None:
     """Lets a peer take part. `key` is the founder's.
 
-    With `seals=False` it only sends payloads. A new peer may seal; a known one keeps its rights.
+    It only sends payloads, unless `seals=True` lets it also decide who counts in a round. One that
+    is admitted already keeps what is not given.
     """
     open_charter(store).admit(key_files.load(key), keys.parse_public(public_key), name, seals=seals)
 

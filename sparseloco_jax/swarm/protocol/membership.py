@@ -12,7 +12,7 @@ from sparseloco_jax.swarm.protocol.records import Member, Members
 def admitted(
     members: Members, slots: int, peer: str, name: str | None, seals: bool | None
 ) -> Members:
-    """With this peer. One that is known keeps its slot, and what is not given here."""
+    """With this peer. One that is admitted keeps its slot, and what is not given here."""
     if name is not None and not re.match(records.NAME, name):
         raise UserError(
             f"A name is up to 32 letters, digits, dots, dashes or underscores, not {name!r}."
@@ -21,7 +21,7 @@ def admitted(
     if any(m.name == name and not m.revoked for m in others):
         raise UserError(f"Another peer is called {name} already.")
     slot = members.table[peer].slot if members.admits(peer) else _free_slot(slots, others)
-    could_seal = peer not in members.table or members.table[peer].seals
+    could_seal = members.admits(peer) and members.table[peer].seals
     member = Member(name or members.name(peer), slot, could_seal if seals is None else seals)
     return msgspec.structs.replace(members, table=members.table | {peer: member})
 

@@ -1,7 +1,6 @@
 """What the founder signs: the run, who may take part, the amendments and the handovers."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Literal
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import UNSET
 
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.settings import as_stored
 from sparseloco_jax.swarm.protocol import judging, membership, records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import (
@@ -24,7 +24,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Unreadable,
 )
 from sparseloco_jax.swarm.protocol.rules import History, Rules
-from sparseloco_jax.swarm.protocol.settings import RULES
+from sparseloco_jax.swarm.protocol.settings import RULES, Settings
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
 from sparseloco_jax.swarm.store import logs
 from sparseloco_jax.swarm.store.logs import COPIES, UPGRADE, Log
@@ -56,7 +56,8 @@ def _open_terms(data: bytes) -> tuple[Terms, str]:
         ) from None
     if _named_rules(data) - RULES:
         raise UserError(UPGRADE)
-    return terms, founder
+    rules = Settings(**as_stored(Settings, json.loads(data)["body"]["settings"]))
+    return msgspec.structs.replace(terms, settings=rules), founder
 
 
 def _named_rules(run: bytes) -> set[str]:
@@ -100,9 +101,14 @@ class Charter:
         self.amendments.refresh()
 
     @property
+    def founders(self) -> list[str]:
+        """Each key that has had the founder's rights, in order."""
+        return [self.first_founder, *(handover.key for handover in self.handovers.entries)]
+
+    @property
     def founder(self) -> str:
-        """The key that has the founder's rights now."""
-        return self.handovers.entries[-1].key if self.handovers.entries else self.first_founder
+        """The key that has them now."""
+        return self.founders[-1]
 
     def _signer(self, log: Literal["members", "amendments"], number: int) -> str:
         earlier = [h.key for h in self.handovers.entries if getattr(h, log) < number]
@@ -270,9 +276,7 @@ class Charter:
         if key.public != self.first_founder:
             return
         if _named_rules(self.held[RUN]) != RULES:
-            # msgspec leaves out of a dataclass the defaults that it did not read.
-            rules = dataclasses.replace(self.terms.settings)
-            data = records.sign(msgspec.structs.replace(self.terms, settings=rules), key)
+            data = records.sign(self.terms, key)
             if not self.store.put_back(RUN, data, quietly=True):
                 raise UserError(f"An earlier release founded this swarm: {RUN} must be writable.")
             self.held[RUN] = data

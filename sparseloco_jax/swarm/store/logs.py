@@ -55,6 +55,7 @@ class Log(Generic[E]):
         self.entries: list[E] = []
         self.held: dict[str, bytes] = {}
         """The good bytes of each entry, by its name."""
+        self.extended: Callable[[], None] = lambda: None
 
     @property
     def last(self) -> int:
@@ -103,4 +104,5 @@ class Log(Generic[E]):
         if entry.number > self.last:  # Or another thread has been quicker.
             self.held[key] = data
             self.entries.append(entry)
+            self.extended()
         return True
