@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from sparseloco_jax.data import order
 from sparseloco_jax.data.config import DataConfig
 from sparseloco_jax.data.remote.streamed import Streamed
 from sparseloco_jax.data.sources import Source
@@ -37,6 +38,8 @@ class Corpus:
     streamed: Streamed | None = None
     largest_token: int | None = None
     """If it is known without reading."""
+    share: Callable[[int, int, int, int, int], order.Share] = order.share
+    """The order of its rows."""
 
     @property
     def masked(self) -> bool:

@@ -5,12 +5,9 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-
-from sparseloco_jax.data.config import READING
-from sparseloco_jax.errors import UserError
 
 SHUFFLED_WHOLE = 2**24
 """Up to this many tokens, single rows are dealt out to the replicas. Beyond it, blocks of them."""
@@ -31,12 +28,12 @@ def _derive(*numbers: int) -> int:
     return int(np.random.SeedSequence([n % 2**64 for n in numbers]).generate_state(1)[0])
 
 
-def shuffled(index: int, size: int, *seeds: int, rules: int = READING) -> int:
+def shuffled(index: int, size: int, *seeds: int) -> int:
     """Entry `index` of a seeded permutation of `range(size)`."""
     seed = _derive(*seeds)
     if size <= _TABLE_LIMIT:
         return int(_table(size, seed)[index])
-    return _by_grain(index, size, seed) if rules == 1 else _by_feistel(index, size, seed)
+    return _by_feistel(index, size, seed)
 
 
 def _by_feistel(index: int, size: int, seed: int) -> int:
@@ -49,21 +46,6 @@ def _by_feistel(index: int, size: int, seed: int) -> int:
             high, low = low, (high + int.from_bytes(digest, "little")) % base
         if (index := high * base + low) < size:
             return index
-
-
-def _by_grain(index: int, size: int, seed: int) -> int:
-    try:
-        import grain
-    except ModuleNotFoundError as error:
-        raise UserError(
-            "This run began with the first reading rules, whose order needs the package grain. "
-            "Resume it on Python 3.14 or earlier, for which grain is built."
-        ) from error
-    # It repeats an entry if max_index is a power of two, so an odd size keeps its last.
-    even = size - size % 2
-    if index == even:
-        return index
-    return grain.experimental.index_shuffle(index, max_index=even - 1, seed=seed, rounds=4)
 
 
 def block_rows(rows: int, length: int, replicas: int) -> int:
@@ -85,14 +67,18 @@ class Share:
     seed: int
     replica: int
     replicas: int
-    rules: int = READING
+    shuffle: Callable[..., int] = shuffled
+
+    def __len__(self) -> int:
+        blocks, rest = divmod(self.rows, self.block)
+        owned = len(range(self.replica, blocks, self.replicas))
+        return owned * self.block + rest * (blocks % self.replicas == self.replica)
 
     def __getitem__(self, index: int) -> int:
         """The number of the row that the replica reads after `index` others."""
         seed, replica, replicas, block = self.seed, self.replica, self.replicas, self.block
-        blocks, rest = divmod(self.rows, block)
+        blocks, size = self.rows // block, len(self)
         owned = len(range(replica, blocks, replicas))
-        size = owned * block + rest * (blocks % replicas == replica)
         epoch, place = divmod(index, size)
         if block > 1:
             first = place - place % (OPEN_BLOCKS * block)
@@ -102,8 +88,12 @@ class Share:
         if place == owned:
             return blocks * block + within
         if epoch:
-            place = shuffled(place, owned, seed, replica, epoch, rules=self.rules)
-        return shuffled(replica + place * replicas, blocks, seed, rules=self.rules) * block + within
+            place = self.shuffle(place, owned, seed, replica, epoch)
+        return self.shuffle(replica + place * replicas, blocks, seed) * block + within
+
+
+def share(rows: int, length: int, seed: int, replica: int, replicas: int) -> Share:
+    return Share(rows, block_rows(rows, length, replicas), seed, replica, replicas)
 
 
 class Turns:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax import data
 from sparseloco_jax.data.rows import Row, Shape
-from sparseloco_jax.data.sequences import Jumps, Stream, row_shape, validation_rows
+from sparseloco_jax.data.sequences import Course, Stream, course_at, row_shape, validation_rows
 from sparseloco_jax.models import Batch
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import BATCHES, PRIVATE, Engine
@@ -66,17 +66,41 @@ class Batches:
             )
             for r in range(first, first + config.replicas)
         ]
-        self._early: dict[tuple[int, int, Jumps], list[Future[Any]]] = {}
+        self._early: dict[tuple[int, int, Course], list[Future[Any]]] = {}
 
     def blank(self, steps: int) -> Batch:
         """Zeros in the shape of `read`'s, to compile with."""
         layout = batch_layout(self._config, self._mesh, steps, self._corpus.masked)
         return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), layout)
 
-    def read(self, start: int, steps: int, resizes: Sequence[Sequence[int]] = ()) -> Batch:
+    def _course(self, start: int, resizes: Any, step: int | None, changes: Sequence[int]) -> Course:
+        config = self._config.data
+        step = start // config.batch_size if step is None else step
+        return course_at(config, start, step, changes, resizes)
+
+    def epochs(
+        self,
+        start: int,
+        resizes: Sequence[Sequence[int]] = (),
+        step: int | None = None,
+        changes: Sequence[int] = (),
+    ) -> dict[str, float]:
+        """How often the data has been read by then: `epoch`, and `epoch/NAME` in a mixture."""
+        each = self._streams[0].epochs(start, self._course(start, resizes, step, changes))
+        return {"epoch": max(each.values())} | {f"epoch/{n}": x for n, x in each.items() if n}
+
+    def read(
+        self,
+        start: int,
+        steps: int,
+        resizes: Sequence[Sequence[int]] = (),
+        step: int | None = None,
+        changes: Sequence[int] = (),
+    ) -> Batch:
         """The batches of `steps` steps, for replicas that have each read `start` sequences.
 
-        `resizes` are those of the run's `Position`.
+        The other arguments are those of the run's `Position`. `step` decides a mixture's weights,
+        and is by default that of replicas which have read a batch at every step.
         """
         layout = batch_layout(self._config, self._mesh, steps, self._corpus.masked)
         size, shape = self._config.data.batch_size, layout.tokens.shape
@@ -88,11 +112,11 @@ class Batches:
 
         places = layout.tokens.sharding.addressable_devices_indices_map(shape).values()
         wanted = sorted({row for index in places for row in rows_of(index)})
-        jumps = tuple((step * size, index) for step, index in resizes)
+        course = self._course(start, resizes, step, changes)
         if self._corpus.remote:
-            rows = self._fetched(wanted, start, steps, jumps)
+            rows = self._fetched(wanted, start, steps, course)
         else:
-            rows = self._rows(wanted, start, jumps)
+            rows = self._rows(wanted, start, course)
 
         def placed(field: int, array: jax.ShapeDtypeStruct) -> jax.Array:
             def shard(index: Any) -> np.ndarray:
@@ -103,25 +127,25 @@ class Batches:
 
         return Batch(*(None if x is None else placed(i, x) for i, x in enumerate(layout)))
 
-    def _rows(self, wanted: list[_Wanted], start: int, jumps: Jumps) -> dict[_Wanted, Row]:
-        return {(r, n): self._streams[r].row(start + n, jumps) for r, n in wanted}
+    def _rows(self, wanted: list[_Wanted], start: int, course: Course) -> dict[_Wanted, Row]:
+        return {(r, n): self._streams[r].row(start + n, course) for r, n in wanted}
 
     def _fetched(
-        self, wanted: list[_Wanted], start: int, steps: int, jumps: Jumps
+        self, wanted: list[_Wanted], start: int, steps: int, course: Course
     ) -> dict[_Wanted, Row]:
         """Several at a time, since each may wait for the network. Starts on the next ones too."""
 
         def begin(start: int) -> list[Future[Any]]:
             shares = filter(None, (wanted[i::_FETCHERS] for i in range(_FETCHERS)))
-            return [_in_background(self._rows, share, start, jumps) for share in shares]
+            return [_in_background(self._rows, share, start, course) for share in shares]
 
-        futures = self._early.get((start, steps, jumps)) or begin(start)
+        futures = self._early.get((start, steps, course)) or begin(start)
         while wait(futures, timeout=1).not_done:
             if self.given_up():
                 raise InterruptedError("Stopped while waiting for data.")
         rows = {key: row for future in futures for key, row in future.result().items()}
         following = start + steps * self._config.data.batch_size
-        self._early = {(following, steps, jumps): begin(following)}
+        self._early = {(following, steps, course): begin(following)}
         # Of a streamed corpus, only the beginning could be checked before the run.
         model = self._config.model
         if model.factory is None and model.vocab_size < self._corpus.tokenizer.vocab_size:

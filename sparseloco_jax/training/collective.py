@@ -34,16 +34,16 @@ class Collective(Transport):
         exchanges = position.step if run.engine.method.every_step else position.round
         sent = position.bytes_sent or exchanges * self._bytes[0]
         self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
-        self._next: Batch | Exception | None = self._read(self.position.sequences)
+        self._next: Batch | Exception | None = self._read(self.position)
         self._batches.given_up = run.stop_requested
 
     @property
     def anchor(self) -> Any:
         return self.state.anchor
 
-    def _read(self, start: int) -> Batch:
+    def _read(self, at: Position) -> Batch:
         steps = min(self.config.sync_every, self.config.steps)
-        return self._batches.read(start, steps, self.position.resizes)
+        return self._batches.read(at.sequences, steps, at.resizes, at.step, at.changes)
 
     def _take(self) -> Batch:
         """The next batches. If any host has none, all save what they have trained, and stop."""
@@ -75,30 +75,28 @@ class Collective(Transport):
     def round(self) -> dict[str, Any]:
         config, before = self.config, self.position
         steps = min(config.sync_every, config.steps - before.step)
-        sequences = steps * config.data.batch_size
         start = time.perf_counter()
-        last = before.step + steps == config.steps
+        last, after = before.step + steps == config.steps, before.after(steps, config.data)
         self.state, totals = self._engine.round(self.state, self._take(), np.int32(steps), last)
         try:  # While the devices work. A failure waits until this round can be saved.
-            self._next = None if last else self._read(before.sequences + sequences)
+            self._next = None if last else self._read(after)
         except (UserError, RunFailed, OSError) as error:
             self._next = error
         totals = jax.tree.map(float, jax.device_get(totals))
         seconds = time.perf_counter() - start
 
-        tokens = sequences * config.data.sequence_length * config.replicas
+        tokens = steps * config.data.batch_size * config.data.sequence_length * config.replicas
         exchanges = steps if self._engine.method.every_step else self._engine.syncs(steps, last)
         sent = sum(self._bytes[n % len(self._bytes)] for n in range(exchanges))
-        self.position = Position(
-            before.round + 1,
-            before.step + steps,
-            before.sequences + sequences,
-            before.tokens + tokens,
-            before.bytes_sent + sent,
-            before.resizes,
+        self.position = dataclasses.replace(
+            after,
+            round=before.round + 1,
+            tokens=before.tokens + tokens,
+            bytes_sent=before.bytes_sent + sent,
         )
         senders = round(totals["tally"].healthy)
         metrics = totals["tally"].means() | ({} if senders else {"train_loss": math.nan})
+        metrics |= self._batches.epochs(after.sequences, after.resizes, after.step, after.changes)
         metrics |= {
             "bytes_sent": sent,
             "seconds": seconds,

@@ -48,7 +48,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         with hosts.together():
             engine = engine_type(config, build_mesh(config))
             # These refuse a short corpus and a bad location before anything is written.
-            Batches(corpus, config, engine.mesh)
+            batches = Batches(corpus, config, engine.mesh)
             place.directory(config)
             if hosts.is_first():
                 stack.enter_context(folder.claim(config, corpus))
@@ -58,6 +58,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
         _check_rate(config, stored, transport.position.step)
+        _warn_of_repeats(batches, transport)
         held_out = HeldOut(corpus, engine)
 
         def validate() -> dict[str, float]:
@@ -66,7 +67,7 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         with contextlib.ExitStack() as open_files:
             with hosts.together():
                 trackers = _open_trackers(run, transport, open_files) if hosts.is_first() else []
-            stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
+            stopped, val_loss = _rounds(run, transport, batches, validate, trackers, signal)
         transport.save()
         if not stopped:
             summarize(run, transport, validate()["val_loss"] if val_loss is None else val_loss)
@@ -82,6 +83,16 @@ def _introduce(run: Run) -> None:
         f"on {mesh.shape['replica']}×{mesh.shape['fsdp']} {mesh.devices.flat[0].device_kind} "
         f"devices, {run.corpus.train_tokens:,} training tokens. Compiling…"
     )
+
+
+def _warn_of_repeats(batches: Batches, transport: Transport) -> None:
+    config, now = transport.config, transport.position
+    end = now.after(config.steps - now.step, config.data)
+    epochs = batches.epochs(end.sequences, end.resizes, end.step, end.changes)
+    for key, epoch in epochs.items():
+        if epoch > 1 and (key != "epoch" or len(epochs) == 1):
+            name = key.partition("/")[2] or "the data"
+            _log.warning("This run will repeat %s: it reads it %.2f times.", name, epoch)
 
 
 def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) -> list[Tracker]:
@@ -117,6 +128,7 @@ def _check_rate(config: Config, stored: Config | None, step: int) -> None:
 def _rounds(
     run: Run,
     transport: Transport,
+    batches: Batches,
     validate: Callable[[], dict[str, float]],
     trackers: list[Tracker],
     signal: Callable[[], int],
@@ -139,6 +151,9 @@ def _rounds(
             continue
         position, config = transport.position, transport.config
         record = {"step": position.step, "round": position.round, "tokens": position.tokens}
+        if "epoch" not in metrics:
+            read = position.tokens // (config.data.sequence_length * config.replicas)
+            record |= batches.epochs(read, step=position.step)
         record |= {"seconds": time.perf_counter() - start, **metrics}
         steps = record.get("steps_taken", position.step - before.step)
         record["learning_rate"] = _rate(config, position.step - 1)

@@ -136,11 +136,6 @@ def _check_mixture(config: Config, parent: Config, step: int) -> None:
     ours, theirs = ([x for x in c.data.schedule() if x[0] < step] for c in (config, parent))
     if config.data.weights and ours != theirs:
         raise UserError(f"This branch starts at step {step}. Change data.reweight from there on.")
-    if config.data.reweight and config.data.batch_size != parent.data.batch_size:
-        raise UserError(
-            "The steps of data.reweight count batches of one size, so a branch with it cannot "
-            "change data.batch_size."
-        )
     if config.data.sequence_length != parent.data.sequence_length:
         _log.warning("Another data.sequence_length deals the data out anew, so some may repeat.")
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sparseloco_jax.data import DataConfig
+from sparseloco_jax.data.sequences import course_at
 from sparseloco_jax.transforms.method import Method
 
 
@@ -43,10 +45,20 @@ class Position:
     bytes_sent: int = 0
     """By one replica. 0 where it is not kept."""
     resizes: Sequence[Sequence[int]] = ()
-    """For each change of the number of replicas, the step, and `sequences` just after it."""
+    """For each change of the number of replicas, `sequences` then, and their number before."""
+    changes: Sequence[int] = ()
+    """`sequences` at each change of a mixture's weights so far."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "resizes", tuple(map(tuple, self.resizes)))  # JSON has lists.
+        object.__setattr__(self, "changes", tuple(self.changes))
+
+    def after(self, steps: int, data: DataConfig) -> "Position":
+        """The place in the data, so many steps later."""
+        step, sequences = self.step + steps, self.sequences + steps * data.batch_size
+        passed = sum(at < step for at, _ in data.schedule()[1:])
+        changes = course_at(data, self.sequences, self.step, self.changes).changes[:passed]
+        return dataclasses.replace(self, step=step, sequences=sequences, changes=changes)
 
 
 def per_replica(tree: Any, replicas: int) -> Any:

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparseloco_jax.data import DataConfig, open_corpus, order, prepare
-from sparseloco_jax.data.sequences import Stream
+from sparseloco_jax.data.sequences import Stream, course_at
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.state import Position
 from tests.data.samples import TEMPLATE, chat, spelling_tokenizer, write_records
 
 WEIGHTS = st.lists(st.sampled_from([0, 0.001, 0.3, 1, 7]), min_size=4, max_size=4).filter(any)
@@ -37,9 +38,9 @@ def config(tmp_path_factory):
     return DataConfig(paths, sequence_length=8, batch_size=4, weights=(3, 1), reweight=("25:1,4",))
 
 
-def rows(config, span, replica=0, replicas=2, jumps=()):
+def rows(config, span, replica=0, replicas=2, course=None):
     stream = Stream(open_corpus(config), config, seed=1, replica=replica, replicas=replicas)
-    return [tuple(stream.row(i, jumps).tokens) for i in span]
+    return [tuple(stream.row(i, course).tokens) for i in span]
 
 
 def corpora(rows):
@@ -62,26 +63,34 @@ def test_new_weights_leave_the_past_as_it_was(config):
     assert config.reweighted(30, (1, 0)).reweight == ("25:1,4", "30:1,0")
 
 
-def test_with_fewer_replicas_the_weights_still_change_at_their_step(config):
-    """After 10 steps of two replicas, one goes on as if it had read 80 rows."""
-    before = [row for replica in range(2) for row in rows(config, range(40), replica)]
-    after = rows(config, range(80, 240), replicas=1, jumps=((40, 80),))
-    assert (corpora(after[:60]), corpora(after[60:])) == ({0: 45, 1: 15}, {0: 20, 1: 80})
-    assert not {*before} & {*after}
+@pytest.mark.parametrize(
+    "stages", [[(2, 4), (1, 4)], [(1, 4), (2, 12)], [(3, 8), (1, 4), (2, 16)], [(2, 4), (2, 20)]]
+)
+def test_weights_change_at_their_step_whatever_the_replicas_and_the_batch_size(config, stages):
+    config, at, read = config.reweighted(0, (1, 0)).reweighted(7, (0, 1)), Position(), []
+    config = config.reweighted(12, (1, 1))
+    for replicas, size in stages:
+        config = dataclasses.replace(config, batch_size=size)
+        for _ in range(9):
+            course = course_at(config, at.sequences, at.step, at.changes, at.resizes)
+            for replica in range(replicas):
+                span = range(at.sequences, at.sequences + size)
+                read += (batch := rows(config, span, replica, replicas, course))
+                halves = {0: size // 2, 1: size // 2}
+                assert corpora(batch) == (halves if at.step >= 12 else {int(at.step >= 7): size})
+            at = at.after(1, config)
+        epochs = Stream(open_corpus(config), config, seed=1, replica=0, replicas=replicas).epochs
+        assert epochs(at.sequences, course)["code"] == pytest.approx(corpora(read)[1] / 1102)
+        at = dataclasses.replace(at, resizes=(*at.resizes, (at.sequences, replicas)))
+    assert len(set(read)) == len(read)
 
 
-@pytest.mark.parametrize("counts", [(2, 1), (1, 2), (3, 1, 2)])
-def test_other_replica_counts_repeat_no_row_after_the_weights_have_changed(config, counts):
-    config, read, index, jumps = config.reweighted(1, (0, 1)), [], 0, ()
-    for n, replicas in enumerate(counts):
-        if n:
-            index = -(-index * counts[n - 1] // replicas)
-            jumps += ((60 * n, index),)
-        for replica in range(replicas):
-            read += rows(config, range(index, index + 60), replica, replicas, jumps)
-        index += 60
-    assert len(set(read)) == len(read) == 60 * sum(counts)
-    assert corpora(read)[0] == 3 * counts[0]
+@pytest.mark.parametrize("read", [0, 7, 60])
+def test_a_slot_that_was_seldom_read_has_the_weights_of_the_step(config, read):
+    config = config.reweighted(0, (1, 0)).reweighted(25, (0, 1))
+    for step, corpus in [(24, 0), (25, 1), (90, 1)]:
+        batch = rows(config, range(read, read + 4), course=course_at(config, read, step))
+        assert corpora(batch) == {corpus: 4}
 
 
 def test_text_joins_prepared_conversations_and_takes_their_tokenizer(tmp_path):

@@ -16,10 +16,11 @@ from sparseloco_jax.data.sequences import Stream
 from sparseloco_jax.errors import UserError
 from tests.data.samples import json_lines, opened, prose
 from tests.data.server import Server
+from tests.data.test_sequences import assert_all_before_any_repeat, read_in_stages
 from tests.swarm.seaweed import s3_environment
 
 ROOTS = ["s3://bucket", "hf://datasets/team/set"]
-START_EARLY = streamed._Share._start_early
+START_EARLY = streamed._Reader.start_early
 HERE = Path(__file__).parent
 
 
@@ -196,25 +197,24 @@ def test_small_raw_files_are_the_same_corpus_as_at_home(server, tmp_path, root):
 def large_raw(server, monkeypatch):
     monkeypatch.setattr(sources, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(streamed, "PARCEL_BYTES", 1)
-    monkeypatch.setattr(streamed._Share, "_start_early", lambda *_: None)
+    monkeypatch.setattr(streamed._Reader, "start_early", lambda *_: None)
     upload_raw(server)
     return "s3://bucket/raw"
 
 
-@pytest.mark.parametrize("replicas", [2, 8])
-def test_large_raw_files_are_shared_out_and_each_row_is_read(server, large_raw, replicas):
+@pytest.mark.parametrize("stages", [[(2, 400)], [(8, 100)], [(4, 30), (1, 50), (7, 9), (3, 200)]])
+def test_large_raw_files_are_all_read_before_any_row_repeats(server, large_raw, stages):
     tokens = [opened(server.folder / f"raw/{n}.jsonl.gz", whole=True).validation for n in range(6)]
     tokens[0] = tokens[0].split(0.02)[0]
-    expected = {bytes(t[i : i + 51].tolist()) for t in tokens for i in range(0, len(t) - 50, 50)}
-    shares = []
-    for replica in range(replicas):
-        shutil.rmtree(cache.cache_folder(), ignore_errors=True)
-        server.sent.clear()
-        read = rows(large_raw, range(700), replica, replicas, length=50)
-        assert len(server.sent) <= 1 + -(-6 // replicas)
-        assert len(set(read[: len(set(read))])) == len(set(read))
-        shares += set(read)
-    assert sorted(shares) == sorted(expected)
+    expected = {tuple(t[i : i + 51]) for t in tokens for i in range(0, len(t) - 50, 50)}
+    config = DataConfig((large_raw,), sequence_length=50)
+    assert_all_before_any_repeat(read_in_stages(open_corpus(config), config, stages), expected)
+
+
+def test_a_replica_fetches_only_the_files_that_it_reads_even_after_a_resize(server, large_raw):
+    config = DataConfig((large_raw,), sequence_length=50)
+    list(read_in_stages(open_corpus(config), config, [(2, 10), (1, 10)]))
+    assert len(server.sent) <= 3
 
 
 def test_a_restart_reads_the_same_rows_without_fetching_the_past(server, large_raw):
@@ -232,7 +232,7 @@ def test_a_restart_reads_the_same_rows_without_fetching_the_past(server, large_r
 
 
 def test_the_next_file_is_tokenized_before_it_is_needed(server, large_raw, monkeypatch):
-    monkeypatch.setattr(streamed._Share, "_start_early", START_EARLY)
+    monkeypatch.setattr(streamed._Reader, "start_early", START_EARLY)
     running = set(threading.enumerate())
     rows(large_raw, range(70), 0, 2, length=50)
     for thread in set(threading.enumerate()) - running:

@@ -15,6 +15,7 @@ from sparseloco_jax.data import (
     replica_sequences,
     validation_sequences,
 )
+from sparseloco_jax.data.sequences import Course, Stream
 from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.errors import UserError
 
@@ -49,6 +50,43 @@ def test_replicas_divide_the_corpus_for_ever_and_reshuffle_their_shares():
     assert starts(corpus, range(20), seed=1) != starts(corpus, range(20))
 
 
+def read_in_stages(corpus, config, stages):
+    """The rows of each step, for stages that each have so many replicas and steps."""
+    index, resizes = 0, ()
+    for replicas, steps in stages:
+        streams = [
+            Stream(corpus, config, seed=3, replica=r, replicas=replicas) for r in range(replicas)
+        ]
+        for i in range(index, index := index + steps):
+            yield [tuple(stream.row(i, Course((), resizes)).tokens) for stream in streams]
+        resizes += ((index, replicas),)
+
+
+def assert_all_before_any_repeat(steps, everything):
+    seen = []
+    for rows in steps:
+        seen += rows
+        assert len(set(seen)) == min(len(seen), len(everything))
+    assert set(seen) == everything
+
+
+STAGES = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 40)), min_size=1, max_size=4)
+
+
+@settings(max_examples=40)
+@given(st.integers(60, 200), st.integers(1, 9), STAGES)
+def test_all_rows_are_read_before_any_repeats_whatever_the_replicas(rows, block, stages):
+    with mock.patch.multiple(order, OPEN_BLOCKS=3, block_rows=lambda *_: block):
+        steps = read_in_stages(counting(4 * rows + 1), CONFIG, [*stages, (3, 70)])
+        assert_all_before_any_repeat(steps, {tuple(range(4 * n, 4 * n + 5)) for n in range(rows)})
+
+
+def test_a_resize_in_a_later_epoch_finishes_that_epoch():
+    steps = read_in_stages(counting(481), CONFIG, [(4, 40), (3, 10), (5, 34)])
+    read = np.reshape([row[0] for rows in steps for row in rows], (3, 120))
+    assert np.sort(read).tolist() == [list(range(0, 480, 4))] * 3
+
+
 def test_another_replica_count_continues_on_unseen_data():
     corpus = counting(401)
     before = [s for r in range(4) for s in starts(corpus, range(10), replica=r, replicas=4)]
@@ -56,23 +94,18 @@ def test_another_replica_count_continues_on_unseen_data():
     assert sorted(before + after) == list(range(0, 400, 4))
 
 
-@pytest.mark.parametrize(
-    ("rules", "size"),
-    [(2, 1), (2, 1024), (2, 1025), (2, 999), pytest.param(1, 2**18 + 1, marks=pytest.mark.slow)],
-)
-def test_a_range_too_large_for_a_table_is_still_permuted(monkeypatch, rules, size):
+@pytest.mark.parametrize("size", [1, 1024, 1025, 999])
+def test_a_range_too_large_for_a_table_is_still_permuted(monkeypatch, size):
     monkeypatch.setattr(order, "_TABLE_LIMIT", 0)
-    read = [order.shuffled(index, size, 5, rules=rules) for index in range(size)]
+    read = [order.shuffled(index, size, 5) for index in range(size)]
     assert sorted(read) == list(range(size))
     assert size == 1 or abs(np.corrcoef(read, range(size))[0, 1]) < 0.1
 
 
-def test_only_the_first_rules_need_grain(monkeypatch):
+def test_the_order_needs_no_grain(monkeypatch):
     monkeypatch.setitem(sys.modules, "grain", None)
     corpus = counting(2**18 + 9)
     assert len(set(starts(corpus, range(9), DataConfig(sequence_length=1)))) == 9
-    with pytest.raises(UserError, match=r"Python 3\.14"):
-        starts(corpus, range(9), DataConfig(sequence_length=1, reading=1))
 
 
 def test_validation_is_held_out_from_all_over_the_corpus():

@@ -87,8 +87,6 @@ def test_a_branch_cannot_move_the_steps_at_which_a_mixture_changes():
     check("--data.reweight", "30:1,2")
     with pytest.raises(UserError, match="starts at step 30"):
         check("--data.reweight", "29:1,2")
-    with pytest.raises(UserError, match="batch_size"):
-        check("--data.reweight", "30:1,2", "--data.batch-size", "16")
 
 
 def test_a_branch_keeps_what_its_state_depends_on(short, tmp_path, capsys):

@@ -302,8 +302,7 @@ def test_another_replica_count_keeps_the_inner_state_and_the_mean_error(
     unbroken, replicas, devices
 ):
     arrays, position = restored(unbroken, replicas=replicas, devices=devices)
-    assert position.sequences == -(-23 * 4 * 8 // replicas)
-    assert position.resizes == ((23, position.sequences),)
+    assert (position.sequences, position.resizes) == (23 * 4, ((23 * 4, 8),))
     for name, old in tiny.saved(unbroken)[0].items():
         if name.startswith("sender"):
             assert len(arrays[name]) == replicas

@@ -1,6 +1,5 @@
 """Raw files elsewhere, which a replica fetches and tokenizes one parcel at a time."""
 
-import bisect
 import contextlib
 import dataclasses
 import functools
@@ -16,6 +15,7 @@ from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data import order
 from sparseloco_jax.data.documents import Job, token_batches
 from sparseloco_jax.data.files import size_of, stamps
+from sparseloco_jax.data.passes import Dealer, Lane, Stretch
 from sparseloco_jax.data.remote.cache import Blocks, Cache, cache_folder
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
 from sparseloco_jax.data.rows import Row, Rows, Shape
@@ -26,6 +26,8 @@ from sparseloco_jax.errors import UserError
 
 PARCEL_BYTES = 2**25
 """Files that follow one another form a parcel once they reach this size."""
+_SURELY = 0.75
+"""The share of a corpus's estimated length that is read before its true length is asked for."""
 _log = logging.getLogger(__name__)
 
 
@@ -140,67 +142,52 @@ class Streamed:
         if note.is_file() and (known := note.read_bytes()).isdigit():
             return int(known)
         count = len(self.rows(number, shape))
+        self._parcels[number].close()
         with contextlib.suppress(OSError):  # Without the note, a restart is only slower.
             note.parent.mkdir(exist_ok=True)
             write_atomically(note, b"%d" % count)
         return count
 
-    def share(self, shape: Shape, seed: int, replica: int, replicas: int) -> "_Share":
-        return _Share(self, self._parcels, shape, seed, replica, replicas)
+    def dealer(self, shape: Shape, seed: int) -> Dealer:
+        at_least = int(_SURELY * self.about_tokens / shape.length)
+        return Dealer(_Reader(self, self._parcels, shape, seed).lanes, at_least)
 
 
-class _Share:
-    """A replica owns every R-th parcel of one shuffle. If there are too few, replicas share one."""
+class _Reader:
+    """The parcels that one replica has open."""
 
-    def __init__(
-        self,
-        corpus: Streamed,
-        parcels: list[_Parcel],
-        shape: Shape,
-        seed: int,
-        replica: int,
-        replicas: int,
-    ) -> None:
+    def __init__(self, corpus: Streamed, parcels: list[_Parcel], shape: Shape, seed: int) -> None:
         self._corpus, self._parcels, self._shape, self._seed = corpus, parcels, shape, seed
-        size = len(parcels)
-        self._owned = [order.shuffled(i, size, seed) for i in range(replica % size, size, replicas)]
-        self._place, self._sharers = replica // size, len(range(replica % size, replicas, size))
-        self._ends, self._lock = [0], threading.Lock()
+        self.count = functools.cache(lambda number: corpus.count(number, shape))
         self._open: dict[int, Rows] = {}
         self._early: int | None = None
+        self._lock = threading.Lock()
 
-    def __call__(self, index: int) -> Row:
-        with self._lock:
-            index, ends = max(index, 0), self._ends
-            while index >= ends[-1] and len(ends) <= len(self._owned):
-                rows = self._corpus.count(number := self._owned[len(ends) - 1], self._shape)
-                ends.append(ends[-1] + len(range(self._place, rows, self._sharers)))
-                if index >= ends[-1]:
-                    self._parcels[number].close()
-            if not ends[-1]:
-                raise UserError(
-                    f"{self._parcels[self._owned[0]]} is too short to give each of its replicas a "
-                    "sequence. Run `sparseloco prepare` on the data, which shares it out evenly."
-                )
-            epoch, place = divmod(index, ends[-1])
-            turn = bisect.bisect_right(ends, place) - 1
-            place, size = place - ends[turn], ends[turn + 1] - ends[turn]
-            opened = self._opened(number := self._owned[turn])
-            if 2 * place >= size:
-                self._start_early(self._owned[(turn + 1) % len(self._owned)])
+    def lanes(self, epoch: int, replicas: int) -> list[Lane]:
+        """A replica owns every R-th parcel of one shuffle. If they are too few, some share one."""
+        size, lanes = len(self._parcels), []
+        for replica in range(replicas):
+            place, sharers = replica // size, len(range(replica % size, replicas, size))
+            owned = (
+                order.shuffled(i, size, self._seed) for i in range(replica % size, size, replicas)
+            )
+            lanes.append(Lane(Stretch(_Owned(self, n, place, sharers, epoch)) for n in owned))
+        return lanes
+
+    def share(self, number: int, place: int, sharers: int) -> order.Share:
         seed = self._seed * len(self._parcels) + number
-        share = order.Share(len(opened), 1, seed, self._place, self._sharers)
-        return opened[share[epoch * size + place]]
+        return order.Share(self.count(number), 1, seed, place, sharers)
 
-    def _opened(self, number: int) -> Rows:
-        if number not in self._open:
-            if len(self._open) == 2:
-                del self._open[oldest := next(iter(self._open))]
-                self._parcels[oldest].close()
-            self._open[number] = self._corpus.rows(number, self._shape)
-        return self._open[number]
+    def rows(self, number: int) -> Rows:
+        with self._lock:
+            if number not in self._open:
+                if len(self._open) == 2:
+                    del self._open[oldest := next(iter(self._open))]
+                    self._parcels[oldest].close()
+                self._open[number] = self._corpus.rows(number, self._shape)
+            return self._open[number]
 
-    def _start_early(self, number: int) -> None:
+    def start_early(self, number: int) -> None:
         def run() -> None:
             # Whatever is wrong will be wrong again, and reported, when the parcel is needed.
             with contextlib.suppress(UserError, OSError, RuntimeError):
@@ -209,3 +196,24 @@ class _Share:
         if self._early != number:
             self._early = number
             threading.Thread(target=run, daemon=True).start()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Owned:
+    """One epoch of the rows of a parcel that fall to one of its `sharers`."""
+
+    reader: _Reader
+    number: int
+    place: int
+    sharers: int
+    epoch: int
+
+    def __len__(self) -> int:
+        return len(self.reader.share(self.number, self.place, self.sharers))
+
+    def __getitem__(self, index: int) -> Row:
+        share = self.reader.share(self.number, self.place, self.sharers)
+        return self.reader.rows(self.number)[share[self.epoch * len(share) + index]]
+
+    def expect(self) -> None:
+        self.reader.start_early(self.number)

@@ -101,9 +101,8 @@ def _read_state(engine: Engine, path: epath.Path, record: Record) -> tuple[Train
     wanted = laid_out(shapes, placed._replace(inner=inner, sender=sender))
     resize = engine.jit(lambda s: resized(engine.method, s, now), out_shardings=engine.shardings)
     state = resize(arrays.read(path / "state", wanted, expected))
-    sequences = -(-position.sequences * before // now)
-    resizes = *position.resizes, (position.step, sequences)
-    return state, dataclasses.replace(position, sequences=sequences, resizes=resizes)
+    resizes = *position.resizes, (position.sequences, before)
+    return state, dataclasses.replace(position, resizes=resizes)
 
 
 class Checkpoints:
