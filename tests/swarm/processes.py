@@ -197,7 +197,9 @@ class Swarm(contextlib.AbstractContextManager):
 
     def create(self, names, rounds, sealers=None, sharded=None, **settings):
         founder = self.folder / f"{names[0]}.pem"
-        settings = swarm.Settings(**{"grace": 0.3, "snapshot_every": 2} | settings)
+        settings = swarm.Settings(
+            **{"grace": 0.3, "snapshot_every": 2, "milestone_every": 0} | settings
+        )
         with mock.patch.object(cells, "SMALL", SMALL):
             swarm.create(
                 self.url, START, key=founder, rounds=rounds, settings=settings, sharded=sharded

@@ -117,7 +117,7 @@ class World:
         self.errors, self.nodes, self.states = [], [], collections.defaultdict(set)
         self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
         store = Store(Direct(self.objects), Serial())
-        settings = Settings(**{"grace": 10, "snapshot_every": 2} | settings)
+        settings = Settings(**{"grace": 10, "snapshot_every": 2, "milestone_every": 0} | settings)
         terms = {"rounds": rounds, "round_tokens": 10, "id": "1" * 64} | dict(terms)
         self.charter = founding.found(store, self.founder, Tally(), settings, **terms)
 

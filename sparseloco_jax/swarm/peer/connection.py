@@ -14,7 +14,7 @@ import numpy as np
 
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer import key_files, pins
 from sparseloco_jax.swarm.peer.homes import InCells, OnFirstHost, Pieces, Placed
 from sparseloco_jax.swarm.peer.steward import Steward
 from sparseloco_jax.swarm.peer.worker import Event, Worker
@@ -100,6 +100,8 @@ class Connection:
         with hosts.together():
             store = Store(Bucket(url), say=say) if hosts.is_first() else None
             self._charter = charter = store and Charter(store, founder)
+            if charter:
+                pins.check(directory, charter, url, founder)
             if charter and charter.history.period(NEVER).settings.score and loss is None:
                 raise UserError(_NO_LOSS)
             self._key = charter and key_files.load(key, make=True)
@@ -126,6 +128,8 @@ class Connection:
             if anchor:
                 self._store = store or Store(Bucket(url), say=say)
                 journal = Journal(directory, *owner)
+                if charter:
+                    pins.hold(directory, charter, url)
                 depot = Depot(self._store, anchor, journal.spool, 2 * every)
                 self._steward = Steward(anchor, journal, depot)
 

@@ -114,7 +114,7 @@ class Amendment(Record, frozen=True):
 
 
 class Handover(Record, frozen=True):
-    """The founder's word that `key` signs all versions and amendments after these."""
+    """That `key` signs all versions and amendments after these."""
 
     run: Hex
     number: Count
@@ -122,6 +122,8 @@ class Handover(Record, frozen=True):
     key: Hex
     members: Count
     amendments: Count
+    offered: Literal[True] | UnsetType = UNSET
+    """Then nothing changes, but that `key` may sign the next entry, and so accept."""
 
 
 class Member(Record, frozen=True):

@@ -117,10 +117,9 @@ class History(NamedTuple):
 
     def is_milestone(self, round: int) -> bool:
         """Whether a snapshot of this round is kept for good."""
-        every = self.period(round).settings.milestone_every
         rollbacks = (a.rollback for a in self.amendments if a.rollback)
         spared = (kept for rollback in rollbacks for kept in (rollback.round, rollback.spares))
-        return bool(every and round % every == 0) or round in spared
+        return self.period(round).settings.keeps(round) or round in spared
 
     def spares(self, round: int) -> bool:
         """Whether this round's payloads lead to a state that a rollback left, and so are kept."""

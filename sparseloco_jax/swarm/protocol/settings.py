@@ -25,8 +25,9 @@ class Settings:
     """Rounds between the snapshots from which peers join."""
     slots: int = setting(32, 1, 4096)
     """Most peers admitted at one time. The data is cut into this many disjoint parts."""
-    milestone_every: int = setting(0, 0, 10**6)
-    """Rounds between the snapshots that are kept for good, to export or go back to. 0: none."""
+    milestone_every: int | None = setting(None, 0, 10**6, formerly=0)
+    """Rounds between the snapshots that are kept for good, to export or go back to. 0: none.
+    Default: rounds 0, 10, 20 ... 80, and from there four each time that the swarm's age doubles."""
     own_data: bool = False
     """Let a peer train on data of its own, which it names with --data.path."""
     own_batch_size: bool = False
@@ -42,6 +43,14 @@ class Settings:
                 f"A quorum of {self.quorum} could never be met: it must not exceed cap "
                 f"({self.cap}) or slots ({self.slots})."
             )
+
+    def keeps(self, round: int) -> bool:
+        """Whether these rules make this round a milestone."""
+        if self.milestone_every is not None:
+            return self.milestone_every > 0 and round % self.milestone_every == 0
+        # Among the snapshots that are written anyway, and few however long the swarm becomes.
+        number, rest = divmod(round, -(-10 // self.snapshot_every) * self.snapshot_every)
+        return not rest and number % 2 ** max(number.bit_length() - 3, 0) == 0
 
 
 RULES = frozenset(field.name for field in dataclasses.fields(Settings))
