@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from sparseloco_jax.errors import UserError
 
@@ -50,6 +50,12 @@ def setting(
     return dataclasses.field(default=default, metadata=facts)
 
 
+def _kinds(settings: Any) -> dict[str, Any]:
+    """The type of each setting. A field that is not compared is a note, and no setting."""
+    kinds = {field.name: field.type for field in dataclasses.fields(settings) if field.compare}
+    return {n: get_args(k)[0] if get_origin(k) is Annotated else k for n, k in kinds.items()}
+
+
 def _fits(value: Any, kind: Any) -> bool:
     if get_origin(kind) is Literal:
         return value in get_args(kind)
@@ -75,10 +81,11 @@ def _wanted(kind: Any) -> str:
 
 def check(settings: Any, prefix: str = "") -> None:
     """Raises `UserError` for the first field of the wrong type or out of its range."""
-    for field in dataclasses.fields(settings):
-        name, value = prefix + field.name, getattr(settings, field.name)
-        if not _fits(value, field.type):
-            raise UserError(f"{name} must be {_wanted(field.type)}, not {reprlib.repr(value)}.")
+    kinds = _kinds(settings)
+    for field in (field for field in dataclasses.fields(settings) if field.name in kinds):
+        name, value, kind = prefix + field.name, getattr(settings, field.name), kinds[field.name]
+        if not _fits(value, kind):
+            raise UserError(f"{name} must be {_wanted(kind)}, not {reprlib.repr(value)}.")
         low, high, above = field.metadata.get("range", (None, None, None))
         for number in () if low is None else value if isinstance(value, tuple) else (value,):
             if number is not None and (not low <= number <= high or (above and number == low)):
@@ -89,8 +96,7 @@ def check(settings: Any, prefix: str = "") -> None:
 
 def updated(settings: T, values: Mapping[str, Any], prefix: str = "") -> T:
     """`settings` with the nested `values` of a TOML or JSON document."""
-    kinds = {field.name: field.type for field in dataclasses.fields(settings)}  # type: ignore[arg-type]
-    changes = {}
+    kinds, changes = _kinds(settings), {}
     for spelled, value in values.items():
         name = spelled.replace("-", "_")
         if name not in kinds:
@@ -120,7 +126,7 @@ def flatten(
 ) -> Iterator[tuple[str, Any]]:
     """The dotted name and value of every setting, but for those that vary as `without` says."""
     for field in dataclasses.fields(settings):
-        if field.metadata.get("varies", Varies.NEVER) & without:
+        if not field.compare or field.metadata.get("varies", Varies.NEVER) & without:
             continue
         if dataclasses.is_dataclass(value := getattr(settings, field.name)):
             yield from flatten(value, f"{prefix}{field.name}.", without=without)

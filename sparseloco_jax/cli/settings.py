@@ -2,26 +2,30 @@
 
 import argparse
 import dataclasses
+import re
 from pathlib import Path
 
 import tyro
 
 from sparseloco_jax import settings
-from sparseloco_jax.training import origin
-from sparseloco_jax.training.config import ClusterConfig, Config
+from sparseloco_jax.training.config import ClusterConfig, Config, Source
 from sparseloco_jax.training.presets import DEFAULT, load_config, presets
 from sparseloco_jax.training.storage import folder
 
-_TUNING = {
-    "inner": {"learning_rate": origin.TUNING_RATE},
-    "data": {"sequence_length": origin.TUNING_LENGTH},
-}
+_TUNING = {"inner.learning_rate": 5e-5, "data.sequence_length": 1024}
+"""The defaults of `--init`. A shorter context, or a stored run's own values, take their place."""
 
 
 def _for_branch(parent: Config, out: str) -> Config:
     """Those of the run that is branched from, but for its places."""
     places = {"out": out, "branch": None, "branch_round": None, "checkpoint": {"directory": None}}
     return dataclasses.replace(settings.updated(parent, places), cluster=ClusterConfig())
+
+
+def _flagged(flags: list[str]) -> dict[str, Source]:
+    names = (word[2:].partition("=")[0].replace("-", "_") for word in flags if word[:2] == "--")
+    given = {re.sub(r"(^|\.)no_", r"\1", name) for name in names}
+    return {name: "flag" for name, _ in settings.flatten(Config()) if name in given}
 
 
 def split_source(argv: list[str]) -> tuple[Config, list[str]]:
@@ -36,15 +40,20 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
     for name in ("out", "init", "branch"):
         ahead.add_argument(f"--{name}", nargs="?", default=getattr(base, name))
     given, _ = ahead.parse_known_args(flags)
+    sources: dict[str, Source] = {}
     if given.branch not in (None, "None"):
         resumed = folder.started_run(given.out or base.out)
         parent = resumed or folder.read_config(Path(given.branch).expanduser())
-        defaults = _for_branch(parent, base.out)
+        base = _for_branch(parent, base.out)
+        base = load_config(source, base) if source else base
     elif given.init not in (None, "None"):
-        defaults = settings.updated(Config() if source else base, _TUNING)
-    else:
-        return base, flags
-    return load_config(source, defaults) if source else defaults, flags
+        plain = dict(settings.flatten(base))
+        base = settings.updated(Config() if source else base, settings.nested(_TUNING.items()))
+        base = load_config(source, base) if source else base
+        # What a file sets is the same over any defaults.
+        tuned = dict(settings.flatten(base))
+        sources = {name: "tuning" for name in _TUNING if not source or tuned[name] != plain[name]}
+    return dataclasses.replace(base, sources=sources | _flagged(flags)), flags
 
 
 def parse_config(argv: list[str], command: str) -> Config:

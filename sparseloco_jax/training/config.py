@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from tyro.conf import Suppress
+
 from sparseloco_jax import settings
 from sparseloco_jax.compress import codes
 from sparseloco_jax.data import DataConfig
@@ -13,6 +15,8 @@ from sparseloco_jax.settings import Varies, setting
 
 _OWN = Varies.ON_RESUME | Varies.BY_PEER
 _BRANCH = Varies.ON_BRANCH
+Source = Literal["flag", "tuning"]
+"""A flag is honoured or refused. A default for tuning gives way to the run or the model."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,8 @@ class InnerConfig:
     """The largest global norm of a gradient. 0: no clipping."""
     accumulate: int = setting(1, 1, varies=Varies.ON_RESUME)
     """Split each batch into this many parts and add their gradients, to save memory."""
+    earlier_decays: Suppress[tuple[str, ...]] = setting((), varies=Varies.ON_RESUME)
+    """What the rate followed before the run's length or schedule changed. See `continuing`."""
 
     def __post_init__(self) -> None:
         settings.check(self, "inner.")
@@ -200,6 +206,8 @@ class Config:
     cluster: ClusterConfig = setting(ClusterConfig(), varies=_OWN | Varies.BY_HOST)
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), varies=_OWN)
     log: LogConfig = setting(LogConfig(), varies=_OWN)
+    sources: Suppress[Mapping[str, Source]] = dataclasses.field(default_factory=dict, compare=False)
+    """Where some values came from, by name, since a value cannot show that. It is not stored."""
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -231,7 +239,7 @@ class Config:
         return self.data.batch_size // self.inner.accumulate
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return settings.nested(settings.flatten(self))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":

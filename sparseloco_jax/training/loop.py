@@ -34,8 +34,8 @@ _log = logging.getLogger(__name__)
 def train(config: Config, connect: Connect = Collective, engine_type: type[Engine] = Engine) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
     set_up_cpu_devices(config)
-    compile_cache.use(config.compile_cache)
     cluster.join(config.cluster)
+    compile_cache.use(config.compile_cache)
     stored = origin.stored_run(config)
     with hosts.together():
         config = origin.resolved(config, stored)
@@ -57,7 +57,6 @@ def train(config: Config, connect: Connect = Collective, engine_type: type[Engin
         run = Run(config, corpus, engine, signal)
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
-        _check_rate(config, stored, transport.position.step)
         _warn_of_repeats(batches, transport)
         held_out = HeldOut(corpus, engine)
 
@@ -98,7 +97,8 @@ def _warn_of_repeats(batches: Batches, transport: Transport) -> None:
 def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) -> list[Tracker]:
     config, out, position = transport.config, Path(run.config.out), transport.position
     if position.step:
-        _log.info("Resuming %s from step %d.", out, position.step)
+        rate = _rate(config, position.step)
+        _log.info("Resuming %s from step %d, at a learning rate of %.3g.", out, position.step, rate)
     trackers = open_trackers(config.log.trackers, out, config.to_dict())
     trackers += [folder.MetricsFile(out, position), ProgressBar(transport)]
     for tracker in trackers:
@@ -109,20 +109,6 @@ def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) 
 
 def _rate(config: Config, step: int) -> float:
     return float(schedule(config)(step))
-
-
-def _check_rate(config: Config, stored: Config | None, step: int) -> None:
-    """Warns if a longer or branched run does not take up the learning rate where it was."""
-    if config.branch and not stored:
-        stored = folder.read_config(Path(config.branch).expanduser())
-    if not (stored and step):
-        return
-    before, now = _rate(stored, step - 1), _rate(config, step - 1)
-    if not math.isclose(before, now, rel_tol=0.02):
-        _log.warning(
-            f"The learning rate jumps from {before:.3g} to {now:.3g}. To avoid that, use the "
-            "schedule wsd, and --branch from a round before its decay."
-        )
 
 
 def _rounds(

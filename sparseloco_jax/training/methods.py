@@ -62,6 +62,8 @@ def unused(config: Config) -> list[str]:
         idle += ["inner.b1", "inner.b2"]
     if config.inner.schedule != "wsd":
         idle.append("inner.decay_steps")
+    if with_defaults(config).compress.bits in (16, 32):
+        idle.append("compress.scheme")
     if not with_defaults(config).outer.momentum:
         idle.append("outer.local_momentum")
     return [name for name in given if name.startswith(tuple(idle))]

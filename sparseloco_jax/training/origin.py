@@ -11,12 +11,11 @@ from sparseloco_jax.settings import Varies
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.methods import unused, with_defaults
-from sparseloco_jax.training.presets import as_formerly
+from sparseloco_jax.training.schedule import continuing
 from sparseloco_jax.training.state import Position, TrainState
 from sparseloco_jax.training.storage import checkpoints, folder, ownership, place
 
-TUNING_RATE, TUNING_LENGTH = 5e-5, 1024
-"""The defaults of `--init`. A shorter context, or a stored run's own values, take their place."""
+_BESIDE_THE_WEIGHTS = ("context", "generation")
 _log = logging.getLogger(__name__)
 
 
@@ -55,13 +54,33 @@ def stored_run(config: Config) -> Config | None:
 def resolved(config: Config, stored: Config | None = None) -> Config:
     """With nothing left unset: from the stored run, from `init`, and last from the defaults."""
     for name in unused(config):
-        _log.warning("%s is ignored: this %s run has no use for it.", name, config.method)
+        # A stored run may hold the setting, and then needs it again to be the same run.
+        _overrule(config, name, f"this {config.method} run has no use for it", bool(stored))
     config = dataclasses.replace(config, out=str(Path(config.out).expanduser()))
     if config.checkpoint.directory:
         absolute = str(place.directory(config))
         config = settings.updated(config, {"checkpoint": {"directory": absolute}})
     config = _resumed(config, stored) if stored else _new(config)
-    return with_defaults(dataclasses.replace(config, data=config.data.resolved()))
+    config = with_defaults(dataclasses.replace(config, data=config.data.resolved()))
+    if stored:
+        return continuing(config, stored, checkpoints.saved_step(config))
+    if config.branch:
+        parent = folder.read_config(Path(config.branch).expanduser())
+        return continuing(config, parent, checkpoints.saved_step(parent, config.branch_round))
+    return config
+
+
+def _overrule(config: Config, name: str, reason: str, excused: bool = False) -> None:
+    """A flag is meant for this run. A preset or a file may serve many."""
+    if config.sources.get(name) == "flag" and not excused:
+        raise UserError(f"--{name.replace('_', '-')} cannot be honoured: {reason}. Leave it out.")
+    _log.warning("%s is ignored: %s.", name, reason)
+
+
+def _names_tokenizer(config: Config) -> bool:
+    """A branch's settings begin as its parent's, so there only a flag does."""
+    chosen = config.data.tokenizer != "bytes" and not config.branch
+    return chosen or "data.tokenizer" in config.sources
 
 
 def _new(config: Config) -> Config:
@@ -69,29 +88,23 @@ def _new(config: Config) -> Config:
         config = _branched(config, Path(config.branch).expanduser())
     elif config.init:
         config = _shaped(config, _model_of(config.init))
-        length = min(config.model.context or TUNING_LENGTH, TUNING_LENGTH)
-        if config.data.sequence_length == TUNING_LENGTH:
-            config = settings.updated(config, {"data": {"sequence_length": length}})
-            if length != TUNING_LENGTH:
-                _log.warning("Sequences have %d tokens: the context of %s.", length, config.init)
-    if (own := tokenizer_of(config)) and (config.branch or config.data.tokenizer == "bytes"):
+        context, length = config.model.context, config.data.sequence_length
+        if config.sources.get("data.sequence_length") == "tuning" and context and context < length:
+            config = settings.updated(config, {"data": {"sequence_length": context}})
+            _log.warning("Sequences have %d tokens: the context of %s.", context, config.init)
+    if (own := tokenizer_of(config)) and not _names_tokenizer(config):
         config = settings.updated(config, {"data": {"tokenizer": own}})
     return config
 
 
 def _resumed(config: Config, stored: Config) -> Config:
     """It needs nothing from where it began, which may be gone."""
-    config = as_formerly(config, stored).inheriting(stored)
+    config = config.inheriting(stored)
     if config.init and config.init == stored.init:
-        config = _shaped(config, stored.model)
-        if config.inner.learning_rate == TUNING_RATE:
-            config = settings.updated(
-                config, {"inner": {"learning_rate": stored.inner.learning_rate}}
-            )
-        if config.data.sequence_length == TUNING_LENGTH:
-            length = stored.data.sequence_length
-            config = settings.updated(config, {"data": {"sequence_length": length}})
-    if (config.init or config.branch) and config.data.tokenizer in ("bytes", stored.data.tokenizer):
+        kept = (x for x in settings.flatten(stored) if config.sources.get(x[0]) == "tuning")
+        config = settings.updated(_shaped(config, stored.model), settings.nested(kept))
+    repeated = config.data.tokenizer == stored.data.tokenizer
+    if (config.init or config.branch) and (repeated or not _names_tokenizer(config)):
         own = Path(config.out, "tokenizer")
         tokenizer = str(own) if own.is_dir() else tokenizer_of(config)
         config = settings.updated(config, {"data": {"tokenizer": tokenizer}})
@@ -102,12 +115,12 @@ def _shaped(config: Config, source: models.ModelConfig) -> Config:
     if config.model.factory not in (None, source.factory):
         raise UserError(f"{config.init} was not made by {config.model.factory}. Leave out one.")
     given = dict(settings.flatten(source, without=Varies.FROM_INIT))
-    model = settings.updated(
-        config.model, given | {"context": config.model.context or source.context}
-    )
+    given |= {name: getattr(config.model, name) or given[name] for name in _BESIDE_THE_WEIGHTS}
+    model = settings.updated(config.model, given)
     for name, value in settings.flatten(config.model):
-        if value not in (getattr(model, name), getattr(models.ModelConfig(), name)):
-            _log.warning("model.%s is ignored: %s has %r.", name, config.init, getattr(model, name))
+        meant = f"model.{name}" in config.sources or value != getattr(models.ModelConfig(), name)
+        if meant and value != getattr(model, name):
+            _overrule(config, f"model.{name}", f"{config.init} has {getattr(model, name)!r}")
     return dataclasses.replace(config, model=model)
 
 
@@ -127,7 +140,7 @@ def _branched(config: Config, source: Path) -> Config:
         raise UserError(f"{source} has no checkpoint yet.")
     round = config.branch_round or rounds[0]
     if config.data.path == parent.data.path:
-        _check_mixture(config, parent, min(round * parent.sync_every, parent.steps))
+        _check_mixture(config, parent, checkpoints.saved_step(parent, round))
     return dataclasses.replace(config, branch_round=round)
 
 

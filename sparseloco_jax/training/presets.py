@@ -48,16 +48,3 @@ def load_config(source: str = DEFAULT, defaults: Config | None = None) -> Config
             raise UserError(f"{path}: {error}") from error
     named_code.allow(*(value for _, value in settings.flatten(config) if value not in before))
     return config
-
-
-def as_formerly(config: Config, stored: Config) -> Config:
-    """With a preset's earlier values, if `config` has its present ones and `stored` those."""
-    for path in (presets()[DEFAULT].parent / "former").glob("*.toml"):
-        now, then = load_config(path.stem), load_config(str(path))
-        new, old, ours, theirs = (dict(settings.flatten(c)) for c in (now, then, config, stored))
-        changed = [name for name in new if new[name] != old[name]]
-        telling = [name for name in changed if None not in (new[name], old[name])]
-        if all((ours[name], theirs[name]) == (new[name], old[name]) for name in telling):
-            kept = ((name, theirs[name]) for name in changed if ours[name] == new[name])
-            return settings.updated(config, settings.nested(kept))
-    return config

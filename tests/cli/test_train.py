@@ -1,5 +1,6 @@
 """A user's mistakes: status 2, a message that names the cause, and nothing written."""
 
+import json
 import subprocess
 import sys
 
@@ -8,9 +9,11 @@ import pytest
 
 from sparseloco_jax import cli, settings
 from sparseloco_jax.cli.settings import parse_config
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.methods import unused
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config, presets
+from sparseloco_jax.training.storage import folder
 from tests.training import tiny
 
 
@@ -146,9 +149,32 @@ print(sorted({"flax", "orbax", "grain", "tyro", "obstore", "constriction"} & set
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_a_run_of_a_preset_that_has_changed_resumes_with_what_it_held():
-    released = {"compress": {"k": 240, "chunk_size": 16384, "bits": 1, "decay": 0.9}}
-    old = resolved(settings.updated(load_config("quickstart"), released))
-    for stored in old, resolved(load_config("half-bytes")):
-        assert resolved(load_config("half-bytes"), stored).differences(stored) == []
-    assert resolved(load_config("quickstart"), old).differences(old)
+def test_a_flag_on_resuming_is_kept_even_if_it_is_the_default_for_tuning(tmp_path):
+    def resumed(*flags):
+        config = parse_config([*flags, "--init", "gone", "--out", str(tmp_path)], "train")
+        config = resolved(config, stored)
+        return config.inner.learning_rate, config.data.sequence_length
+
+    stored = settings.updated(load_config(), {"init": "gone", "inner": {"learning_rate": 1e-3}})
+    assert resumed() == (1e-3, 64)
+    assert resumed("--inner.learning-rate=5e-5") == (5e-5, 64)
+    assert resumed("--data.sequence_length", "1024") == (1e-3, 1024)
+    (tmp_path / "own.toml").write_text("inner.learning_rate = 5e-5")
+    assert resumed(str(tmp_path / "own.toml")) == (5e-5, 64)
+
+
+def test_a_flag_that_would_have_no_effect_is_refused_and_a_presets_setting_is_not(tmp_path):
+    def started(flags):
+        return resolved(parse_config(flags.split(), "train"))
+
+    with pytest.raises(UserError, match=r"--compress\.k cannot be honoured"):
+        started("--method diloco --compress.k 9")
+    assert started("half-bytes --method diloco").method == "diloco"
+
+    first = settings.updated(load_config(), {"model": {"width": 32}})
+    (tmp_path / "run.json").write_text(json.dumps(folder.identity(first, "")))
+    assert started(f"llama-512m --init {tmp_path}").model.width == 32
+    with pytest.raises(UserError, match=r"--model\.width cannot be honoured: .* has 32"):
+        started(f"--init {tmp_path} --model.width 64")
+    own = started(f"--init {tmp_path} --data.tokenizer bytes --data.sequence-length 1024").data
+    assert (own.tokenizer, own.sequence_length) == ("bytes", 1024)

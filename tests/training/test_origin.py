@@ -28,8 +28,6 @@ RUN = [
     "3",
     "--checkpoint.every",
     "1",
-    "--outer.step-ahead",
-    "0.6",
     "--inner.optimizer",
     "optax:lion",
     "--model.width",
@@ -71,7 +69,7 @@ def test_a_finished_run_can_be_made_longer_but_not_shorter(short, tmp_path, caps
         tiny.train(out, *RUN, "--steps", 12)
     assert "steps is 15 there and 12 here" in capsys.readouterr().err
     tiny.train(out, *RUN, "--steps", 21)
-    assert "jumps from 0.0006 to 0.006" in capsys.readouterr().err
+    assert [r["learning_rate"] for r in tiny.metrics(out)[4:]] == pytest.approx([6e-4] * 3)
     assert tiny.metrics(out)[:5] == tiny.metrics(short)
     assert tiny.saved(out)[1]["step"] == 21
     assert {3, 5} <= set(tiny.rounds_saved(out))

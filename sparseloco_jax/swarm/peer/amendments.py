@@ -16,6 +16,7 @@ from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store import steering
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, with_defaults
+from sparseloco_jax.training.schedule import continuing
 from sparseloco_jax.transforms import arguments
 
 AMENDABLE = (
@@ -61,6 +62,7 @@ def _trainer(period: Period, changes: Mapping[str, Any]) -> dict[str, Any]:
             )
         data = old.data.reweighted(period.progress, tuple(map(float, weights)))
         new = dataclasses.replace(new, data=data)
+    new = continuing(new, old, period.progress)
     # With stand-ins for the model and the optimizer, which may be code that the user has not named.
     inner = dataclasses.replace(new.inner, optimizer="adamw")
     build_method(dataclasses.replace(new, model=Config().model, inner=inner))

@@ -105,7 +105,7 @@ def describe(history: History, amendment: Amendment) -> list[str]:
     changes = [
         f"{name} {old.get(name)!s:.80} → {new.get(name)!s:.80}"
         for name in {**new, **old}
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and name != "inner.earlier_decays"
     ]
     return (
         [f"back to round {amendment.rollback.round}", *changes] if amendment.rollback else changes

@@ -34,6 +34,9 @@ from sparseloco_jax.training.storage.place import directory, saved_rounds
 
 T = TypeVar("T")
 Record = dict[str, Any]
+_SAVE_SECONDS = 7 * 86_400
+"""Orbax's own limit is 20 minutes, less than a large checkpoint can need. A dead host is noticed
+by its heartbeat."""
 _log = logging.getLogger(__name__)
 
 
@@ -148,7 +151,7 @@ class Checkpoints:
         )
         if self._writer is None:
             self._make_room(max([0, *(n for n in saved_rounds(self._root) if n < number)]), number)
-            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), _SAVE_SECONDS)
         self._wait()
         with self._writing():
             if hosts.is_first():
@@ -169,7 +172,7 @@ class Checkpoints:
             except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
                 continue
             step = record["position"]["step"]
-            was_the_end = step >= record["config"]["steps"]
+            was_the_end = step == record["config"]["steps"]
             lengths = self._config, then
             if old != number and not (was_the_end or any(is_last_stable(c, step) for c in lengths)):
                 ownership.remove(self._root, old)
@@ -207,6 +210,16 @@ def newest_config(config: Config) -> Config | None:
             with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
                 return folder.stored_config(_read_record(root / str(number)), root)
     return None
+
+
+def saved_step(config: Config, number: int | None = None) -> int:
+    """The step of a run's checkpoint of round `number`, or of its newest. 0 if there is none."""
+    root = directory(config)
+    with contextlib.suppress(Exception):  # Reading the state meets the same, and says so.
+        for round in [number] if number else ownership.saved_rounds(root):
+            with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
+                return int(_read_record(root / str(round))["position"]["step"])
+    return 0
 
 
 def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: int | None) -> T:
