@@ -5,6 +5,7 @@ import json
 import logging
 from typing import Annotated, Any
 
+import jax
 import tyro
 from rich import box
 from rich.console import Console
@@ -67,7 +68,7 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
 def _as_swarm(flags: _Flags, config: Config, layout: plan.Layout) -> dict[str, Any] | None:
     if not flags.swarm:
         if flags.peer != plan.Peer():
-            _log.warning("Not used without --swarm: --up-mbps, --hosts and --host-cores.")
+            raise UserError("--up-mbps, --hosts and --host-cores describe a peer. Add --swarm.")
         return None
     from sparseloco_jax.swarm.plan import of_run  # It needs the swarm's extra.
 
@@ -120,6 +121,9 @@ def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
 
 
 def main(argv: list[str]) -> None:
+    # A plan needs no device, but a model of one's own may make an array. That must not take the
+    # accelerators from a run on this machine.
+    jax.config.update("jax_platforms", "cpu")
     base, rest = split_source(argv)
     prog = "sparseloco plan [PRESET | FILE.toml]"
     default = _Flags(plan.Hardware(), plan.Peer(), base)

@@ -1,5 +1,8 @@
 """The device that the function being traced is meant for."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import jax
 
 # A mesh being traced names its card and no more, which must do when the card is on another machine.
@@ -15,6 +18,11 @@ def platform() -> str:
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     name = getattr(device, "platform", device) or jax.default_backend()
     return "gpu" if name in ("cuda", "rocm") else str(name)
+
+
+def on_no_device() -> AbstractContextManager[Any]:
+    """For tracing only to learn shapes, which then starts no backend and tries no kernel."""
+    return jax.default_device("cpu")
 
 
 def capability(kind: str) -> float:

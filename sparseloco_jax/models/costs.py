@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from sparseloco_jax.models.blocks.attention_kernels import QUERIES_AT_ONCE
 from sparseloco_jax.models.blocks.experts import GROUPS_PER_EXPERT
 from sparseloco_jax.models.config import ModelConfig
 from sparseloco_jax.models.decoder import param_shapes
@@ -31,8 +32,8 @@ def activation_bytes(config: ModelConfig, sequences: int, length: int) -> int:
         hidden = int(rows * (hidden + 2 * config.width))
         copies = (GROUPS_PER_EXPERT + 1) * config.experts * config.width * config.ffn
     block = size * (10 * config.width + hidden)
-    if config.attention == "xla":
-        block += 8 * config.heads * length
+    if config.attention == "xla" or config.dtype == "float32":
+        block += 8 * config.heads * min(length, QUERIES_AT_ONCE)
     kept = size * config.width * config.layers + block if config.remat else block * config.layers
     logits = 8 * min(length, config.loss_chunk) * config.vocab_size
     largest = max(_block_weights(config) + copies, config.vocab_size * config.width)

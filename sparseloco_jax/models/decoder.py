@@ -54,7 +54,12 @@ def param_specs(config: ModelConfig, fsdp: int) -> Params:
 
 
 def _block(
-    config: ModelConfig, params: Params, x_BxTxD: jax.Array, place: Place, cache: Cache | None
+    config: ModelConfig,
+    params: Params,
+    x_BxTxD: jax.Array,
+    place: Place,
+    cache: Cache | None,
+    counted_BxT: jax.Array | None,
 ) -> tuple[jax.Array, tuple[Cache | None, experts.Load | None]]:
     def normed(x: jax.Array, name: str) -> jax.Array:
         return norms.rms_norm(config, x, params[name]) if name in params else x
@@ -63,7 +68,7 @@ def _block(
     x_BxTxD += normed(h, "attention_output_norm")
     h, load = normed(x_BxTxD, "ffn_norm"), None
     if config.experts:
-        h, load = experts.mixture(config, params, h)
+        h, load = experts.mixture(config, params, h, counted_BxT)
     else:
         h = feed_forward.feed_forward(config, params, h)
     return shard_batch(x_BxTxD + normed(h, "ffn_output_norm")), (cache, load)
@@ -73,7 +78,7 @@ class Features(NamedTuple):
     last_BxTxD: jax.Array
     cache: Cache | None
     load: experts.Load | None
-    """Of each layer's experts."""
+    """Of each layer's experts, from the positions that count."""
 
 
 class Decoder(nnx.Module):
@@ -99,6 +104,7 @@ class Decoder(nnx.Module):
         self,
         tokens_BxT: jax.Array,
         documents_BxT: jax.Array | None = None,
+        counted_BxT: jax.Array | None = None,
         *,
         cache: Cache | None = None,
         start: jax.Array | int = 0,
@@ -114,7 +120,8 @@ class Decoder(nnx.Module):
                 slides, turn = config.slides[0], turns[config.slides[0]]
             else:
                 turn = jax.tree.map(lambda a, b: jnp.where(slides, a, b), turns[True], turns[False])
-            return _block(config, params, x, Place(start, turn, documents_BxT, slides), own_cache)
+            place = Place(start, turn, documents_BxT, slides)
+            return _block(config, params, x, place, own_cache, counted_BxT)
 
         x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
         if config.traits.scales_embedding:

@@ -18,7 +18,7 @@ def batch_loss(
     """`Model.loss`: the mean nats of the predictions that count, plus the experts' imbalance."""
     model = Decoder(config, params)
     batch = jax.tree.map(shard_batch, batch._replace(tokens=jnp.asarray(batch.tokens, jnp.int32)))
-    x_BxTxD, _, load = model.features(batch.inputs, batch.documents)
+    x_BxTxD, _, load = model.features(batch.inputs, batch.documents, batch.counted)
     if batch.counted is None:
         plain = _nats_in_chunks(model, x_BxTxD, batch.targets) / batch.targets.size
     else:

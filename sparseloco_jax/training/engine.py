@@ -48,20 +48,32 @@ class Tally(NamedTuple):
     """A replica's steps in this round so far."""
 
     sums: dict[str, jax.Array]
-    """Over the finite steps: the loss, the gradient's norm, and the model's own scalars."""
+    """The loss, the gradient's norm, and the model's own scalars, each times its step's weight."""
+    weight: jax.Array
+    """Of the finite steps. That of one is the share of its predictions that count."""
     finite_steps: jax.Array
     healthy: jax.Array
 
-    def add(self, scalars: dict[str, jax.Array], finite: jax.Array) -> "Tally":
-        counted = finite & jnp.isfinite(scalars["loss"])
-        sums = jax.tree.map(lambda s, x: s + jnp.where(counted, x, 0), self.sums, scalars)
-        return Tally(sums, self.finite_steps + counted.astype(jnp.float32), self.healthy & counted)
+    def add(self, scalars: dict[str, jax.Array], weight: Any, finite: jax.Array) -> "Tally":
+        finite &= jnp.isfinite(scalars["loss"])
+        sums, total = jax.tree.map(
+            lambda s, x: s + jnp.where(finite, weight * x, 0),
+            (self.sums, self.weight),
+            (scalars, 1.0),
+        )
+        return Tally(sums, total, self.finite_steps + finite, self.healthy & finite)
 
     def means(self) -> dict[str, float]:
-        """As metrics, from numbers on the host."""
-        steps = float(self.finite_steps) or math.nan
-        means = {name: float(total) / steps for name, total in self.sums.items()}
+        """As metrics, from numbers on the host: NaN if no step was finite, none if none counted."""
+        if self.finite_steps and not self.weight:
+            return {}
+        weight = float(self.weight) or math.nan
+        means = {name: float(total) / weight for name, total in self.sums.items()}
         return {"train_loss": means.pop("loss"), **means}
+
+
+def _weight(batch: Batch) -> Any:
+    return 1.0 if batch.counted is None else jnp.mean(batch.counted, dtype=jnp.float32)
 
 
 def _nth(batches: Batch, number: Any) -> Batch:
@@ -194,7 +206,8 @@ class Engine:
     def no_steps(self) -> Tally:
         """Each replica's tally at the start of a round."""
         sums = dict.fromkeys([*self._scalars, "grad_norm"], jnp.zeros(()))
-        return per_replica(Tally(sums, jnp.zeros(()), jnp.array(True)), self.config.replicas)
+        tally = Tally(sums, jnp.zeros(()), jnp.zeros(()), jnp.array(True))
+        return per_replica(tally, self.config.replicas)
 
     def _gradient(self, params: Any, parts: Batch) -> tuple[dict[str, jax.Array], Any]:
         def of_part(part: Batch) -> tuple[dict[str, jax.Array], Any]:
@@ -222,10 +235,10 @@ class Engine:
         def replica(weights: Any, inner: Any, tally: Tally, batches: Batch, span: Any) -> Any:
             def step(i: jax.Array, carry: Any) -> Any:
                 weights, inner, tally = carry
-                scalars, grads = self._gradient(weights, _nth(batches, i))
+                scalars, grads = self._gradient(weights, batch := _nth(batches, i))
                 updates, inner, finite = self.method.step(grads, inner, weights)
                 weights = self._in_shards(optax.apply_updates(weights, updates))
-                return weights, inner, tally.add(scalars, finite)
+                return weights, inner, tally.add(scalars, _weight(batch), finite)
 
             first, end = span
             return lax.fori_loop(first, end, step, (self._in_shards(weights), inner, tally))
@@ -278,6 +291,12 @@ class Engine:
         )
         return TrainState(anchor, state.inner, sender, receiver, progress), total
 
+    def _against_others(self, batch: Batch, scalars: dict[str, jax.Array]) -> jax.Array:
+        """The factor that makes the healthy replicas' mean gradient the mean over their tokens."""
+        own = jnp.isfinite(scalars["grad_norm"]) * jnp.stack([batch.predictions, 1])
+        predictions, replicas = self._summed(own)
+        return batch.predictions * replicas / predictions.clip(1)
+
     def _synced_steps(self, state: TrainState, batches: Batch, count: Any) -> Any:
         method = self._gathering()
 
@@ -286,11 +305,14 @@ class Engine:
 
             def step(i: jax.Array, carry: Any) -> Any:
                 anchor, inner, sender, receiver, tally = carry
-                scalars, grads = self._gradient(anchor, _nth(batches, i))
+                scalars, grads = self._gradient(anchor, batch := _nth(batches, i))
+                if batch.counted is not None:
+                    grads = optax.tree.scale(self._against_others(batch, scalars), grads)
                 delta, inner, finite = method.step(grads, inner, anchor)
                 average, sender = method.send(delta, sender, anchor, finite)
                 anchor, receiver = method.commit(anchor, average, receiver)
-                return self._in_shards(anchor), inner, sender, receiver, tally.add(scalars, finite)
+                tally = tally.add(scalars, _weight(batch), finite)
+                return self._in_shards(anchor), inner, sender, receiver, tally
 
             return lax.fori_loop(0, count, step, tuple(carry))
 

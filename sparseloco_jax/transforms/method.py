@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from sparseloco_jax.compress import target
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import MISPLACED, is_compressed, naming_the_fix
 from sparseloco_jax.transforms.context import telling
@@ -213,4 +214,5 @@ class Method(NamedTuple):
             return self.sender.update(params, self.sender.init(params), params)[0]
 
         shapes = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), params)
-        return jax.eval_shape(sent, shapes)
+        with target.on_no_device():
+            return jax.eval_shape(sent, shapes)

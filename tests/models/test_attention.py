@@ -8,10 +8,11 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models import Decoder
+from sparseloco_jax.models import Batch, Decoder, build
 from sparseloco_jax.models.blocks import attention
 from sparseloco_jax.models.blocks.attention_kernels import (
     attend,
+    attend_in_blocks,
     choose_kernel,
     cudnn_attention,
     splash_attention,
@@ -71,7 +72,37 @@ def test_the_kernel_follows_the_meshs_card_and_not_the_local_device(card, head_s
     q = jax.ShapeDtypeStruct((2, 16, 4, head_size), jnp.bfloat16)
     mesh = AbstractMesh((2,), ("fsdp",), abstract_device=AbstractDevice(card, 1, "gpu"))
     with jax.sharding.use_abstract_mesh(mesh):
-        assert (choose_kernel("auto", q, False) is attend) == bool(obstacle)
+        assert (choose_kernel("auto", q, False) is attend_in_blocks) == bool(obstacle)
         if obstacle:
             with pytest.raises(UserError, match=obstacle):
                 choose_kernel("fused", q, False)
+
+
+@pytest.mark.parametrize(
+    ("packed", "window"), [(False, None), (True, None), (True, 5), (False, 20)]
+)
+def test_attention_in_blocks_agrees_with_the_whole_in_both_passes(packed, window):
+    case = (1, 2, 23), np.arange(46).reshape(1, 2, 23) // 9 if packed else None, window
+    in_blocks = passes(partial(attend_in_blocks, block=7), *case)
+    chex.assert_trees_all_close(in_blocks, passes(attend, *case), atol=1e-5)
+
+
+def test_with_no_fused_kernel_a_gradients_memory_is_linear_in_the_length():
+    model = build(small("gemma3"))
+
+    def temporaries(length):
+        batch = Batch(jax.ShapeDtypeStruct((1, length + 1), np.int32))
+        program = jax.jit(jax.grad(model.loss, has_aux=True)).lower(model.shapes, batch).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(8192) < 4.2 * temporaries(2048)
+
+
+@pytest.mark.parametrize(("version", "fused"), [((0, 10, 2), False), ((0, 11, 1), True)])
+def test_cudnn_gets_no_mask_from_a_jax_that_would_ask_for_its_gradient(monkeypatch, version, fused):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    q = jax.ShapeDtypeStruct((2, 16, 4, 64), jnp.bfloat16)
+    mesh = AbstractMesh((2,), ("fsdp",), abstract_device=AbstractDevice("NVIDIA H100", 1, "gpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert (choose_kernel("auto", q, True) is not attend_in_blocks) == fused
+        assert choose_kernel("auto", q, False) is not attend_in_blocks

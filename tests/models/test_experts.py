@@ -84,3 +84,12 @@ def test_sharded_experts_get_the_plain_gradient_and_route_their_own_tokens(dtype
         got = jax.tree.map(lambda x: x[1], jax.device_get(compiled(*inputs)))
     chex.assert_trees_all_close(got, plain, atol=tolerance)
     assert not re.search(r"f32\[(1,)*(96|4,24),8\]", compiled.as_text())
+
+
+def test_padding_has_no_part_in_the_imbalance():
+    loss = jax.jit(build(CONFIG).loss)
+    padded = BATCH._replace(counted=np.broadcast_to(np.arange(24) < 10, (4, 24)))
+    chex.assert_trees_all_close(
+        loss(PARAMS, padded), loss(PARAMS, Batch(BATCH.tokens[:, :11])), rtol=1e-5
+    )
+    assert loss(PARAMS, BATCH._replace(counted=np.zeros((4, 24), bool)))[0] == 0

@@ -15,6 +15,7 @@ import sparseloco_jax as sl
 from sparseloco_jax import models, settings
 from sparseloco_jax.training.engine import BATCHES, Engine
 from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.schedule import schedule
 from sparseloco_jax.transforms.method import Method
@@ -266,6 +267,36 @@ def test_one_bad_replica_is_counted_and_harms_nobody(method):
     assert (totals["tally"].healthy, totals["tally"].finite_steps) == (3, 11)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, totals)))
     assert (state.anchor["head"] != start()["head"]).any()
+
+
+@pytest.mark.parametrize("method", ["sparseloco", "ddp"])
+def test_losses_are_means_over_the_tokens_that_count(method):
+    def loss(params, batch):  # Each prediction costs its target, and has that as its gradient.
+        total = jnp.sum(batch.targets * params["w"].sum(), where=batch.counted)
+        return total / batch.predictions.clip(1), {}
+
+    config = settings.updated(BASE, {"method": method, "inner": {"accumulate": 2}})
+    model = models.Model(256, lambda _: {"w": jnp.array([1.0, 0.0])}, loss)
+    chains = build_method(config)._replace(receiver=optax.sgd(1e-9))
+    chains = chains._replace(inner=optax.identity() if method == "ddp" else optax.sgd(1e-9))
+    engine = Engine(config, build_mesh(config, jax.devices()[:2]), model, chains)
+    counted = (
+        np.random.default_rng(0).random((4, 3, 4, 16)) < np.c_[[0, 0.1, 0.5, 1]][..., None, None]
+    )
+    counted[:, 1] = False
+
+    def trained(counted):
+        batch = batches(engine, TOKENS[0])._replace(counted=counted.reshape(4, 3, 2, 2, 16))
+        state, totals = engine.round(engine.random_state(0), batch, np.int32(3))
+        return state.anchor["w"][1], totals["tally"].means()
+
+    moved, means = trained(counted)
+    targets = TOKENS[0][..., 1:]
+    assert means["train_loss"] == pytest.approx(targets[counted].mean(), 1e-5)
+    if method == "ddp":
+        gradients = [targets[:, step][counted[:, step]].mean() for step in (0, 2)]
+        assert moved == pytest.approx(-1e-9 * sum(gradients), 1e-5)
+    assert trained(counted & False) == (0, {})
 
 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():

@@ -1,5 +1,6 @@
 """The attention layer. Axes: B batch, T positions, D width."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -65,25 +66,23 @@ def attention(
         q = norms.rms_norm(config, q, params["query_norm"])
         k = norms.rms_norm(config, k, params["key_norm"])
     q, k = rotate(q, place.turn), rotate(k, place.turn)
+    kernel: Callable[..., jax.Array]
     scale = (config.query_scalar or config.head_size) ** -0.5
     if cache is None:
         kernel = choose_kernel(config.attention, q, place.documents is not None)
     else:
         k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, place.start, axis=1)
         v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, place.start, axis=1)
-        kernel, cache = attend, Cache(k, v)
+        kernel, cache = partial(attend, start=place.start), Cache(k, v)
 
-    def within(window: jax.Array | int | None) -> jax.Array:
-        own = partial(attend, start=place.start) if kernel is attend else kernel
-        return own(q, k, v, place.documents, scale=scale, window=window)
+    def within(window: int | None) -> jax.Array:
+        return kernel(q, k, v, place.documents, scale=scale, window=window)
 
     window, keys = config.sliding_window, k.shape[1]
     if window is None or window >= keys or place.slides is False:
         out = within(None)
     elif place.slides is True:
         out = within(window)
-    elif kernel is attend:
-        out = within(jnp.where(place.slides, window, keys))
-    else:  # A fused kernel is compiled for one window.
+    else:  # A kernel is compiled for one window.
         out = jax.lax.cond(place.slides, lambda: within(window), lambda: within(None))
     return project(out.reshape(batch, length, -1), params["output"]), cache

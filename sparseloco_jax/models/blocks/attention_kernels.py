@@ -20,9 +20,12 @@ from sparseloco_jax.compress import target
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.sharding import AXIS, fsdp_size
 
+QUERIES_AT_ONCE = 512
+"""Plain XLA holds the scores of this many positions at a time."""
+
 
 def _visible(
-    queries_T: jax.Array, keys: int, window: jax.Array | int | None, documents_BxS: jax.Array | None
+    queries_T: jax.Array, keys: int, window: int | None, documents_BxS: jax.Array | None
 ) -> jax.Array:
     """Whether the query at each of these positions sees each key, as [B or 1, 1, T, S]."""
     behind = queries_T[:, None] - jnp.arange(keys)[None, :]
@@ -40,7 +43,7 @@ def attend(
     documents: jax.Array | None = None,
     *,
     scale: float,
-    window: jax.Array | int | None = None,
+    window: int | None = None,
     start: jax.Array | int = 0,
 ) -> jax.Array:
     """Attention in plain XLA, for queries at positions `start`, `start + 1`, and so on."""
@@ -58,17 +61,53 @@ def attend(
     return out.astype(v.dtype).reshape(batch, heads, length, size).swapaxes(1, 2)
 
 
+def attend_in_blocks(
+    q_BxTxHxK: jax.Array,
+    k_BxTxGxK: jax.Array,
+    v_BxTxGxK: jax.Array,
+    documents: jax.Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    block: int = QUERIES_AT_ONCE,
+) -> jax.Array:
+    """`attend` for whole sequences, in memory that grows with their length and not its square.
+
+    A block of queries reads only the keys in its window, and the backward pass scores it again.
+    """
+    length = q_BxTxHxK.shape[1]
+    if length <= block:
+        return attend(q_BxTxHxK, k_BxTxGxK, v_BxTxGxK, documents, scale=scale, window=window)
+    blocks = -(-length // block)
+    block = -(-length // blocks)
+    reach = min(block + (window or length) - 1, blocks * block)
+
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, blocks * block - length)] + [(0, 0)] * (x.ndim - 2))
+
+    q, seen = jax.tree.map(padded, (q_BxTxHxK, (k_BxTxGxK, v_BxTxGxK, documents)))
+
+    def of_block(start: jax.Array) -> jax.Array:
+        first = jnp.maximum(start + block - reach, 0)
+        own = jax.lax.dynamic_slice_in_dim(q, start, block, axis=1)
+        near = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1), seen)
+        return attend(own, *near, scale=scale, window=window, start=start - first)
+
+    outs = jax.lax.map(jax.checkpoint(of_block, prevent_cse=False), jnp.arange(blocks) * block)
+    return outs.swapaxes(0, 1).reshape(q.shape)[:, :length]
+
+
 def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..., jax.Array]:
-    """`attend`, or a fused kernel for whole sequences, as `model.attention` chooses."""
+    """`attend_in_blocks` or a fused kernel, as `model.attention` chooses."""
     if choice == "xla":
-        return attend
+        return attend_in_blocks
     mesh = jax.sharding.get_abstract_mesh()
     # The mesh knows the target, also when a CPU process compiles for an accelerator.
     device = mesh.abstract_device or jax.local_devices()[0]
     if obstacle := _obstacle(device, q, has_documents):
         if choice == "fused":
             raise UserError(f'model.attention is "fused", which needs {obstacle}. Use "auto".')
-        return attend
+        return attend_in_blocks
     kernel = splash_attention if device.platform == "tpu" else cudnn_attention
     if not mesh.auto_axes:
         return kernel
@@ -96,6 +135,9 @@ def _obstacle(device: Any, q: jax.Array, has_documents: bool) -> str | None:
         largest = 256 if capability == 9 else 128
         if q.dtype != jnp.bfloat16 or size % 8 or size > largest:
             return f"bfloat16 and a head size that is a multiple of 8, up to {largest}"
+        # Before this, JAX asks cuDNN for the mask's gradient too, which is as large as the scores.
+        if has_documents and jax.__version_info__ < (0, 11, 1):
+            return "JAX 0.11.1 or later to keep documents apart"
         if has_documents and length % 2:
             return "an even sequence length to keep documents apart"
     else:

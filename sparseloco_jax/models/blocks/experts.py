@@ -25,7 +25,7 @@ GROUPS_PER_EXPERT = 4
 
 
 class Load(NamedTuple):
-    """What the router gave each expert, as means over the tokens."""
+    """What the router gave each expert, as means over the tokens that count."""
 
     chosen_E: jax.Array
     chance_E: jax.Array
@@ -45,7 +45,9 @@ def imbalance(layers: Load) -> jax.Array:
     return len(chosen_E) * jnp.sum(chosen_E * chance_E)
 
 
-def mixture(config: ModelConfig, params: Params, x_BxTxD: jax.Array) -> tuple[jax.Array, Load]:
+def mixture(
+    config: ModelConfig, params: Params, x_BxTxD: jax.Array, counted_BxT: jax.Array | None = None
+) -> tuple[jax.Array, Load]:
     chances = jax.nn.softmax(project(x_BxTxD, params["router"], out_dtype=jnp.float32))
     matrices = {name: params[name] for name in ("gate", "up", "down")}
     if (devices := fsdp_size()) == 1:
@@ -61,13 +63,15 @@ def mixture(config: ModelConfig, params: Params, x_BxTxD: jax.Array) -> tuple[ja
             axis_names={AXIS},
             check_vma=False,
         )(matrices, x_BxTxD, chances)
-    return shard_batch(out), Load(chosen.mean(axis=0), chances.mean(axis=(0, 1)))
+    counted = jnp.ones(x_BxTxD.shape[:2], bool) if counted_BxT is None else counted_BxT
+    sums = (jnp.sum(x, axis=(0, 1), where=counted[..., None]) for x in (chosen, chances))
+    return shard_batch(out), Load(*(x / counted.sum().clip(1) for x in sums))
 
 
 def _routed(
     config: ModelConfig, specs: dict[str, P], matrices: Params, x: jax.Array, chances: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, and the share of each sequence's tokens that chose each expert."""
+    """The output, and for each token and expert whether the one chose the other."""
     x_NxD = x.reshape(-1, config.width)
     shares_NxK, chosen_NxK = jax.lax.top_k(chances.reshape(len(x_NxD), -1), config.active_experts)
     if config.normalize_routing:
@@ -83,8 +87,8 @@ def _routed(
     rows = product("down", config.traits.activation(product("gate", rows)) * product("up", rows))
     out_NxKxD = rows.reshape(-1, config.width).at[row_NxK].get(unique_indices=True)
     out = (out_NxKxD * shares_NxK[..., None]).sum(axis=1).astype(x.dtype)
-    chosen = jax.nn.one_hot(chosen_NxK.reshape(len(x), -1), config.experts).sum(axis=1)
-    return out.reshape(x.shape), chosen / x.shape[1]
+    chosen_NxE = jax.nn.one_hot(chosen_NxK, config.experts).sum(axis=1)
+    return out.reshape(x.shape), chosen_NxE.reshape(chances.shape)
 
 
 def _arrange(chosen_NxK: jax.Array, experts: int) -> tuple[jax.Array, jax.Array, jax.Array]:
