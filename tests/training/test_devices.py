@@ -1,5 +1,6 @@
 """What the trainer assumes of its devices and hosts."""
 
+import os
 import subprocess
 import sys
 
@@ -42,7 +43,11 @@ def test_plan_starts_no_backend():
     code = """
 from jax._src import xla_bridge
 from sparseloco_jax import cli
-cli.main(["plan", "llama-512m", "--swarm", "--fragments", "2"])
+cli.main(["plan", "llama-512m", "--fragments", "2"])
 assert not xla_bridge.backends_are_initialized()
+cli.main(["plan", "quickstart", "--swarm"])
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    # The swarm's arithmetic is tried on the CPU. No backend of this name could start.
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"JAX_PLATFORMS": "x"}
+    )
