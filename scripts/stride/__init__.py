@@ -1,0 +1,1 @@
+"""The search for an outer step that needs no tuning. See `__main__`."""
