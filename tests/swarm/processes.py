@@ -240,7 +240,7 @@ class Swarm(contextlib.AbstractContextManager):
         """The names that counted, and the reasons for leaving out the others."""
         name, manifest = Charter(self.store).members.name, self.manifest(round)
         used = "".join(sorted(name(c.offer.peer) for c in manifest.contributions if c.weight))
-        return used, {(name(e.peer), e.reason) for e in manifest.exclusions}
+        return used, {(e.peer and name(e.peer), e.reason) for e in manifest.exclusions}
 
     def __exit__(self, *_):
         for process in self._processes:

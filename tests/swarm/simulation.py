@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer.rounds import Peer
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import dealing, records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import Measure, OnOneHost
@@ -115,6 +115,8 @@ class World:
         self.now, self.objects, self.outage, self.over = 0.0, Objects(), (0, 0), False
         self._queue, self._order, self._idle = [], itertools.count(), threading.Semaphore(0)
         self.errors, self.nodes, self.states = [], [], collections.defaultdict(set)
+        self.write_gap, self.last_write = 0.0, {}
+        """The seconds that the store wants between two writes to one key."""
         self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
         store = Store(Direct(self.objects), Serial())
         settings = Settings(**{"grace": 10, "snapshot_every": 2, "milestone_every": 0} | settings)
@@ -301,7 +303,8 @@ class Node(Serial):
     def __post_init__(self):
         self.journal, self.made, self.buffer, self.said, self.steps = None, [], [], [], []
         self.requests, self.finished, self.refused = collections.Counter(), False, None
-        self.made_in = {}
+        self.made_in, self.rows_in = {}, {}
+        """For each update, its round, and the row of the data that it was trained on."""
         self._names = (f"{self.name}/{n}" for n in itertools.count())
 
     def now(self):
@@ -326,6 +329,10 @@ class Node(Serial):
         world.wait(world.random.expovariate(1 / 100 if stalled else 20))
         if world.outage[0] <= world.now < world.outage[1]:
             raise StoreDown("outage")
+        if operation in ("create", "replace"):
+            if world.now < world.last_write.get(key, -math.inf) + world.write_gap:
+                raise StoreDown("429")
+            world.last_write[key] = world.now
         if (crashed := chance() < world.crashes) or chance() < world.failures:
             if chance() < 0.7:  # The request takes effect all the same, perhaps much later.
                 world.at(world.now + world.random.choice([0, 0, 1, 60]), act)
@@ -369,7 +376,8 @@ class Node(Serial):
         peer.join()
         pending, self.buffer = self.journal or (None, [])
         while True:
-            if pending and not peer.exchange(pending):
+            applied = peer.exchange(pending) if pending else None
+            if pending and not applied:
                 self.buffer = self.buffer + [u for p in pending.parts for u in _updates(p)]
             if pending and pending.round < peer.ledger.rules.rolled_back:
                 self.buffer = []
@@ -379,16 +387,24 @@ class Node(Serial):
             if peer.ledger.finished:
                 self.finished = True
                 return
+            # As the worker does it.
+            slot, rules = charter.members.table[self.key.public].slot, peer.ledger.rules
+            row, read = None, 0
+            for deal in dealing.deals(rules, agreement):
+                if pending and applied is None and dealing.reserved(deal, slot):
+                    read = pending.read[0]
+                rows = dealing.rows_of(deal, rules.portions[0], slot, rules.settings.slots)
+                [(row, _)] = dealing.cut(rows, read, 1)
             steps = self._train()
             update = next(self._names)
             # As with TOP-k, part of the buffer stays behind.
             first, *rest = [*self.buffer, update]
             parts = [json.dumps(part).encode() for part in ([first], rest[:1])]
-            pending, self.buffer = Pending(agreement.round, steps, parts), rest[1:]
+            pending, self.buffer = Pending(agreement.round, steps, parts, read=[read + 1]), rest[1:]
             pending = self.tamper(pending) if self.tamper else pending
             self.journal = pending, self.buffer
             self.made.append(update)
-            self.made_in[update] = agreement.round
+            self.made_in[update], self.rows_in[update] = agreement.round, row
 
     def _train(self):
         started = self.world.now

@@ -17,7 +17,7 @@ from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import Format, is_compressed, template
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer import shards
-from sparseloco_jax.swarm.protocol import records, scoring, weighing
+from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
 from sparseloco_jax.swarm.state import anchor as anchors
@@ -155,32 +155,9 @@ def test_huge_and_empty_payloads_and_boasts_change_little():
 
 def test_a_slow_peer_does_not_clip_a_fast_one():
     measures = [Measure(steps**2, (1.0,)) for steps in (30, 2)]
-    result = weighing.weigh(replace(RUN, round_tokens=30), [30, 2], measures)
-    assert result[:2] == ((ONE, ONE // 15), (ONE, ONE))
-
-
-@pytest.mark.parametrize(
-    ("gains", "left_out"),
-    [
-        ([1.0, 0.9, 1.1, -1.0, 1.0], [3]),
-        ([1.0, 0.0, 1.1], [1]),
-        ([1.0, 0.9, 1.1], []),
-        ([1.0, -5.0], []),
-        ([math.nan, 1.0, 1.0], [0]),
-    ],
-)
-def test_scores_leave_out_only_a_minority_that_is_far_behind(gains, left_out):
-    assert scoring.doubted(gains) == left_out
-
-
-def test_a_good_record_excuses_a_low_score_but_no_harmful_one_and_no_run_of_them():
-    def left_out(*gains):
-        scorer = scoring.Scorer(None, None)
-        return [bool(scorer._doubted(n, "abc", [1, 1, gain])) for n, gain in enumerate(gains)]
-
-    assert left_out(0, 0) == [True, True]
-    assert left_out(1, 1, 0, 1, -2) == [False, False, False, False, True]
-    assert left_out(*[1] * 9, 0, 0, 0, 0)[-4:] == [False, False, False, True]
+    for trusted in None, 0, 1:
+        result = weighing.weigh(replace(RUN, round_tokens=30), [30, 2], measures, (), trusted)
+        assert result[:2] == ((ONE, ONE // 15), (ONE, ONE))
 
 
 def test_memory_does_not_grow_with_the_contributors(monkeypatch, tmp_path):

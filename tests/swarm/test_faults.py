@@ -171,12 +171,16 @@ def test_bad_payloads_never_harm_the_anchor(swarm, unbroken):
         0: "invalid: the message is truncated or altered: its checksum does not match",
         1: "invalid: a level is not finite",
         2: "invalid: the message has version 2, and this release reads 1",
-        3: "bad signature",
-        4: "replayed from another round or run",
         6: "revoked",
     }.items():
         used, reasons = swarm.outcome(round)
         assert (used, reasons - {("c", "late")}) == ("ab", {("c", reason)})
+    for round, reason in {3: "bad signature", 4: "replayed from another round or run"}.items():
+        used, reasons = swarm.outcome(round)
+        assert (used, reasons - {("c", "late")}) == (
+            "ab",
+            {(None, f"an object under c's name: {reason}")},
+        )
     inflated, *others = sorted(c.clip for c in swarm.manifest(5).contributions)
     assert inflated * 1024 < 4 * 2**16
     assert others == [2**16] * 2

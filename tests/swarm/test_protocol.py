@@ -4,6 +4,7 @@ import collections
 import json
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from sparseloco_jax.swarm.protocol import records
@@ -77,6 +78,43 @@ def test_a_peer_that_cuts_its_own_round_short_hurries_nobody():
     steady.step, brief.tamper = 3, lambda pending: pending._replace(tokens=1)
     world.run().check()
     assert steady.steps == [10] * 6
+
+
+@pytest.mark.parametrize(("peers", "rusher"), [(2, 0), (2, 1), (3, 0), (5, 4)])
+def test_a_peer_that_sends_at_once_hurries_nobody(peers, rusher):
+    world = World(rounds=3)
+    nodes = [world.add(f"p{n}", step=0.001 if n == rusher else 30) for n in range(peers)]
+    world.run().check()
+    assert [node.steps for node in nodes] == [[10] * 3] * peers
+    assert all(len(names) == peers for names in contributors(world))
+
+
+def test_a_sealer_that_cuts_its_rounds_short_waits_as_long_as_a_full_one_takes():
+    world = World(rounds=3)
+    brief, _ = world.add("p0", step=3), world.add("rusher", step=0.001, seals=False)
+    steady = world.add("steady", step=28, seals=False)
+    brief.tamper = lambda pending: pending._replace(tokens=1, training_ms=30_000)
+    world.run().check()
+    assert steady.steps == [10] * 3
+    assert all("steady" in names for names in contributors(world))
+
+
+def test_peers_say_that_the_only_sealer_is_away_and_go_on_when_it_comes():
+    world = World(rounds=3)
+    world.add("p0", starts=500)
+    guests = [world.add(name, seals=False) for name in "ab"]
+    world.run().check()
+    for guest in guests:
+        assert "waits for a peer that may seal it: p0 (away)." in "".join(guest.said)
+
+
+def test_a_store_that_takes_one_write_a_second_to_a_key_delays_no_round():
+    def seconds(gap):
+        world, _ = swarm(20, rounds=2, snapshot_every=100)
+        world.write_gap = gap
+        return world.run().check().now
+
+    assert seconds(1.0) < seconds(0.0) + 2
 
 
 def test_renaming_a_peer_keeps_its_rights():
@@ -172,6 +210,8 @@ def never_uploaded(manifest):
         (lambda m: changed(m, weight=2**20), "wrong weights"),
         (lambda m: changed(m, weight=0), "wrong weights"),
         (lambda m: changed(m, clip=1), "wrong weights"),
+        (lambda m: replace(m, trusted="b" * 64), "as trusted"),
+        (lambda m: replace(m, trusted=UNSET), "as trusted"),
         (lambda m: replace(m, exponents=(5, 5)), "wrong weights"),
         (lambda m: changed(m, signature="00" * 64), "forged payload"),
         (lambda m: replace(m, contributions=m.contributions[:1]), "below the quorum"),
@@ -230,7 +270,11 @@ def test_forged_and_replayed_payloads_neither_count_nor_crowd_out_their_victim()
     nodes[2].hook = once("create", "rounds/1/present", plant)
     world.run().check()
     assert contributors(world)[1] == {"p0", "p1", "p2"}
-    assert world.reasons("p2") == {"replayed from another round or run", "bad signature"}
+    assert world.reasons("p2") == set()
+    assert world.reasons(None) == {
+        f"an object under p2's name: {reason}"
+        for reason in ("replayed from another round or run", "bad signature")
+    }
     assert world.reasons("outsider") == {"not admitted"}
 
 

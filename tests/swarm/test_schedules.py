@@ -25,11 +25,20 @@ def chaos(seed, decays=0):
     return world.run(until=3000 if decays else 10**5)
 
 
+def assert_rows_are_read_once(world):
+    """A row is read again only if its reader was away for a round before its payload counted."""
+    made = [(n.made_in[u], n.rows_in[u], n.key.public) for n in world.nodes for u in n.made]
+    assert len({(round, row) for round, row, _ in made}) == len(made)
+    counted = {(m.round, c.offer.peer) for m in world.manifests() for c in m.contributions}
+    rows = [row for round, row, peer in made if (round, peer) in counted]
+    assert len(set(rows)) == len(rows)
+
+
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_peers_agree_and_no_update_is_lost_or_applied_twice(first):
     for seed in range(first, first + 50):
         try:
-            chaos(seed).check()
+            assert_rows_are_read_once(chaos(seed).check())
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
 
@@ -52,6 +61,6 @@ def test_a_seed_replays_exactly():
 
 
 def test_the_check_notices_a_peer_that_keeps_an_unused_payload_out_of_its_buffer(monkeypatch):
-    monkeypatch.setattr("sparseloco_jax.swarm.peer.rounds.Peer._was_used", lambda *_: True)
+    monkeypatch.setattr("sparseloco_jax.swarm.peer.rounds.Peer._applied", lambda *_: 2**16)
     with pytest.raises(AssertionError):
         [chaos(seed).check() for seed in range(20)]

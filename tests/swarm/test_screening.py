@@ -1,11 +1,15 @@
-"""Copies, concentrated payloads, and the tickets that tell an original from its copy."""
+"""What a sealer makes of payloads: copies, spikes, norms, claims of tokens and scores."""
+
+import functools
 
 import numpy as np
 import pytest
 
 from sparseloco_jax.swarm.protocol import screening
 from sparseloco_jax.swarm.protocol.records import Header, Offer
+from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.scoring import COUNTED, Scorer
+from sparseloco_jax.swarm.protocol.shared_state import ONE, SCORE_STEP
 from sparseloco_jax.swarm.protocol.verdicts import Delivery
 from sparseloco_jax.swarm.state import aggregate
 from sparseloco_jax.swarm.store import tickets
@@ -15,57 +19,97 @@ from tests.swarm.simulation import key_of
 SIZE, SENT = 2**17, 4096
 
 
-def update(seed, like=None, share=0.0):
-    """SENT values of 1, of which a share are where `like` has them."""
+def update(seed, like=None, share=0.0, *, copied=False):
+    """SENT values of ±1 or ±2, of which a share are where `like` has its own."""
     rng, values = np.random.default_rng(seed), np.zeros(SIZE, np.float32)
+    own = rng.choice(np.float32([-2, -1, 1, 2]), SIZE)
     if like is not None:
-        values[rng.permutation(np.flatnonzero(like))[: int(share * SENT)]] = 1
-    values[rng.permutation(np.flatnonzero(values == 0))[: SENT - int(values.sum())]] = 1
+        places = rng.permutation(np.flatnonzero(like))[: int(share * SENT)]
+        values[places] = (like if copied else own)[places]
+    places = rng.permutation(np.flatnonzero(values == 0))[: SENT - np.count_nonzero(values)]
+    values[places] = own[places]
     return values
 
 
 class Sealer:
-    def __init__(self, quorum=1):
-        self.scribe, self.round = Scribe(list("abcde"), quorum=quorum), 0
-        self.scorer = Scorer(None, lambda round: tickets.order(self.scribe.store, round))
+    """`a` is the founder, and with `sealers` alone may seal. The loss is the distance to `goal`."""
 
-    def judge(self, unseen=(), **updates):
+    def __init__(self, quorum=1, goal=None, sealers="", **settings):
+        self.scribe, self.round = Scribe(list("abcde"), quorum=quorum, **settings), 0
+        for name in "bcde":
+            self.scribe.charter.admit(key_of("a"), key_of(name).public, seals=name in sealers)
+
+        def gains(shares):
+            steps = (SCORE_STEP * share.clip / ONE * share.read for share in shares)
+            return [float(goal @ goal - np.sum(np.square(goal - step))) for step in steps]
+
+        order = functools.partial(tickets.order, self.scribe.store)
+        self.scorer = Scorer(None if goal is None else gains, order)
+
+    def judge(self, unseen=(), tokens=(), **updates):
         """Peers send in the order given. Gives the reasons, and who counts."""
         charter, verdicts = self.scribe.charter, {}
         self.scorer.follow(self.round, verdicts)
         for name, values in updates.items():
-            run, peer = charter.terms.id, key_of(name).public
-            tickets.take(
-                charter.store, offer := Offer(run, self.round, run, 1, peer, run, 1, 1, 0, 0)
-            )
+            run, peer, claim = charter.terms.id, key_of(name).public, dict(tokens).get(name, 100)
+            offer = Offer(run, self.round, run, 1, peer, run, claim, 1, 0, 0)
+            tickets.take(charter.store, offer)
             if name not in unseen:
-                verdicts[peer] = Delivery(
-                    Header(1, offer, "", ()), aggregate.measure([values]), None
-                )
+                measure = aggregate.measure([values])
+                verdicts[peer] = Delivery(Header(1, offer, "", ()), measure, values)
         deliveries, name = [verdicts[peer] for peer in sorted(verdicts)], charter.members.name
         found = self.scorer.assess(charter.rules(self.round), charter.members, deliveries)
         self.round += 1
-        counted = sorted(name(c.offer.peer) for c in found.contributions if c.weight)
+        self.last = {name(c.offer.peer): c for c in found.contributions}
+        counted = sorted(name for name, c in self.last.items() if c.weight)
         return {name(peer): reason for peer, reason in found.notes}, "".join(counted)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
-def test_sketches_estimate_the_indices_in_common(share):
-    measures = (aggregate.measure([x]) for x in (update(0), update(1, update(0), share)))
-    assert screening.shared(*measures) == pytest.approx(share, abs=0.1)
+@pytest.mark.parametrize("share", [0.1, 0.5, 1.0])
+@pytest.mark.parametrize("copied", [False, True])
+def test_sketches_estimate_the_indices_in_common_and_how_the_values_agree(share, copied):
+    pair = update(0), update(1, update(0), share, copied=copied)
+    alike = screening.likeness(*(aggregate.measure([x]) for x in pair))
+    assert alike.indices == pytest.approx(share, abs=0.1)
+    assert alike.values > 0.7 if copied else alike.values < 0.3
 
 
 @pytest.mark.parametrize("share", [1.0, 0.7])
 @pytest.mark.parametrize(("original", "copier"), ["ab", "ba"])
 def test_the_later_of_two_alike_payloads_is_the_copy(original, copier, share):
-    pair = {original: update(0), copier: -1.1 * update(1, update(0), share)}
+    jitter = np.random.default_rng(0).normal(1, 0.05, SIZE).astype(np.float32)
+    pair = {original: update(0), copier: -1.1 * jitter * update(1, update(0), share, copied=True)}
     reasons, counted = Sealer().judge(c=update(2), **pair, d=update(3))
     assert (list(reasons), counted) == ([copier], original + "cd")
     assert reasons[copier].endswith(f"with {original}'s payload of round 0")
 
 
+@pytest.mark.parametrize("names", ["ab", "abc", "abcd"])
+@pytest.mark.parametrize("common", [0, 1, 10])
+@pytest.mark.parametrize("noise", [False, True])
+def test_the_same_indices_make_no_copies_whatever_another_peer_sends(names, common, noise):
+    sealer, first = Sealer(), update(0)
+    for round in range(3):
+        seeds = enumerate(names, 1 + 10 * round)
+        updates = {name: common * first + update(n, first, 1) for n, name in seeds}
+        updates |= {"e": update(100 + round)} if noise else {}
+        assert sealer.judge(**updates) == ({}, "".join(updates))
+
+
+def test_whoever_copies_a_late_payload_cannot_have_its_owner_blamed():
+    sealer = Sealer()
+    sealer.judge(unseen="a", a=update(0), b=update(1), c=update(2))
+    assert "a" not in sealer.judge(b=update(0), a=update(0), c=update(3))[0]
+
+
+def test_whoever_keeps_a_ticket_out_of_the_lists_cannot_have_its_owner_blamed():
+    sealer = Sealer()
+    sealer.scorer._order_of = lambda _: {(key_of("b").public, sealer.scribe.at.manifest): 64}
+    assert sealer.judge(a=update(0), b=update(0), c=update(1)) == ({}, "abc")
+
+
 def test_honest_payloads_may_all_have_much_in_common():
-    updates = {name: update(n + 1, update(0), 0.8) for n, name in enumerate("abcd")}
+    updates = {name: update(n + 1, update(0), 0.8, copied=True) for n, name in enumerate("abcd")}
     assert Sealer().judge(**updates) == ({}, "abcd")
     assert Sealer().judge(**updates, e=updates["a"])[1] == "abcd"
 
@@ -86,5 +130,77 @@ def test_a_norm_in_a_few_weights_is_left_out():
     spike = update(2) / 100
     spike[:4] = 32
     reasons, counted = Sealer().judge(a=update(0), b=update(1), c=spike)
-    assert reasons == {"c": "concentrated: its norm lies in about 4 weights, the median in 4,096"}
-    assert counted == "ab"
+    assert reasons["c"].startswith("concentrated: its norm lies in about 4 weights")
+    assert (list(reasons), counted) == (["c"], "ab")
+    assert list(Sealer().judge(a=update(0), c=spike)[0]) == ["c"]
+
+
+def test_one_broad_payload_does_not_make_another_look_concentrated():
+    assert Sealer().judge(a=update(0), b=np.full(SIZE, 0.1, np.float32)) == ({}, "ab")
+
+
+@pytest.mark.parametrize("honest", ["a", "ab", "abc", "abcd"])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("claim", [1, 100, 10**15])
+def test_one_peers_norm_and_claim_neither_shrink_the_others_nor_go_unbounded(honest, scale, claim):
+    sealer, updates = Sealer(), {name: update(n) for n, name in enumerate(honest)}
+    sealer.judge(tokens={"e": claim}, **updates, e=scale * update(9))
+    assert {(sealer.last[name].weight, sealer.last[name].clip) for name in honest} == {(ONE, ONE)}
+    assert scale * sealer.last["e"].clip / ONE <= (8.2 if claim > 100 else 2.05)
+    assert sealer.last["e"].weight / ONE <= 2.05 * scale
+
+
+@pytest.mark.parametrize(("founder", "other"), [(1e-2, 1), (1, 1e-2), (1, 1e2), (1e2, 1)])
+def test_of_two_norms_that_lie_far_apart_the_loss_tells_which_is_right(founder, other):
+    goal = update(0)
+    a, b = (update(n, goal, 0.8, copied=True) for n in (1, 2))
+    sealer = Sealer(goal=goal)
+    sealer.judge(a=founder * a, b=other * b)
+    applied = [x * sealer.last[n].clip / ONE for n, x in zip("ab", (founder, other), strict=True)]
+    assert applied == pytest.approx([min(founder, 2), min(other, 2)], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("sealers", "score", "counted"),
+    [("", None, "a"), ("b", None, "ab"), ("b", True, "a"), ("", False, "ab")],
+)
+def test_payloads_are_scored_by_default_if_a_peer_that_may_not_seal_sends(sealers, score, counted):
+    goal = update(0)
+    sealer = Sealer(goal=goal, sealers=sealers, score=score)
+    assert sealer.judge(a=goal, b=-update(1, goal, 0.5, copied=True))[1] == counted
+
+
+def doubted(*rounds):
+    scores = Scores()
+    owed = dict.fromkeys("abcde", 1)
+    gains = (dict(zip("abcde", x, strict=False)) for x in rounds)
+    return [scores.doubted(n, by_peer, owed, "a") for n, by_peer in enumerate(gains)]
+
+
+def test_noise_is_left_out_but_no_short_round_and_nobody_for_anothers_high_score():
+    sealer = Sealer(goal=(goal := update(0)))
+    for round in range(3):
+        a, b, c = (update(10 * round + n, goal, 0.5, copied=True) for n in (1, 2, 3))
+        assert sealer.judge(a=a, b=b, c=c / 30, d=update(99 + round) / 2, e=goal * (round == 1))[
+            1
+        ].startswith("abc")
+        assert sealer.last["d"].weight == 0
+    assert doubted(*[[1, 1e3]] * 9) == [[]] * 9
+
+
+def test_a_good_record_excuses_a_low_score_but_no_harmful_one_and_no_run_of_them():
+    def left_out(*gains):
+        return [bool(found) for found in doubted(*([1, 1, gain] for gain in gains))]
+
+    assert left_out(-0.1, -0.1) == [True, True]
+    assert left_out(1, 1, -0.1, 1, -2) == [False, False, False, False, True]
+    assert left_out(*[1] * 9, *[-0.1] * 4)[-4:] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("peers", [2, 3, 5])
+@pytest.mark.parametrize("mean", [2, 1, 0, -1])
+def test_honest_scores_that_are_mostly_chance_are_seldom_held_against_a_peer(peers, mean):
+    gains = np.random.default_rng(0).normal(mean, 1, (400, peers))
+    assert sum(map(len, doubted(*gains.tolist()))) / gains.size < 0.01
+    gains[:, -1] -= 10
+    assert sum(map(len, doubted(*gains.tolist()))) > 0.95 * len(gains)

@@ -71,6 +71,32 @@ class Flaky(Direct):
             raise StoreDown("timed out")
         return created
 
+    def get(self, key, limit):
+        self.lost -= 1
+        if self.lost >= 0:
+            raise StoreDown("timed out")
+        return super().get(key, limit)
+
+
+class Throttled(Direct):
+    """As R2 and GCS, it turns away writes to a key that others keep writing."""
+
+    def create(self, key, data):
+        self.replace(key, data)
+
+    def replace(self, key, data):
+        self.objects[key] = b"theirs"
+        raise StoreDown("429")
+
+
+def test_a_write_that_is_turned_away_is_not_repeated_once_another_has_done_it():
+    store = Store(Throttled({}), clock := Hasty(), patience=3)
+    assert store.create("key", b"ours", 10) == b"theirs"
+    store.backend.create = lambda *_: False
+    store.backend.objects["key"] = b"rotten"
+    assert store.put_back("key", b"theirs")
+    assert len(clock.pauses) == 2
+
 
 def test_a_write_whose_answer_is_lost_is_retried_with_back_off_and_read_back():
     clock, said = Hasty(), []

@@ -18,6 +18,7 @@ from sparseloco_jax.swarm.peer import key_files, pins
 from sparseloco_jax.swarm.peer.homes import InCells, OnFirstHost, Pieces, Placed
 from sparseloco_jax.swarm.peer.steward import Steward
 from sparseloco_jax.swarm.peer.worker import Event, Worker
+from sparseloco_jax.swarm.protocol.records import Span
 from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.state import aggregate, placement
 from sparseloco_jax.swarm.state.anchor import Anchor, MethodOf
@@ -47,8 +48,8 @@ class Outcome:
     """Where the swarm stands after a peer has joined, or its payload's round is decided."""
 
     anchor: Placed | Pieces
-    refund: tuple[dict[str, Any], int] | None
-    """If the payload was not used, the config and the fragment of its round."""
+    refund: tuple[dict[str, Any], int, float] | None
+    """If the payload was not applied in full: its round's config and fragment, and what is left."""
     round: int
     """The open one. `fragment`, `steps` and `config` are its rules."""
     fragment: int
@@ -62,6 +63,13 @@ class Outcome:
     tokens: int
     slot: int
     slots: int
+    rows: list[list[Span]]
+    """For each corpus, those that this peer is to read."""
+    read: list[int]
+    """How many of them it had read when it sent its last payload."""
+    own_rows: int
+    swarm_read: list[int]
+    """For each corpus, how many all peers together have read."""
     checksum: str
     contributors: int
     used: bool
@@ -110,8 +118,9 @@ class Connection:
             terms, every = charter.terms, charter.history.period(NEVER).settings.snapshot_every
             fixed = {"over": terms.over, "fragments": terms.fragments or 1}
             owner = terms.id, self._key.public
-            facts = terms.config, fixed, bool(terms.layout), owner, every, aggregate.SALT
-        self.config, self._fixed, sharded, owner, every, salt = hosts.from_first(facts)
+            stints = [portion.stint for portion in terms.portions or ()]
+            facts = terms.config, fixed, stints, bool(terms.layout), owner, every, aggregate.SALT
+        self.config, self._fixed, self.stints, sharded, owner, every, salt = hosts.from_first(facts)
         self._method_of = method_of
         self._crew = Crew(hosts.Channel() if sharded and jax.process_count() > 1 else None)
         if host := jax.process_index():  # Hosts may share a disk.
@@ -166,7 +175,8 @@ class Connection:
 
     def _start(self, resumed: Any) -> None:
         if (steward := self._steward) and self._charter and self._key:
-            worker = Worker(self._charter, self._key, steward, self._crew, self._url)
+            scores = self._loss is not None
+            worker = Worker(self._charter, self._key, steward, self._crew, self._url, scores)
             worker.resumed, self._worker = resumed, worker
             worker.start()
         elif steward:
@@ -174,7 +184,9 @@ class Connection:
             self._server = threading.Thread(target=self._crew.serve, args=served, daemon=True)
             self._server.start()
 
-    def send(self, payloads: Any, private: Any, tokens: int) -> None:
+    def send(
+        self, payloads: Any, private: Any, tokens: int, read: list[int], own_rows: int
+    ) -> None:
         """Saves the two together, and delivers the payloads, in the background.
 
         If `private` is None, only the payloads are saved.
@@ -186,7 +198,7 @@ class Connection:
         if self._steward:
             self._steward.stage(payloads, arrays)
         if self._worker:
-            self._worker.submit(tokens, int(1000 * (self._began - began)))
+            self._worker.submit(tokens, int(1000 * (self._began - began)), read, own_rows)
 
     def refund(self, config: dict[str, Any], fragment: int) -> Any:
         """This peer's last payload, as its home gives it back."""
@@ -209,8 +221,7 @@ class Connection:
             if kind == "decided":
                 self._outcome = Outcome(self.home.anchor(), **facts)
             elif kind == "score":
-                if self._loss is None:  # An amendment has turned scoring on.
-                    raise UserError(_NO_LOSS)
+                assert self._loss
                 loss, timeout = float(self._loss(self.home.trial())), _BEAT
                 if self._worker:
                     self._worker.losses.put(loss)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from sparseloco_jax.swarm.peer.chains import Chain, method_of
 from sparseloco_jax.swarm.peer.connection import Connection, Outcome
 from sparseloco_jax.swarm.peer.replica import Replica
-from sparseloco_jax.swarm.protocol import keys
+from sparseloco_jax.swarm.protocol import dealing, keys
 from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.transforms import arguments
 
@@ -44,7 +44,7 @@ class Exchange:
         with Exchange(store, params, directory="runs/alice") as exchange:
             params, opt_state = exchange.join(opt_state)
             while not exchange.finished:
-                params, opt_state = ...  # Inner steps on part `exchange.slot` of the data.
+                params, opt_state = ...  # Inner steps on the data of `exchange.part`.
                 exchange.send(params, tokens, keep=opt_state)
                 params = exchange.receive(params)
 
@@ -59,7 +59,7 @@ class Exchange:
       compressor: from a pseudo-gradient to payloads; SparseLoCo's by default.
       outer: from the average to the anchor's update; `optax.sgd(1.0)` by default. Either chain
         may be given as a function of `config`, and then follows amendments.
-      loss: from float32 parameters to the loss on held-out data, for a swarm that scores.
+      loss: from float32 parameters to the loss on held-out data. A peer that seals then scores.
       founder: the public key that must have signed the run.
       step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
       save_every: save the error buffer and `keep` only at every so many sends. A restart after
@@ -127,6 +127,7 @@ class Exchange:
             _layout(keep) == self._kept, "`keep` must be shaped like the one given to join."
         )
         self._replica.trained(int(tokens))
+        self._replica.read += 1
         self._written_over = self._connection.home.in_pieces and not self._reads_anchor
         if self._reads_anchor:
             self._latest.anchor.pin()
@@ -196,8 +197,19 @@ class Exchange:
         return self._latest.rolled_back
 
     @property
+    def part(self) -> int:
+        """The part of the data to train on until the next `send`, which is one round's worth.
+
+        The swarm hands out 0, 1, 2 and so on, each once, to whichever peers it has. So with N
+        parts, read `part % N`: all are then read before any is repeated.
+        """
+        if not (rows := self._latest.rows):
+            return (self.round + self._connection.in_flight) * self.slots + self.slot
+        return dealing.cut(rows[0], int(self._replica.read[0]), 1)[0][0]
+
+    @property
     def slot(self) -> int:
-        """This peer's part of the data, from 0 to `slots` − 1. No other peer has it."""
+        """This peer's number, from 0 to `slots` − 1. No other peer has it."""
         return self._latest.slot
 
     @property

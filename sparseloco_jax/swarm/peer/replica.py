@@ -68,7 +68,8 @@ class _Programs:
             )
             return jax.tree.map(jnp.copy, fragment.put(now, part))
 
-        def refund(fragment: Fragment, state: Any, dense: Any) -> Any:
+        def refund(fragment: Fragment, state: Any, dense: Any, share: Any) -> Any:
+            dense = optax.tree.scale(share, dense)
             if in_pieces:
                 return method.refund(state, dense, fragment, lambda e, x: e + alike(x, e))
             return method.refund(state, dense)
@@ -98,19 +99,22 @@ class _Programs:
         self._refund = by_number(refund, donate_argnums=2, out_shardings=state)
         self._method, self._in_pieces = method, in_pieces
 
-    def refund(self, number: int, state: Any, payloads: Any) -> Any:
+    def refund(self, number: int, state: Any, payloads: Any, share: float) -> Any:
         """In pieces, `payloads` are functions. Only a leaf or a fragment is ever dense."""
         if self._in_pieces and self._method.fragments == 1:
-            return self._method.refund(state, payloads, add=lambda e, leaf: _added(e, leaf()))
+            return self._method.refund(state, payloads, add=lambda e, x: _added(e, x(), share))
         dense = jax.tree.map(operator.call, payloads) if self._in_pieces else payloads
-        return self._refund(number, state, dense)
+        return self._refund(number, state, dense, np.float32(share))
 
 
-_add = functools.cache(lambda sharding: jax.jit(jnp.add, donate_argnums=0, out_shardings=sharding))
+@functools.cache
+def _add(sharding: Any) -> Any:
+    return jax.jit(lambda e, x, share: e + share * x, donate_argnums=0, out_shardings=sharding)
 
 
-def _added(error: jax.Array, dense: jax.Array) -> jax.Array:
-    return _add(error.sharding if error.committed else None)(error, dense).block_until_ready()
+def _added(error: jax.Array, dense: jax.Array, share: float) -> jax.Array:
+    add = _add(error.sharding if error.committed else None)
+    return add(error, dense, np.float32(share)).block_until_ready()
 
 
 @jax.jit
@@ -145,6 +149,9 @@ class Replica:
         self.state = self._programs.fresh()
         self._tokens = np.zeros(self.fragments, np.int64)
         """Since each fragment's last sync; -1 once a step was not finite."""
+        self.read = np.zeros(len(connection.stints), np.int64)
+        """For each corpus, how many of `outcome.rows` have been read. The caller counts them."""
+        self.own_rows, self._offered = 0, self.read.copy()
         self._sent: Any = None
         self._keep_first = self._spoilt = False
 
@@ -179,8 +186,10 @@ class Replica:
         if outdated or not saved:  # Some of what an outdated buffer holds has been sent since.
             self.state = saved = None
             self.state = self._programs.fresh()
-        weights = self.receive(resumed, stop)
-        return None if weights is None else (weights, keep if self.outcome.rolled_back else kept)
+        if (weights := self.receive(resumed, stop)) is None:
+            return None
+        self.own_rows = self.outcome.own_rows
+        return weights, keep if self.outcome.rolled_back else kept
 
     def trained(self, tokens: int, healthy: bool = True) -> None:
         self._tokens = np.where((self._tokens >= 0) & healthy, self._tokens + tokens, -1)
@@ -199,7 +208,8 @@ class Replica:
         private = None if self._sends % self._save_every else self._private(keep, weights)
         self._sends += 1
         # With no tokens a payload has no weight, even one that a sender's momentum has filled.
-        self._connection.send(payloads, private, tokens if healthy else 0)
+        self._offered, read = self.read.copy(), (self.read.tolist(), self.own_rows)
+        self._connection.send(payloads, private, tokens if healthy else 0, *read)
         self._spoilt = tokens >= 0 and not healthy  # Then the weights themselves are not finite.
         return healthy
 
@@ -223,11 +233,14 @@ class Replica:
         self.outcome, anchor = outcome, outcome.anchor
         self._programs = programs = self._compiled(json.dumps(outcome.config))
         sent, self._sent = self._sent, None
+        ahead = (self.read - self._offered) * (not outcome.rolled_back)
+        self.read = ahead + np.array(outcome.read, np.int64)
         if outcome.rolled_back:  # Or what led to the rollback would return.
             self.state, weights, self._sends = programs.fresh(), None, 0
         elif outcome.refund is not None:  # First, since the start follows from the buffer.
-            refund = self._connection.refund(*outcome.refund)
-            self.state = programs.refund(outcome.refund[1], self.state, refund)
+            config, number, share = outcome.refund
+            refund = self._connection.refund(config, number)
+            self.state = programs.refund(number, self.state, refund, share)
         if weights is None or outcome.sent_in is None or self._spoilt:
             self._tokens[:] = 0
             del sent

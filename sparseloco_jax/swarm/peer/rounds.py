@@ -12,7 +12,7 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.records import Invalid, Offer, Presence
 from sparseloco_jax.swarm.protocol.scoring import Scorer
-from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting
+from sparseloco_jax.swarm.protocol.sealing import OpenRound, waiting, waiting_for_a_sealer
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.verdicts import Pending, Rejection
 from sparseloco_jax.swarm.store import repairs, tickets
@@ -39,7 +39,7 @@ class Peer:
         self._offer: Offer | None = None
         self._audited = self._clock.now()
         self._scorer = Scorer(
-            depots.gains,
+            depots.gains if depots.loss else None,
             lambda round: tickets.order(charter.store, round),
             keeps_scores=lambda: charter.keeps_proofs or bool(charter.members.founded_by),
         )
@@ -99,10 +99,9 @@ class Peer:
                     return True
             if self._charter.history.skips(round):
                 return True
-            others = set(self._open_round().complete) - {self._key.public}
+            ready = self._open_round().sets_the_pace
         except Pruned:
             return True
-        ready = len(others) >= max(1, self._settings.quorum - 1)
         return self._seconds_true("others are ready", ready) >= self.grace / 2
 
     def _seals(self, round: int, attempt: int) -> bool:
@@ -112,10 +111,11 @@ class Peer:
                 return bool(self._charter.attested(data, round, attempt))
         return False
 
-    def exchange(self, pending: Pending) -> bool:
-        """Delivers a payload, sees its round decided, and says whether the payload was used.
+    def exchange(self, pending: Pending) -> int | None:
+        """Delivers a payload, and sees its round decided.
 
-        It may be called again with the same payload, after a crash at any point.
+        Gives the share of it that was applied, in units of 2**-16; None if it had no turn. It may
+        be called again with the same payload, after a crash at any point.
         """
         ledger, started, uploaded_for = self.ledger, self._clock.now(), None
         patience = 4.0
@@ -127,7 +127,7 @@ class Peer:
                     repairs.post(self._charter, ledger.agreement.round, unreadable)
             ledger.catch_up(wary=wary)
             if ledger.agreement.round > pending.round or ledger.finished:
-                return self._was_used(pending)
+                return self._applied(pending)
             if ledger.agreement.round < pending.round:
                 ledger.require_round(pending.round)
                 continue
@@ -137,7 +137,7 @@ class Peer:
                 continue
             self._send_again_if_lost(pending)
             try:
-                if not self._decide(started):
+                if not self._decide(pending, started):
                     self._pause(started)
             except Pruned:
                 ledger.skip()
@@ -163,6 +163,7 @@ class Peer:
             size=pending.bytes_sent,
             training_ms=pending.training_ms,
             exchange_ms=pending.exchange_ms,
+            read=tuple(pending.read) if self.ledger.rules.portions else msgspec.UNSET,
         )
         tickets.take(self._store, offer)
         self.ledger.inbox.upload(offer, pending, self._key)
@@ -194,14 +195,15 @@ class Peer:
             ledger.inbox.fetch(keys)
         return open_round.draft(ledger.attempt, ledger.passed_over, self._scorer)
 
-    def _decide(self, started: float) -> bool:
+    def _decide(self, pending: Pending, started: float) -> bool:
         """Seals the round if it is time. Says whether there is any point in looking again now."""
         ledger, listed = self.ledger, self._clock.now()
         open_round, members = self._open_round(), self._charter.members
         round, quorum, arrived = ledger.agreement.round, self._settings.quorum, open_round.arrived
         # Downloads take time, and who came meanwhile is not in this listing.
         waited = self._seconds_true("quorum", len(arrived) >= quorum) - (self._clock.now() - listed)
-        due = len(arrived) >= quorum and (not open_round.missing or waited >= self.grace)
+        grace = self.grace + (0 if open_round.sets_the_pace else self._seconds_spared(pending))
+        due = len(arrived) >= quorum and (not open_round.missing or waited >= grace)
         if due and members.table[self._key.public].seals and (manifest := self._draft(open_round)):
             pin = self._charter.history.before(round, manifest.attempt).pin
             manifest = msgspec.structs.replace(manifest, amendments=pin)
@@ -224,11 +226,16 @@ class Peer:
                 return True
             if long or (len(open_round.active) < quorum and self._clock.now() - started >= 2):
                 self._say(waiting(round, quorum, members, arrived, open_round.missing))
-        elif waited >= 2 * self.grace:
-            self._say(f"Round {round} has a quorum, and waits for a peer that may seal it.")
+        elif waited >= 2 * self.grace and not members.table[self._key.public].seals:
+            self._say(waiting_for_a_sealer(round, members, ledger.listing.present))
         return False
 
-    def _was_used(self, pending: Pending) -> bool:
+    def _seconds_spared(self, pending: Pending) -> float:
+        """By cutting this round short. The others are not late until it would have ended."""
+        share = pending.tokens / (self.ledger.rules.round_tokens or 1)
+        return pending.training_ms / 1000 * (1 / share - 1) if 0 < share < 1 else 0
+
+    def _applied(self, pending: Pending) -> int | None:
         turn = self.ledger.turn(self._key.public, pending.round)
         content = pending.content
         if turn and turn[0] != content:
@@ -239,7 +246,7 @@ class Peer:
                     "Another process is training with this key, on the same data. Stop one, or "
                     "give each its own key with --key."
                 )
-        return turn == (content, True)
+        return turn[1] if turn and turn[0] == content else None
 
     def _require_admitted(self) -> None:
         if not self._charter.members.admits(self._key.public):

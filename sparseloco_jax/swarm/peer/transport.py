@@ -20,6 +20,7 @@ from sparseloco_jax.hosts import from_all
 from sparseloco_jax.models import Batch
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.peer.connection import Connection, SwarmFailed
+from sparseloco_jax.swarm.peer.reading import DealtBatches
 from sparseloco_jax.swarm.peer.replica import Replica
 from sparseloco_jax.swarm.state import placement
 from sparseloco_jax.training.batches import Batches, HeldOut
@@ -173,8 +174,13 @@ class Swarm(Transport):
                 self._steps = _Steps(Engine(self.config, run.engine.mesh, run.engine.model))
             same = self.config.data == run.config.data
             corpus = run.corpus if same else data.open_corpus(self.config.data)
+            given = corpus, self.config, run.engine.mesh
             share = (0, 1) if self._own_data else (outcome.slot, outcome.slots)
-            self._batches = Batches(corpus, self.config, run.engine.mesh, *share)
+            self._batches = (
+                DealtBatches(*given, *share, self._connection.stints)
+                if outcome.rows and not self._own_data
+                else Batches(*given, *share)
+            )
             self._batches.given_up = run.stop_requested
         assert outcome.steps
         step, self._end = outcome.steps
@@ -188,10 +194,28 @@ class Swarm(Transport):
 
     def _batch(self) -> Batch | None:
         """The next step's; None on all hosts if one was stopped while it waited for its store."""
-        batch = None
+        batch, batches, replica = None, self._batches, self._replica
+        read = replica.read
         with contextlib.suppress(InterruptedError):
-            batch = self._batches.read(self._step * self.config.data.batch_size, 1)
-        return None if any(from_all(batch is None)) else batch
+            if isinstance(batches, DealtBatches):
+                batch, read = batches.take(self._step, replica.outcome.rows, read)
+            else:
+                batch = batches.read(self._own_place(), 1, step=self._step)
+        if any(from_all(batch is None)):
+            return None
+        replica.read = read
+        replica.own_rows += self.config.data.batch_size * self._own_data
+        return batch
+
+    def _own_place(self) -> int:
+        """In data that the swarm does not deal out."""
+        counted = self._own_data and self._replica.outcome.rows
+        return self._replica.own_rows if counted else self._step * self.config.data.batch_size
+
+    def _epochs(self) -> dict[str, float]:
+        if isinstance(self._batches, DealtBatches):
+            return self._batches.swarm_epochs(self._replica.outcome.swarm_read)
+        return self._batches.epochs(self._own_place(), step=self._step)
 
     def _train(self, end: int, enough: Callable[[], bool]) -> float:
         """Takes the steps up to `end`, until `enough()`. Gives the seconds spent."""
@@ -260,6 +284,7 @@ class Swarm(Transport):
         return (
             metrics
             | self._replica.metrics()
+            | self._epochs()
             | {
                 "bytes_sent": outcome.bytes_sent,
                 "compute_seconds": computing,

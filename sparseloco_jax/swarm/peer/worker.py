@@ -2,14 +2,15 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.peer.rounds import Peer
 from sparseloco_jax.swarm.peer.steward import Steward
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import dealing, records
 from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.shared_state import ONE
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.store.charter import Charter
@@ -23,10 +24,10 @@ Event = dict[str, Any]
 
 class Worker(threading.Thread):
     def __init__(
-        self, charter: Charter, key: Key, steward: Steward, crew: Crew, where: str
+        self, charter: Charter, key: Key, steward: Steward, crew: Crew, where: str, scores: bool
     ) -> None:
         depots = Depots(steward.depot, crew)
-        depots.loss = self._loss
+        depots.loss = self._loss if scores else None
         self._peer = Peer(charter, key, depots)
         super().__init__(name="swarm", daemon=True)
         self._charter, self._public, self._steward, self._crew = charter, key.public, steward, crew
@@ -44,10 +45,11 @@ class Worker(threading.Thread):
         """Whether the anchor is partly of one round and partly of another."""
         return self._peer.ledger.depots.torn
 
-    def submit(self, tokens: int, training_ms: int) -> None:
+    def submit(self, tokens: int, training_ms: int, read: Sequence[int], own_rows: int) -> None:
         """The payload that the hosts have staged."""
         self._submitted, round = self._clock.now(), self._peer.ledger.agreement.round
         facts = Pending(round, tokens, (), training_ms, int(1000 * self._seconds))
+        facts = facts._replace(read=read, own_rows=own_rows)
         # In a thread of its own, as this one may be waiting for a store that is down.
         self._wait_until_saved = self._clock.background(lambda: self._save(facts))
 
@@ -100,12 +102,12 @@ class Worker(threading.Thread):
         peer.join(self._where)
         started = self._clock.now()
         while True:
-            used = pending is not None and peer.exchange(pending)
+            applied = peer.exchange(pending) if pending else None
             if peer.ledger.finished:
                 peer.begin()
                 peer.ledger.wait_for_snapshot()
             self._seconds, self.hurried = self._clock.now() - started, False
-            self.events.put(self._decided(pending, used, self._seconds))
+            self.events.put(self._decided(pending, applied, self._seconds))
             if peer.ledger.finished:
                 return
             peer.begin()
@@ -123,13 +125,19 @@ class Worker(threading.Thread):
                     raise Stopped
                 return job
 
-    def _decided(self, pending: Pending | None, used: bool, seconds: float) -> Event:
+    def _decided(self, pending: Pending | None, applied: int | None, seconds: float) -> Event:
         ledger, refund = self._peer.ledger, None
-        turns, rules = ledger.agreement.turns.values(), ledger.rules
+        agreement, rules = ledger.agreement, ledger.rules
+        turns = agreement.turns.values()
         rolled_back = bool(pending and rules.rolled_back > pending.round)
-        if pending and not (used or rolled_back):
+        if pending and applied != ONE and not rolled_back:
             then = ledger.rules_of(pending.round)
-            refund = then.config, then.fragment
+            refund = then.config, then.fragment, 1 - (applied or 0) / ONE
+        slot, deals = (
+            self._charter.members.table[self._public].slot,
+            dealing.deals(rules, agreement),
+        )
+        waits = applied is None and not rolled_back and deals and dealing.reserved(deals[0], slot)
         return {
             "kind": "decided",
             "round": ledger.agreement.round,
@@ -140,11 +148,18 @@ class Worker(threading.Thread):
             "config": rules.config,
             "finished": ledger.finished,
             "tokens": ledger.agreement.tokens,
-            "slot": self._charter.members.table[self._public].slot,
+            "slot": slot,
             "slots": rules.settings.slots,
+            "rows": [
+                dealing.rows_of(deal, portion, slot, rules.settings.slots)
+                for deal, portion in zip(deals, rules.portions, strict=True)
+            ],
+            "read": pending.read if pending and waits else [0] * len(deals),
+            "own_rows": pending.own_rows if pending else 0,
+            "swarm_read": list(map(dealing.rows_read, deals)),
             "checksum": ledger.agreement.state,
             "contributors": sum(t.used and t.round == ledger.agreement.round - 1 for t in turns),
-            "used": used,
+            "used": bool(applied),
             "refund": refund,
             "bytes_sent": pending.bytes_sent if pending else 0,
             "seconds": seconds,

@@ -10,10 +10,12 @@ from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
     Amendment,
+    Deal,
     Header,
     Invalid,
     Manifest,
     Members,
+    Offer,
     Presence,
     Terms,
     Turn,
@@ -68,7 +70,14 @@ def attested(
             raise Invalid("names an outdated membership")
         if not offer.signed_with(contribution.signature):
             raise Invalid("counts a forged payload")
+        _require_version(terms, offer)
     return manifest
+
+
+def _require_version(terms: Terms, offer: Offer) -> None:
+    """What some of a swarm's peers cannot read must count for none of them."""
+    if offer.read is not UNSET and not terms.portions:
+        raise Invalid("another version of the protocol")
 
 
 def open_payload(terms: Terms, round: int, key: str, data: bytes) -> tuple[Header, bytes]:
@@ -85,11 +94,12 @@ def open_payload(terms: Terms, round: int, key: str, data: bytes) -> tuple[Heade
         raise Invalid("not the content that was signed")
     if records.sha256(part) != header.parts[0]:
         raise Invalid("truncated or altered")
+    _require_version(terms, header.offer)
     return header, part
 
 
 def deliveries(
-    rules: Rules, manifest: Manifest, verdicts: Sequence[Delivery | Rejection]
+    rules: Rules, members: Members, manifest: Manifest, verdicts: Sequence[Delivery | Rejection]
 ) -> list[Delivery]:
     """The manifest's payloads, if all are valid and it weighs them by the rules."""
     rejections = [verdict for verdict in verdicts if isinstance(verdict, Rejection)]
@@ -102,36 +112,43 @@ def deliveries(
     contributions = manifest.contributions
     tokens, measures = [c.offer.tokens for c in contributions], [d.measure for d in valid]
     weights, clips = zip(*((c.weight, c.clip) for c in contributions), strict=True)
-    usable = weighing.weigh(rules, tokens, measures).weights
+    trusted = {c.offer.peer: n for n, c in enumerate(contributions)}.get(manifest.trusted or "")
+    if trusted is None if rules.portions else manifest.trusted:
+        raise Invalid("names the wrong peer as trusted")
+    usable = weighing.weigh(rules, tokens, measures, (), trusted).weights
     dropped = [n for n, weight in enumerate(weights) if usable[n] and not weight]
-    allowed = weighing.most_dropped(len(weights)) if rules.settings.score else 0
-    expected = weighing.weigh(rules, tokens, measures, dropped)
+    expected = weighing.weigh(rules, tokens, measures, dropped, trusted)
+    allowed = weighing.most_dropped(rules, [members.table[c.offer.peer] for c in contributions])
     if len(dropped) > allowed or (weights, clips, manifest.exponents) != expected:
         raise Invalid("wrong weights, clip factors or exponents")
     return valid
 
 
-def after(rules: Rules, before: Agreement, manifest: Manifest, state: str) -> Agreement:
-    """The agreement once `manifest` is applied, and has given `state`."""
+def after(
+    rules: Rules, before: Agreement, manifest: Manifest, state: str, deals: Sequence[Deal] = ()
+) -> Agreement:
+    """The agreement once `manifest` is applied, and has given `state` and `deals`."""
     turns = dict(before.turns)
     for c in manifest.contributions:
         last = turns.get(c.offer.peer)
         each = [last.of_fragment(f) if last else (-1, 0) for f in range(rules.fragments)]
         each[rules.fragment] = before.round, each[rules.fragment][1] + 1
         count, by_fragment = sum(n for _, n in each), tuple(each) if len(each) > 1 else UNSET
-        turns[c.offer.peer] = Turn(before.round, c.offer.content, c.weight > 0, count, by_fragment)
+        turn = before.round, c.offer.content, c.weight > 0, count, by_fragment
+        turns[c.offer.peer] = Turn(*turn, c.clip if rules.portions else UNSET)
     most = 2**32 if rules.round_tokens is None else rules.round_tokens
     # Each token is claimed once for every fragment.
     new = sum(min(c.offer.tokens, most) for c in manifest.contributions) // rules.fragments
-    tokens = before.tokens + new
-    return Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, tokens)
+    data = before.tokens + new, tuple(deals) or UNSET
+    return Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, *data)
 
 
 def after_rollback(amendment: Amendment) -> Agreement:
     """It follows from the founder's record alone, so it is reached without the rounds before."""
     back = amendment.rollback
     assert back
-    return Agreement(amendment.start, back.state, amendment.hash, back.members, {}, back.tokens)
+    start, name = amendment.start, amendment.hash
+    return Agreement(start, back.state, name, back.members, {}, back.tokens, back.deals)
 
 
 class Evidence(NamedTuple):

@@ -16,6 +16,7 @@ FORMAT = 1
 LARGEST = 2**23
 """Bytes in a record."""
 MOST_WANTED = 32
+MOST_CORPORA = 1024
 _MOST_CONTAINERS = 10**4
 _DEEPEST = 16
 LARGEST_PART = 2**28
@@ -25,6 +26,8 @@ NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Name = Annotated[str, msgspec.Meta(pattern=NAME)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+Span = tuple[int, int]
+"""The rows [start, stop)."""
 R = TypeVar("R", bound="Record")
 
 
@@ -53,6 +56,31 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return sha256(self.encode())
 
 
+class Portion(Record, frozen=True):
+    """How one corpus is dealt out. In a loop of one's own, a row is a round's data."""
+
+    rows: Annotated[int, msgspec.Meta(ge=1, lt=2**28)] = 1
+    """That a peer reads in a full round."""
+    stint: Annotated[int, msgspec.Meta(ge=1, lt=2**53)] = 1
+    """Rows that are best read by one peer, as they are fetched together."""
+
+
+class Reserved(Record, frozen=True):
+    slot: Count
+    rows: tuple[Span, ...]
+    pace: Count
+    """The rows that it is expected to read in a round."""
+    waited: Count
+    """Rounds since its last turn."""
+
+
+class Deal(Record, frozen=True):
+    """The rows of one corpus that are still to be read."""
+
+    free: tuple[Span, ...]
+    reserved: tuple[Reserved, ...]
+
+
 class Terms(Record, frozen=True):
     """What the founder fixes in run.json."""
 
@@ -69,6 +97,9 @@ class Terms(Record, frozen=True):
     fragments: Annotated[int, msgspec.Meta(ge=2, le=256)] | UnsetType = UNSET
     layout: Literal[2] | UnsetType = UNSET
     """Of payloads and snapshots, and with it the arithmetic: 2 is in cells, and else strips."""
+    portions: tuple[Portion, ...] | UnsetType = UNSET
+    """One for each corpus. A swarm from before there were any keeps the rules that all of its
+    peers know: it has no deals, no `Offer.read`, no `Turn.clip` and no `Manifest.trusted`."""
 
 
 class Rollback(Record, frozen=True):
@@ -80,6 +111,7 @@ class Rollback(Record, frozen=True):
     members: Count
     spares: Count
     """The newest snapshot of the history that is left. It and its later payloads are kept."""
+    deals: tuple[Deal, ...] | UnsetType = UNSET
 
 
 class Amendment(Record, frozen=True):
@@ -157,6 +189,7 @@ class Turn(Record, frozen=True):
     """Of its turns so far."""
     by_fragment: tuple[tuple[int, Count], ...] | UnsetType = UNSET
     """With fragments: for each, the round of its last turn, or -1, and the count of its turns."""
+    clip: Count | UnsetType = UNSET
 
     def of_fragment(self, fragment: int) -> tuple[int, int]:
         return self.by_fragment[fragment] if self.by_fragment else (self.round, self.count)
@@ -173,6 +206,7 @@ class Agreement(Record, frozen=True):
     turns: dict[Hex, Turn]
     tokens: int = 0
     """That all peers together have trained on, by their own account."""
+    deals: tuple[Deal, ...] | UnsetType = UNSET
 
 
 class Presence(Record, frozen=True):
@@ -207,6 +241,8 @@ class Offer(Record, frozen=True):
     training_ms: Count
     exchange_ms: Count
     """Of the round before. Like `size` and `training_ms`, it is only shown."""
+    read: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_CORPORA)] | UnsetType = UNSET
+    """For each corpus, the rows that it has read since its last turn."""
 
     @property
     def key(self) -> str:
@@ -256,6 +292,8 @@ class Manifest(Record, frozen=True):
     exclusions: tuple[Exclusion, ...]
     amendments: Hex | UnsetType = UNSET
     """The hash of the last amendment before it."""
+    trusted: Hex | UnsetType = UNSET
+    """The contributor that the sealer goes by where two leave no median."""
 
 
 class Snapshot(Record, frozen=True):

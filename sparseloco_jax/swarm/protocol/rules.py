@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from sparseloco_jax.swarm.protocol.records import Amendment, Terms
+from sparseloco_jax.swarm.protocol.records import Amendment, Portion, Terms
 from sparseloco_jax.swarm.protocol.settings import Settings
 
 NEVER = 2**53
@@ -30,6 +30,9 @@ class Rules(NamedTuple):
     """In a trainer's swarm, the steps [first, end) that are taken before this round's send."""
     rolled_back: int
     """The first round after the latest rollback, or 0."""
+    portions: tuple[Portion, ...] = ()
+    round_rows: int = 0
+    """About as many as a peer reads in this round, of all corpora."""
 
     @property
     def finished(self) -> bool:
@@ -139,7 +142,10 @@ class History(NamedTuple):
             if fragments > 1 and tokens:
                 synced = self.progress(max(round + 1 - fragments, rolled_back))
                 tokens = tokens // pace.sync_every * (steps[1] - synced)
-        fragment, config = round % fragments, period.config
+        terms, fragment, config = self.terms, round % fragments, period.config
+        portions = terms.portions or ()
+        longer = max((period.round_tokens or 1) // (terms.round_tokens or 1), 1)
+        data = portions, longer * sum(portion.rows for portion in portions)
         return Rules(
-            round, settings, config, rounds, tokens, fragments, fragment, steps, rolled_back
+            round, settings, config, rounds, tokens, fragments, fragment, steps, rolled_back, *data
         )

@@ -2,8 +2,7 @@
 
 import collections
 import math
-import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import UNSET
@@ -11,19 +10,22 @@ from msgspec import UNSET
 from sparseloco_jax.swarm.protocol import screening, weighing
 from sparseloco_jax.swarm.protocol.records import Contribution, Members
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
+from sparseloco_jax.swarm.protocol.scores import Scores
+from sparseloco_jax.swarm.protocol.screening import Likeness, likeness
+from sparseloco_jax.swarm.protocol.shared_state import ONE, SCORE_STEP, Share
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
 
 Gains = Callable[[Sequence[Share]], Sequence[float]]
 Order = Mapping[tuple[str, str], int]
 """Each peer and content of a round, by when it first existed."""
+TICKET_TRIES = 64
+"""Two are enough among honest peers. One that junk keeps out of so many lists sends all the same,
+and may then be the original of any payload in a later list."""
 Verdicts = Mapping[str, Delivery | Rejection]
 WORST = -1e30
 """The score of a payload after which the loss is not finite."""
 COUNTED = "; counted, as the quorum needs it"
 _REMEMBERED = 8
-_RECORD = 5
-"""A peer's last scores, which decide whether it is trusted."""
 _REPLAY = 0.8
 """Of its indices. A payload that was refunded is much like its peer's next one."""
 
@@ -33,14 +35,7 @@ class Assessment(NamedTuple):
     exponents: tuple[int, ...]
     notes: list[tuple[str, str]]
     """Peers and reasons."""
-
-
-def doubted(gains: Sequence[float], trusted: Collection[int] = ()) -> list[int]:
-    """The payloads that fall short of the median gain by half its size; if `trusted`, by twice."""
-    gains = [gain if math.isfinite(gain) else WORST for gain in gains]
-    median = statistics.median_high(gains)
-    worst = sorted(range(len(gains)), key=gains.__getitem__)[: weighing.most_dropped(len(gains))]
-    return [n for n in worst if gains[n] < median - abs(median) * (2 if n in trusted else 0.5)]
+    trusted: str
 
 
 def _name(delivery: Delivery) -> tuple[str, str]:
@@ -52,101 +47,136 @@ class Scorer:
 
     def __init__(
         self,
-        gains_of: Gains,
+        gains_of: Gains | None,
         order_of: Callable[[int], Order],
         *,
         keeps_scores: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`keeps_scores()` is false while peers may run a release that cannot read them."""
+        """`gains_of` is None for a peer with no loss to score with.
+
+        `keeps_scores()` is false while peers may run a release that cannot read them.
+        """
         self._gains_of, self._order_of, self._keeps_scores = gains_of, order_of, keeps_scores
         self._rounds: collections.deque[tuple[int, Verdicts]] = collections.deque(
             maxlen=_REMEMBERED + 1
         )
-        self._low: dict[str, list[tuple[int, bool]]] = {}
-        """For each peer, the rounds that were scored here, and whether it scored low."""
-
-    def _doubted(self, round: int, peers: Sequence[str], gains: Sequence[float]) -> list[int]:
-        """An honest payload now and then scores low by chance, and a bad peer's do so in a row."""
-        trusted, low = set(), doubted(gains)
-        for n, peer in enumerate(peers):
-            record = [x for x in self._low.get(peer, []) if x[0] < round][-_RECORD:]
-            if 2 * sum(was_low for _, was_low in record) < len(record):
-                trusted.add(n)
-            self._low[peer] = [*record, (round, n in low)]
-        return doubted(gains, trusted)
+        self._scores: dict[int, Scores] = collections.defaultdict(Scores)
+        """For each fragment, as their gains differ in size."""
 
     def follow(self, round: int, verdicts: Verdicts) -> None:
         """Is given each round's verdicts before they are reached, to know old payloads again."""
         self._rounds.append((round, verdicts))
 
-    def _replays(self, delivery: Delivery, threshold: float) -> Iterator[tuple[Delivery, float]]:
+    def _unseen(self, peer: str, round: int, verdicts: Verdicts) -> bool:
+        """Whether a peer sent a payload that was not read here. Others may have, and copied it."""
+        seen = (_name(v)[0] for v in verdicts.values() if isinstance(v, Delivery))
+        return peer not in seen and any(p == peer for p, _ in self._order_of(round))
+
+    def _replays(self, delivery: Delivery, threshold: Likeness) -> Iterator[tuple[Delivery, float]]:
         """Other peers' payloads of earlier rounds that this one repeats."""
         offer = delivery.header.offer
         for round, verdicts in self._rounds:
             seen = [v for v in verdicts.values() if isinstance(v, Delivery) and round < offer.round]
             own = {_name(d): d for d in seen if _name(d)[0] == offer.peer}
             for other in (d for d in seen if _name(d) not in own):
-                if (share := screening.shared(delivery.measure, other.measure)) < threshold:
+                if not (alike := likeness(delivery.measure, other.measure)).reaches(threshold):
                     continue
                 # The other may be the copy, of a payload that this peer now sends again.
-                unseen = not own and any(p == offer.peer for p, _ in self._order_of(round))
-                alike = (screening.shared(d.measure, other.measure) for d in own.values())
-                if not unseen and max(alike, default=0) < threshold:
-                    yield other, share
+                ours = (likeness(d.measure, other.measure).reaches(threshold) for d in own.values())
+                if not (any(ours) or self._unseen(offer.peer, round, verdicts)):
+                    yield other, alike.indices
 
-    def _copies(self, members: Members, deliveries: Sequence[Delivery]) -> dict[int, str]:
+    def _copies(
+        self, rules: Rules, members: Members, deliveries: Sequence[Delivery]
+    ) -> dict[int, str]:
         def reason(original: Delivery, share: float) -> str:
             offer = original.header.offer
             whose = f"{members.name(offer.peer)}'s payload of round {offer.round}"
-            return f"copy: it shares {share:.0%} of its indices with {whose}"
+            return f"copy: it shares {share:.0%} of its entries with {whose}"
+
+        def sent_before(n: int) -> bool:
+            """Then the payload that came first may be a copy of that one, which was refunded."""
+            round = rules.round - rules.fragments
+            peer, verdicts = _name(deliveries[n])[0], dict(self._rounds).get(round, {})
+            return self._unseen(peer, round, verdicts)
 
         found, threshold = {}, screening.copy_threshold([d.measure for d in deliveries])
         for n, delivery in enumerate(deliveries):
-            if replay := next(self._replays(delivery, max(threshold, _REPLAY)), None):
+            higher = threshold._replace(indices=max(threshold.indices, _REPLAY))
+            if replay := next(self._replays(delivery, higher), None):
                 found[n] = reason(*replay)
         alike = {
-            pair: share
+            pair: both.indices
             for n, later in enumerate(deliveries)
             for m, earlier in enumerate(deliveries[:n])
-            if (share := screening.shared(earlier.measure, later.measure)) >= threshold
+            if (both := likeness(earlier.measure, later.measure)).reaches(threshold)
             for pair in ((m, n), (n, m))
         }
         if alike:
-            order = self._order_of(deliveries[0].header.offer.round)
+            order = self._order_of(rules.round)
             ticket = [order.get(_name(delivery), math.inf) for delivery in deliveries]
             for m, n in sorted(alike, key=lambda pair: ticket[pair[0]]):
-                if ticket[m] < ticket[n] and m not in found:
+                later = ticket[m] < min(ticket[n], TICKET_TRIES)
+                if later and m not in found and not sent_before(n):
                     found.setdefault(n, reason(deliveries[m], alike[m, n]))
         return found
 
+    def _gains(self, *tried: tuple[Delivery, float]) -> list[float]:
+        """Of these payloads, each times a factor in units of 2**-16."""
+        assert self._gains_of
+        gains = self._gains_of([Share(d.read, ONE, int(factor)) for d, factor in tried])
+        return [gain if math.isfinite(gain) else WORST for gain in gains]
+
+    def _by_merit(self, rules: Rules, pair: Sequence[Delivery], trusted: int) -> int:
+        """Of two whose norms lie far apart, the loss may show the trusted one to be at fault."""
+        other = 1 - trusted
+        clips, clips_if_not = (_weighed(rules, pair, (), n).clips for n in (trusted, other))
+        if clips[other] < ONE:
+            whole, cut = self._gains(*((pair[other], c / SCORE_STEP) for c in (ONE, clips[other])))
+            return other if whole > max(cut, 0) else trusted
+        if clips_if_not[trusted] < ONE:
+            ours, theirs = self._gains((pair[trusted], ONE), (pair[other], ONE))
+            return other if ours < 0 < theirs else trusted
+        return trusted
+
     def assess(self, rules: Rules, members: Members, deliveries: Sequence[Delivery]) -> Assessment:
         """Payloads that fail the screening are left out, as far as the quorum allows."""
-        suspects = screening.concentrated([d.measure for d in deliveries])
-        suspects |= self._copies(members, deliveries)
+        measures, trusted = [d.measure for d in deliveries], _most_trusted(members, deliveries)
+        suspects = screening.concentrated(measures, trusted)
+        suspects |= self._copies(rules, members, deliveries)
         reasons = {_name(deliveries[n])[0]: reason for n, reason in suspects.items()}
         spare = list(reasons)[: len(deliveries) - rules.settings.quorum]
         kept = [d for d in deliveries if _name(d)[0] not in spare]
-        peers = [_name(d)[0] for d in kept]
-        tokens, measures = [d.header.offer.tokens for d in kept], [d.measure for d in kept]
-        weights, clips, _ = weighing.weigh(rules, tokens, measures)
+        peers, trusted = [_name(d)[0] for d in kept], _most_trusted(members, kept)
+        contributors = [members.table[peer] for peer in peers]
+        most = weighing.most_dropped(rules, contributors) if self._gains_of else 0
+        if most and len(kept) == 2:
+            trusted = self._by_merit(rules, kept, trusted)
+        weights, clips, _ = _weighed(rules, kept, (), trusted)
         for peer, weight, clip in zip(peers, weights, clips, strict=True):
             if not weight:
                 reasons.setdefault(peer, "empty" if clip else "norm far above the median")
         used = [n for n, weight in enumerate(weights) if weight]
         dropped, scores = [], {}
-        if rules.settings.score and (most := weighing.most_dropped(len(used))) > 0:
-            gains = self._gains_of([Share(kept[n].read, ONE, clips[n]) for n in used])
-            for n, gain in zip(used, gains, strict=True):
-                scores[n] = float(f"{gain:.4g}") if math.isfinite(gain) else WORST
+        if (most := min(most, weighing.most_dropped(rules, [contributors[n] for n in used]))) > 0:
+            gains = self._gains(*((kept[n], clips[n]) for n in used))
+            scores = {n: float(f"{gain:.4g}") for n, gain in zip(used, gains, strict=True)}
             dropped = [n for n in used if peers[n] in reasons]
-            doubts = self._doubted(rules.round, [peers[n] for n in used], gains)
-            dropped += [used[i] for i in doubts if used[i] not in dropped]
+            by_peer = {peers[n]: gain for n, gain in zip(used, gains, strict=True)}
+            # A short round gains less, and other data than the sealer's may gain nothing.
+            norms = {n: kept[n].measure.squares for n in used}
+            full, alike = weighing.usual(norms, trusted), not rules.settings.own_data
+            owed = {peers[n]: alike * math.sqrt(min(norms[n], full) / full) for n in used}
+            doubts = self._scores[rules.fragment].doubted(
+                rules.round, by_peer, owed, peers[trusted]
+            )
+            dropped += [n for n in map(peers.index, doubts) if n not in dropped]
             for n in (dropped := dropped[:most]):
                 low = (
                     f"low score: it gains {scores[n]:.2g}, and the best {max(scores.values()):.2g}"
                 )
                 reasons.setdefault(peers[n], low)
-        weights, clips, exponents = weighing.weigh(rules, tokens, measures, dropped)
+        weights, clips, exponents = _weighed(rules, kept, dropped, trusted)
         for peer, weight in zip(peers, weights, strict=True):
             if weight and peer in reasons:
                 reasons[peer] += COUNTED
@@ -157,4 +187,22 @@ class Scorer:
             )
             for n, d in enumerate(kept)
         )
-        return Assessment(contributions, exponents, list(reasons.items()))
+        return Assessment(contributions, exponents, list(reasons.items()), peers[trusted])
+
+
+def _most_trusted(members: Members, deliveries: Sequence[Delivery]) -> int:
+    """Of those that may seal, the one with the lowest slot: the founder. Or else the smallest."""
+
+    def rank(n: int) -> tuple[bool, bool, int]:
+        offer, norm = deliveries[n].header.offer, deliveries[n].measure.squares
+        member = members.table[offer.peer]
+        return not (norm and offer.tokens), not member.seals, member.slot if member.seals else norm
+
+    return min(range(len(deliveries)), key=rank)
+
+
+def _weighed(
+    rules: Rules, deliveries: Sequence[Delivery], dropped: Sequence[int], trusted: int
+) -> weighing.Weighing:
+    tokens, measures = [d.header.offer.tokens for d in deliveries], [d.measure for d in deliveries]
+    return weighing.weigh(rules, tokens, measures, dropped, trusted if rules.portions else None)

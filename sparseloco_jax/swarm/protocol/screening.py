@@ -6,45 +6,73 @@ Only the peer that seals a round screens it, so none of this is needed to replay
 import bisect
 import functools
 import itertools
-import statistics
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from sparseloco_jax.swarm.protocol import weighing
 from sparseloco_jax.swarm.protocol.shared_state import SKETCH, Measure
 
-COPY = 0.4
-"""The share of their indices below which two payloads are never taken for copies."""
-_WITHOUT_A_BASELINE = 0.9
 _FEWEST = SKETCH // 4
 """Smaller payloads can be alike by chance."""
 CONCENTRATED = 20
 """Times fewer weights than the median payload."""
-_as_set = functools.lru_cache(64)(frozenset[int])
+_as_dict = functools.lru_cache(64)(dict[int, float])
 """Each payload of a round meets every other."""
 
 
-def shared(first: Measure, second: Measure) -> float:
-    """The share of the smaller payload's indices that the other has too, from their samples."""
+class Likeness(NamedTuple):
+    """Of two payloads. Honest ones may have the same indices, but each has values of its own."""
+
+    indices: float = 0.0
+    """The share of the smaller one's that the other has too."""
+    values: float = 0.0
+    """The cosine between their values there, without its sign."""
+
+    def reaches(self, threshold: "Likeness") -> bool:
+        return self.indices >= threshold.indices and self.values >= threshold.values
+
+
+COPY = Likeness(0.4, 0.99)
+"""Below either, two payloads are never taken for copies."""
+_WITHOUT_A_BASELINE = Likeness(0.9, 0.998)
+
+
+def likeness(first: Measure, second: Measure) -> Likeness:
+    """From their samples."""
     sketches = first.sketch, second.sketch
-    if min(map(len, sketches)) < _FEWEST:
-        return 0.0
     # Above the end of a full sketch, nothing is known of that payload.
-    end = min((sketch[-1] for sketch in sketches if len(sketch) == SKETCH), default=2**64)
-    fewer = min(bisect.bisect_right(sketch, end) for sketch in sketches)
-    both = _as_set(first.sketch).intersection(second.sketch)
-    return len(both) / fewer if fewer >= _FEWEST else 0.0
+    end = min((sketch[-1][0] for sketch in sketches if len(sketch) == SKETCH), default=2**64)
+    fewer = min(bisect.bisect_right(sketch, (end, math.inf)) for sketch in sketches)
+    if fewer < _FEWEST:
+        return Likeness()
+    ours, theirs = map(_as_dict, sketches)
+    both = ours.keys() & theirs.keys()
+    x, y = [ours[index] for index in both], [theirs[index] for index in both]
+    product, norms = sum(map(float.__mul__, x, y)), math.hypot(*x) * math.hypot(*y)
+    return Likeness(len(both) / fewer, round(abs(product) / norms, 9) if norms else 0.0)
 
 
-def copy_threshold(measures: Sequence[Measure]) -> float:
-    """Halfway from what this round's payloads usually share to all, and at least `COPY`.
+def copy_threshold(measures: Sequence[Measure]) -> Likeness:
+    """Most of the way from how alike this round's payloads usually are to being the same.
 
     Honest payloads have much in common in the first rounds. The lower quartile of all pairs is an
-    honest pair's figure even where most payloads are copies of one.
+    honest pair's figure even where most payloads are copies of one. But one payload of noise
+    would pull it down, so it is taken without each payload in turn, and the highest counts.
     """
     sketched = [measure for measure in measures if len(measure.sketch) >= _FEWEST][:32]
-    if len(sketched) < 3:
-        return _WITHOUT_A_BASELINE
-    shares = sorted(itertools.starmap(shared, itertools.combinations(sketched, 2)))
-    return max(COPY, (1 + shares[len(shares) // 4]) / 2)
+    pairs = {
+        (m, n): likeness(sketched[m], sketched[n])
+        for m, n in itertools.combinations(range(len(sketched)), 2)
+    }
+    least = COPY if len(sketched) > 3 else _WITHOUT_A_BASELINE
+    indices, values = [least.indices], [least.values]
+    for left_out in range(len(sketched)) if len(sketched) > 3 else [None]:
+        if len(rest := [alike for pair, alike in pairs.items() if left_out not in pair]) > 1:
+            usual = Likeness(*(sorted(x)[len(x) // 4] for x in zip(*rest, strict=True)))
+            indices.append(1 - (1 - usual.indices) / 2)
+            values.append(1 - (1 - usual.values) / 4)
+    return Likeness(max(indices), max(values))
 
 
 def breadth(measure: Measure) -> float:
@@ -52,10 +80,10 @@ def breadth(measure: Measure) -> float:
     return measure.squares**2 / measure.fourths if measure.fourths else 0.0
 
 
-def concentrated(measures: Sequence[Measure]) -> dict[int, str]:
+def concentrated(measures: Sequence[Measure], trusted: int) -> dict[int, str]:
     """Clipping bounds a payload's norm, which does far more harm in a few weights than in many."""
     widths = {n: width for n, width in enumerate(map(breadth, measures)) if width}
-    usual = statistics.median_high(widths.values() or [0])
+    usual = weighing.usual(widths, trusted) if widths else 0
     return {
         n: f"concentrated: its norm lies in about {width:,.0f} weights, the median in {usual:,.0f}"
         for n, width in widths.items()

@@ -1,6 +1,8 @@
 """Choosing a round's contributors, and drafting its manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import UNSET
 
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Manifest, Members
@@ -56,11 +58,16 @@ class OpenRound:
         return [peer for peer in self.active if self._standing(peer)]
 
     @property
-    def complete(self) -> list[str]:
-        """Those known to have delivered a whole round's work."""
+    def sets_the_pace(self) -> bool:
+        """Whether enough peers have delivered a whole round's work to cut the others' short.
+
+        One is never enough, as it may have sent at once without training.
+        """
         tokens = self._rules.round_tokens or 0
-        found = ((peer, self._verdicts.get(self._standing(peer)[0])) for peer in self.arrived)
-        return [p for p, v in found if isinstance(v, Delivery) and v.header.offer.tokens >= tokens]
+        verdicts = (self._verdicts.get(self._standing(peer)[0]) for peer in self.arrived)
+        work = [v for v in verdicts if isinstance(v, Delivery) and v.measure.squares]
+        complete = sum(delivery.header.offer.tokens >= tokens for delivery in work)
+        return complete >= max(2, self._settings.quorum - 1)
 
     @property
     def missing(self) -> list[str]:
@@ -88,8 +95,8 @@ class OpenRound:
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
         agreement = self._agreement
-        contributions, exponents, notes = scorer.assess(self._rules, self._members, deliveries)
-        notes += self._left_out(dict(zip(chosen, deliveries, strict=True)))
+        found = scorer.assess(self._rules, self._members, deliveries)
+        notes = [*found.notes, *self._left_out(dict(zip(chosen, deliveries, strict=True)))]
         exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
             run=self._members.run,
@@ -98,21 +105,25 @@ class OpenRound:
             parent=agreement.hash,
             previous=agreement.manifest,
             members=self._members.version,
-            contributions=contributions,
-            exponents=exponents,
+            contributions=found.contributions,
+            exponents=found.exponents,
             exclusions=tuple(exclusions[:_MOST_EXCLUSIONS]),
+            trusted=found.trusted if self._rules.portions else UNSET,
         )
 
-    def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str, str]]:
-        notes = [(peer, "late") for peer in self.missing]
+    def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str | None, str]]:
+        notes: list[tuple[str | None, str]] = [(peer, "late") for peer in self.missing]
         for peer, keys in self._payloads.items():
             for key in keys:
                 if not self._members.admits(peer):
                     notes.append(
                         (peer, "revoked" if peer in self._members.table else "not admitted")
                     )
-                elif rejection := self._reason(key):
+                elif (rejection := self._reason(key)) and rejection.owned:
                     notes.append((peer, rejection.reason))
+                elif rejection:  # Anyone may have put it there, so it is nobody's fault.
+                    name = self._members.name(peer)
+                    notes.append((None, f"an object under {name}'s name: {rejection.reason}"))
                 elif peer not in chosen:
                     notes.append((peer, "over the cap: another peer's turn"))
                 elif key != chosen[peer].header.offer.key:
@@ -133,3 +144,13 @@ def waiting(
     if len(admitted) < quorum:
         text += " Too few peers are admitted: run `sparseloco swarm join` on another machine."
     return text
+
+
+def waiting_for_a_sealer(round: int, members: Members, present: Collection[str]) -> str:
+    sealers = {p: m.name for p, m in members.table.items() if m.seals and not m.revoked}
+    names = (name + " (away)" * (peer not in present) for peer, name in sealers.items())
+    return (
+        f"Round {round} has a quorum, and waits for a peer that may seal it: "
+        f"{', '.join(sorted(names)) or 'there is none'}. The founder can give another that right "
+        "with `sparseloco swarm admit STORE KEY --seals True`."
+    )

@@ -19,12 +19,13 @@ class Settings:
     """Most contributors to one round. Peers take turns."""
     clip: float = setting(2.0, 1, 1000)
     """A payload's norm is cut to this multiple of the round's median."""
-    score: bool = False
-    """Leave out payloads that do much worse than the others on held-out data."""
+    score: bool | None = None
+    """Leave out payloads that raise the loss on held-out data. Default: whenever a peer that may
+    not seal contributes, and the sealer has a loss to score with."""
     snapshot_every: int = setting(10, 1, 10**6)
     """Rounds between the snapshots from which peers join."""
     slots: int = setting(32, 1, 4096)
-    """Most peers admitted at one time. The data is cut into this many disjoint parts."""
+    """Most peers admitted at one time."""
     milestone_every: int | None = setting(None, 0, 10**6, formerly=0)
     """Rounds between the snapshots that are kept for good, to export or go back to. 0: none.
     Default: rounds 0, 10, 20 ... 80, and from there four each time that the swarm's age doubles."""

@@ -10,6 +10,8 @@ ONE = 2**16
 Read = Callable[[int], bytes]
 """Gives a part, by its number."""
 SKETCH = 1024
+SCORE_STEP = 0.25
+"""The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
 
 
 class Measure(NamedTuple):
@@ -21,8 +23,8 @@ class Measure(NamedTuple):
     """The largest magnitude in each strip."""
     fourths: int = 0
     """The sum of fourth powers, in the square of that unit."""
-    sketch: tuple[int, ...] = ()
-    """A sample of its indices: the `SKETCH` smallest of their hashes, in order."""
+    sketch: tuple[tuple[int, float], ...] = ()
+    """A sample of its entries: the `SKETCH` smallest hashes of indices, in order, with values."""
 
     @classmethod
     def joined(cls, parts: Sequence["Measure"]) -> "Measure":
@@ -30,7 +32,7 @@ class Measure(NamedTuple):
             sum(part.squares for part in parts),
             tuple(peak for part in parts for peak in part.peaks),
             sum(part.fourths for part in parts),
-            tuple(sorted(index for part in parts for index in part.sketch)[:SKETCH]),
+            tuple(sorted(entry for part in parts for entry in part.sketch)[:SKETCH]),
         )
 
 

@@ -39,6 +39,10 @@ class Pending(NamedTuple):
     hashes: tuple[str, ...] = ()
     """Of all parts, where `parts` has only those of one host. `size` is then their bytes."""
     size: int = 0
+    read: Sequence[int] = ()
+    """For each corpus of the swarm's, the rows that this peer has read since its last turn."""
+    own_rows: int = 0
+    """All that it has ever read of data of its own."""
 
     @property
     def part_hashes(self) -> tuple[str, ...]:

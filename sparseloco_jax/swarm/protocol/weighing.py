@@ -2,10 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from sparseloco_jax.swarm.protocol.records import Member
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure
 
@@ -13,6 +14,7 @@ MOST_TOKENS = 4
 """Times the median, in a run that does not fix a round's tokens: they are a peer's own claim."""
 SMALLEST_EXPONENT = -100
 """Keeps the average clear of denormals."""
+T = TypeVar("T", int, float, Fraction)
 
 
 class Weighing(NamedTuple):
@@ -21,25 +23,45 @@ class Weighing(NamedTuple):
     exponents: tuple[int, ...]
 
 
+def usual(values: Mapping[int, T], trusted: int | None) -> T:
+    """The lower median, which no one of three can move beyond the others. Of two, either could."""
+    if trusted is not None and len(values) == 2 and trusted in values:
+        return values[trusted]
+    return statistics.median_low(values.values())
+
+
 def weigh(
-    rules: Rules, tokens: Sequence[int], measures: Sequence[Measure], dropped: Collection[int] = ()
+    rules: Rules,
+    tokens: Sequence[int],
+    measures: Sequence[Measure],
+    dropped: Collection[int] = (),
+    trusted: int | None = None,
 ) -> Weighing:
-    """A payload that is empty, dropped, or clipped to nothing gets a weight of 0."""
-    sent = [n for n, measure in enumerate(measures) if measure.squares and tokens[n]]
+    """A payload that is empty, dropped, or clipped to nothing gets a weight of 0.
+
+    `trusted` is None only in a swarm whose manifests name nobody so.
+    """
+    norms = {n: m.squares for n, m in enumerate(measures) if m.squares and tokens[n]}
     weights, clips = [0] * len(measures), [ONE] * len(measures)
-    if sent and rules.round_tokens != 0:
-        most = rules.round_tokens or MOST_TOKENS * statistics.median_low(tokens[n] for n in sent)
-        most = min(most, max(tokens[n] for n in sent))
-        # A short round gives a small norm, which is scaled up so as not to clip the others. The
-        # lower median, so that of two peers neither can raise the limit.
-        median = statistics.median_low(
-            measures[n].squares * Fraction(most, min(tokens[n], most)) ** 2 for n in sent
-        )
-        limit = Fraction(rules.settings.clip) ** 2 * median
-        for n in sent:
-            clips[n] = min(ONE, math.isqrt(limit * ONE**2 // measures[n].squares))
+    if norms and rules.round_tokens != 0:
+        claims, bound = {n: tokens[n] for n in norms}, Fraction(rules.settings.clip) ** 2
+        most = rules.round_tokens or MOST_TOKENS * usual(claims, trusted)
+        claims = {n: min(claim, most) for n, claim in claims.items()}
+        most = max(claims.values())
+        # A short round gives a small norm, which is scaled up so as not to clip the others.
+        scaled = {n: norm * Fraction(most, claims[n]) ** 2 for n, norm in norms.items()}
+        limit, ordinary = bound * usual(scaled, trusted), usual(norms, trusted)
+        if trusted is not None and not rules.round_tokens:
+            # One peer's word alone does not make the others' rounds look short.
+            most = max(sorted(claims.values())[-2:][0], claims.get(trusted, 0))
+        for n, norm in norms.items():
+            clips[n] = min(ONE, math.isqrt(limit * ONE**2 // norm))
+            weight = ONE * min(claims[n], most) // most
+            if trusted is not None:
+                # Whatever it claims, a tiny payload would only water the others down.
+                weight = min(weight, math.isqrt(bound * norm * ONE**2 // ordinary))
             if clips[n] and n not in dropped:
-                weights[n] = max(1, ONE * min(tokens[n], most) // most)
+                weights[n] = max(1, weight)
 
     def exponent(peaks: Sequence[float]) -> int:
         # 24 bits times 17: the product is exact.
@@ -50,6 +72,9 @@ def weigh(
     return Weighing(tuple(weights), tuple(clips), tuple(exponents))
 
 
-def most_dropped(contributors: int) -> int:
-    """Scores cannot be checked by others, so they may leave out only a minority."""
-    return (contributors - 1) // 2
+def most_dropped(rules: Rules, contributors: Sequence[Member]) -> int:
+    """Scores cannot be checked by others, so they may leave out only a minority, or one of two."""
+    score, count = rules.settings.score, len(contributors)
+    if not (any(not member.seals for member in contributors) if score is None else score):
+        return 0
+    return 1 if count == 2 and rules.portions else (count - 1) // 2

@@ -46,22 +46,24 @@ def _measure(strip: Any, first_index: int) -> Measure:
     total, coarse = int(squares.sum()), squares >> _NORM_PRECISION
     # A dense strip has every index, so those of its large values stand for it.
     chosen = np.flatnonzero(squares > (0 if _is_sparse(strip) else 4 * total // len(squares)))
+    indices = chosen if isinstance(places, slice) else places[chosen]
     return Measure(
         total << 2 * (UNIT - shift),
         (peak,),
         int(coarse @ coarse) << 4 * (UNIT - shift) + 2 * _NORM_PRECISION,
-        sketch(chosen if isinstance(places, slice) else places[chosen], first_index),
+        sketch(indices, values[chosen], first_index),
     )
 
 
-def sketch(indices: np.ndarray, first: int, salt: int = SALT) -> tuple[int, ...]:
+def sketch(
+    indices: np.ndarray, values: np.ndarray, first: int, salt: int = SALT
+) -> tuple[tuple[int, float], ...]:
     hashes = (indices.astype(np.uint64) + np.uint64(first)) ^ np.uint64(salt)
     for _ in range(2):
         hashes *= np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(32)
-    if len(hashes) > SKETCH:
-        hashes = np.partition(hashes, SKETCH)[:SKETCH]
-    return tuple(np.sort(hashes).tolist())
+    kept = np.argpartition(hashes, SKETCH)[:SKETCH] if len(hashes) > SKETCH else slice(None)
+    return tuple(sorted(zip(hashes[kept].tolist(), values[kept].tolist(), strict=True)))
 
 
 def average(

@@ -18,7 +18,14 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, OnOneHost, Read, Share
+from sparseloco_jax.swarm.protocol.shared_state import (
+    ONE,
+    SCORE_STEP,
+    Measure,
+    OnOneHost,
+    Read,
+    Share,
+)
 from sparseloco_jax.swarm.state.exact import TINY
 from sparseloco_jax.swarm.state.parts import Parts
 from sparseloco_jax.swarm.state.placement import host_device
@@ -30,8 +37,6 @@ from sparseloco_jax.transforms.payloads import overlap, selected
 MethodOf = Callable[[dict[str, Any]], Method]
 """From a swarm's config, as founded or as amended, to its method."""
 SNAPSHOT_PART = 2**24
-SCORE_STEP = 0.25
-"""The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
 
 
 def _cleaned(x: Any) -> np.ndarray:

@@ -18,8 +18,7 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store.directory import sync_folder
 
-FORMAT = 2
-"""Version 1 is still written where it is enough: for a whole payload with its state."""
+FORMAT = 3
 _DOWNLOAD = re.compile(
     r"(rounds|parts)-\d+(-manifest\.\d+|(-payloads)?(-[0-9a-f]{64}){2}(\.plain)?)"
 )
@@ -105,8 +104,6 @@ class Journal:
         """Writes the next file, which takes the place of the last at `commit`."""
         facts = pending._asdict() | {"format": FORMAT, "parts": len(pending.parts)}
         facts["arrays"] = _describe(private or ())
-        if private is not None and not pending.hashes:
-            facts = {n: x for n, x in facts.items() if n not in ("hashes", "size")} | {"format": 1}
         blobs = [json.dumps(facts).encode(), *pending.parts]
         arrays = [np.frombuffer(blob, np.uint8) for blob in blobs]
         arrays += [x.reshape(-1).view(np.uint8) for x in private or ()]
@@ -184,14 +181,15 @@ def _read(path: Path, like: Sequence[Any]) -> tuple[Pending, list[np.ndarray]] |
             with np.load(file, allow_pickle=False) as saved:
                 first, *arrays = (saved[f"arr_{n}"] for n in range(len(saved)))
         facts = json.loads(first.tobytes())
-        if facts.pop("format") not in (1, FORMAT):
+        if facts.pop("format") not in range(1, FORMAT + 1):
             raise UserError(f"{path} was written by a newer release. Upgrade. Or: {fix}")
         # Version 1 of the trainer gave its buffers a leading axis of one replica.
         if list(map(_squeezed, facts.pop("arrays"))) != list(map(_squeezed, _describe(like))):
             raise UserError(
                 f"{path} holds the state of another optimizer, or of other hosts and devices. {fix}"
             )
-        count, facts["hashes"] = facts.pop("parts"), tuple(facts.get("hashes", ()))
+        count = facts.pop("parts")
+        facts = {name: tuple(x) if isinstance(x, list) else x for name, x in facts.items()}
         pending = Pending(parts=[part.tobytes() for part in arrays[:count]], **facts)
         pairs = zip(arrays[count:], like, strict=True)
         return pending, [data.view(x.dtype).reshape(x.shape) for data, x in pairs]

@@ -23,9 +23,9 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Duties, Measure, Read, Share
+from sparseloco_jax.swarm.protocol.shared_state import ONE, SCORE_STEP, Duties, Measure, Read, Share
 from sparseloco_jax.swarm.state import aggregate, cells, packed, strips, survey
-from sparseloco_jax.swarm.state.anchor import SCORE_STEP, MethodOf, names_of, probe
+from sparseloco_jax.swarm.state.anchor import MethodOf, names_of, probe
 from sparseloco_jax.swarm.state.cells import Group
 from sparseloco_jax.swarm.state.exact import Inexact
 from sparseloco_jax.swarm.state.outer import Outer

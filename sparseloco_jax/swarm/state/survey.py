@@ -38,20 +38,21 @@ class _Chunks(NamedTuple):
     levels: Any
     marks: Any
     """The indices; of a dense chunk, those of its large values. Otherwise the chunk's size."""
+    values: Any
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) -> _Chunks:
-    def sizes() -> jax.Array:
+    def decoded() -> tuple[jax.Array, jax.Array]:
         decode = format.coder.decode
         values = decode(codes, levels) if tables is None else jax.vmap(decode)(codes, tables)
         size = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFF_FFFF
         size = jnp.where(size >> 23 > 0, size, 0)
-        return size if indices is None else jnp.where(indices < region.size, size, 0)
+        return values, size if indices is None else jnp.where(indices < region.size, size, 0)
 
     ready = fences.after(words_NxW)
     indices, codes, levels = fences.when(ready, lambda: packing.unpack(words_NxW, format, region))
-    size = fences.when(ready, sizes)
+    values, size = fences.when(ready, decoded)
     (peak,), precision = rows.maxima(size), _precision(region)
     shift = jnp.minimum((peak >> 23) - (size >> 23) + 24 - precision, 24)
     squares = jnp.square(jnp.where(size > 0, ((size & 0x7F_FFFF) | 0x80_0000) >> shift, 0))
@@ -63,7 +64,7 @@ def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) ->
     if indices is None:
         large = squares > 4 * (total // region.keep)
         indices = jnp.where(large, bits.iota(region.keep, size), region.size)
-    return _Chunks(peak[:, 0], total[:, 0], fourths[:, 0], faults[:, 0], levels, indices)
+    return _Chunks(peak[:, 0], total[:, 0], fourths[:, 0], faults[:, 0], levels, indices, values)
 
 
 class _Span(NamedTuple):
@@ -92,7 +93,7 @@ class Survey:
 
     def measure(self, words: np.ndarray, part: int, salt: int, stride: int) -> Measure:
         """One chunk in `stride` is sampled for the sketch. `salt` says which."""
-        peaks, squares, fourths, marks = np.zeros(self._cells, np.int32), 0, 0, []
+        peaks, squares, fourths, marks, values = np.zeros(self._cells, np.int32), 0, 0, [], []
         for kind, ((format, region), spans) in enumerate(self._kinds.items()):
             first = hash((salt, part, kind)) % stride
             found, sampled = _chunks(format, region, spans, words, first, stride)
@@ -114,20 +115,25 @@ class Survey:
                     squares += int(two) << 2 * shift
                     fourths += int(four) << 4 * shift + 2 * precision
             places = sampled[:, None] * region.size + found.marks + (kind << 40)
-            marks.append(places[found.marks < region.size])
+            marks.append(places[sent := (found.marks < region.size) & (found.values != 0)])
+            values.append(found.values[sent])
         largest = peaks.view(np.float32)
         if not np.isfinite(largest).all():
             raise Invalid("invalid: a value is not finite")
         if (largest > aggregate.LARGEST_VALUE).any():
             raise Invalid("invalid: a value is above 2**32")
-        sketch = aggregate.sketch(np.concatenate(marks), part << 48, salt) if marks else ()
+        sketch = (
+            aggregate.sketch(np.concatenate(marks), np.concatenate(values), part << 48, salt)
+            if marks
+            else ()
+        )
         return Measure(squares, tuple(largest.tolist()), fourths, sketch)
 
 
 def _chunks(
     format: Format, region: Region, spans: list[_Span], words: np.ndarray, first: int, stride: int
 ) -> tuple[_Chunks, np.ndarray]:
-    """Of all these spans, with the marks of only the sampled chunks; and those chunks' numbers."""
+    """Of all these spans, with the entries of only the sampled chunks; and their numbers."""
     width, table = packing.layout(format, region).words, format.coder.table
     count = sum(span.chunks for span in spans)
     turns = -(-count * region.keep // _BLOCK_VALUES)
@@ -149,8 +155,8 @@ def _chunks(
                 format, region, words_NxW[block], None if tables is None else tables[block]
             )
             found = _Chunks(*(x if x is None else np.asarray(x)[: count - start] for x in found))
-            blocks.append(
-                found._replace(marks=found.marks[(first - start) % stride :: stride].copy())
-            )
+            sample = slice((first - start) % stride, None, stride)
+            marks, values = found.marks[sample].copy(), found.values[sample].copy()
+            blocks.append(found._replace(marks=marks, values=values))
     fields = (x[0] if x[0] is None else np.concatenate(x) for x in zip(*blocks, strict=True))
     return _Chunks(*fields), np.arange(first, count, stride)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import judging, records
+from sparseloco_jax.swarm.protocol import dealing, judging, records
 from sparseloco_jax.swarm.protocol.judging import Evidence
 from sparseloco_jax.swarm.protocol.records import (
     Absent,
@@ -15,10 +15,11 @@ from sparseloco_jax.swarm.protocol.records import (
     Exclusion,
     Invalid,
     Manifest,
+    Members,
     Unreadable,
 )
 from sparseloco_jax.swarm.protocol.rules import NEVER, Rules
-from sparseloco_jax.swarm.protocol.shared_state import Share
+from sparseloco_jax.swarm.protocol.shared_state import ONE, Share
 from sparseloco_jax.swarm.protocol.verdicts import Damaged, Delivery, Listing
 from sparseloco_jax.swarm.store import evidence, repairs, snapshots
 from sparseloco_jax.swarm.store.charter import Charter
@@ -44,6 +45,7 @@ class _RolledBack(Exception):
 class _Valid(NamedTuple):
     data: bytes
     manifest: Manifest
+    members: Members
     deliveries: list[Delivery]
 
 
@@ -414,7 +416,10 @@ class Ledger:
         self.inbox.forget_unreadable()
         self.inbox.fetch(keys := [c.offer.key for c in manifest.contributions])
         verdicts = [self.inbox.verdicts[key] for key in keys]
-        return _Valid(data, manifest, judging.deliveries(self.rules, manifest, verdicts))
+        members = self.charter.version(manifest.members)
+        assert members
+        deliveries = judging.deliveries(self.rules, members, manifest, verdicts)
+        return _Valid(data, manifest, members, deliveries)
 
     def _mismatch(self, manifest: Manifest) -> Exception:
         round, same_past = self.agreement.round, manifest.previous == self.agreement.manifest
@@ -442,19 +447,25 @@ class Ledger:
             raise (Pruned if pruned else Damaged)(error.keys) from None
         key = records.manifest_key(before.round, manifest.attempt)
         self._holdings.keep(before.round, key, valid.data)
-        self._enter(judging.after(self.rules, before, manifest, state))
+        deals = dealing.after(self.rules, before, manifest, valid.members)
+        self._enter(judging.after(self.rules, before, manifest, state, deals))
 
-    def turn(self, peer: str, round: int) -> tuple[str, bool] | None:
-        """Which payload a past round had of a peer, and if it was used. Pruning hides neither."""
+    def turn(self, peer: str, round: int) -> tuple[str, int] | None:
+        """Which payload a past round had of a peer, and how much of it, in units of 2**-16.
+
+        Pruning hides neither.
+        """
         last = self.agreement.turns.get(peer) if round >= self.rules.rolled_back else None
-        if last is None or last.round <= round:
-            return (last.content, last.used) if last and last.round == round else None
+        if last is None or last.round < round:
+            return None
+        if last.round == round:
+            return last.content, last.used * (last.clip or ONE)
         wanted = self.agreement.manifest
         for earlier in range(self.agreement.round - 1, round - 1, -1):
             manifest = self._with_repairs(functools.partial(self._manifest, earlier, wanted))
             wanted = manifest.previous
         found = (c for c in manifest.contributions if c.offer.peer == peer)
-        return next(((c.offer.content, c.weight > 0) for c in found), None)
+        return next(((c.offer.content, c.weight and c.clip) for c in found), None)
 
     def _manifest(self, round: int, hash: str) -> Manifest:
         listing, damaged = Listing.of(self._store.keys(records.round_folder(round))), []

@@ -1,5 +1,6 @@
 """The shared store: write-once objects, with retries."""
 
+import itertools
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -43,7 +44,7 @@ class Store:
         self._complained = -float("inf")
         self.may_delete = True
 
-    def _insist(self, request: Callable[[], T]) -> T:
+    def insist(self, request: Callable[[], T]) -> T:
         clock = self.clock
         return buckets.insist(
             request, self._patience, self._failed, clock.now, clock.sleep, clock.jitter
@@ -56,20 +57,22 @@ class Store:
 
     def create(self, key: str, data: bytes, limit: int | None = None) -> bytes:
         """Writes the object unless it exists. Returns what is stored, whoever wrote it."""
+        tries, limit = itertools.count(), len(data) if limit is None else limit
 
         def request() -> bytes:
+            # R2 and GCS take one write a second to a key, so those who lost must not queue up.
+            if next(tries) and (stored := self.backend.get(key, limit)) is not None:
+                return stored
             if self.backend.create(key, data):
                 return data
-            # Perhaps by an earlier attempt of ours, whose answer was lost.
-            stored = self.backend.get(key, len(data) if limit is None else limit)
-            if stored is None:
+            if (stored := self.backend.get(key, limit)) is None:
                 raise StoreDown(f"Another write to {key} is in progress.")
             return stored
 
-        return self._insist(request)
+        return self.insist(request)
 
     def get(self, key: str, limit: int) -> bytes | None:
-        return self._insist(lambda: self.backend.get(key, limit))
+        return self.insist(lambda: self.backend.get(key, limit))
 
     def settle(self, key: str, limit: int) -> bytes:
         """The object. If it is absent, an empty one takes its place, so all see it as absent."""
@@ -77,10 +80,10 @@ class Store:
         return self.create(key, b"", limit) if found is None else found
 
     def keys(self, prefix: str) -> list[str]:
-        return sorted(self._insist(lambda: self.backend.keys(prefix)))
+        return sorted(self.insist(lambda: self.backend.keys(prefix)))
 
     def delete(self, key: str) -> None:
-        self._insist(lambda: self.backend.delete(key))
+        self.insist(lambda: self.backend.delete(key))
 
     def discard(self, key: str) -> None:
         """Deletes an object, if the store lets this peer. One refusal ends the attempts."""
@@ -95,9 +98,15 @@ class Store:
 
         False if the store does not let this peer write over an object.
         """
+        tries = itertools.count()
+
+        def replace() -> None:
+            if not next(tries) or self.backend.get(key, len(data)) != data:
+                self.backend.replace(key, data)
+
         if self.create(key, data) != data:
             try:
-                self._insist(lambda: self.backend.replace(key, data))
+                self.insist(replace)
             except UserError as error:
                 self.say(f"{key} is damaged, and could not be put back. {error}")
                 return False

@@ -1,0 +1,54 @@
+"""Telling a bad payload from an unlucky one, by the falls in held-out loss of recent rounds."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_KEPT = 32
+"""Scorings, from which the part of chance is estimated."""
+_RECORD = 5
+"""A peer's last scorings, by which it is judged."""
+
+
+class _Scoring(NamedTuple):
+    round: int
+    gains: Mapping[str, float]
+    trusted: float
+    usual: float
+    low: frozenset[str]
+
+
+class Scores:
+    def __init__(self) -> None:
+        self._past: list[_Scoring] = []
+
+    def doubted(
+        self, round: int, gains: Mapping[str, float], owed: Mapping[str, float], trusted: str
+    ) -> list[str]:
+        """The peers whose payloads do worse than chance explains, the worst first.
+
+        `owed` is the share of the usual gain that each would have if it were honest, at least.
+        Once gains are small, an honest one is now and then low, while a bad peer's are so in a row.
+        """
+        median = statistics.median_high(gains.values())
+        own = gains.get(trusted, median)
+        usual = own if len(gains) == 2 else median
+        low = (p for p, gain in gains.items() if gain < min(owed[p] * usual / 5, 1.5 * usual))
+        now = _Scoring(round, gains, own, usual, frozenset(low))
+        self._past = [*(past for past in self._past[1 - _KEPT :] if past.round < round), now]
+        # Gains shrink as training goes on, so only their rises are chance. No other peer has a say.
+        rises = [max(b.trusted - a.trusted, 0) for a, b in itertools.pairwise(self._past)]
+        chance = 5 * statistics.fmean(rises or [0])
+
+        def is_bad(peer: str) -> bool:
+            record = [past for past in self._past if peer in past.gains][-_RECORD:]
+            size = statistics.fmean(abs(past.usual) for past in record)
+            behind = [past.usual - past.gains[peer] for past in record]
+            often = sum(peer in past.low for past in record) > 0.6 * len(record)
+            steadily = statistics.fmean(behind) > chance / math.sqrt(len(record))
+            plainly = behind[-1] > max(2 * size, 1.5 * chance)
+            return plainly or (steadily and often)
+
+        return sorted(filter(is_bad, now.low), key=lambda peer: (gains[peer], peer))
