@@ -60,8 +60,14 @@ class Job:
     def masked(self) -> bool:
         """Whether these are conversations or tokens, by the first record that is not empty."""
         records = itertools.chain.from_iterable(filter(None, map(self.records, self.files)))
-        first = next(filter(None, itertools.islice(records, 1000)), "")
+        first = next(filter(None, records), "")
         return not isinstance(first, str)
+
+    @property
+    def literal(self) -> bool:
+        """Whether the spelling of a special token is text wherever it stands."""
+        mode = self.special_tokens
+        return mode == "text" or (mode == "auto" and self.tokenizer.splits_special)
 
     @property
     def dtype(self) -> np.dtype:
@@ -71,7 +77,9 @@ class Job:
         """Changes when the tokens of the first `files` files may have."""
         read = self.files[:files]
         held_out = max(len(read) + self.held_out - len(self.files), 0)
-        facts = [stamps(read), self.text_field, json.dumps([2, self.special_tokens, held_out])]
+        # Raise a number when that kind of corpus comes to give other tokens, which caches outlive.
+        reading = [3 if self.masked else 2, self.special_tokens, held_out]
+        facts = [stamps(read), self.text_field, json.dumps(reading)]
         digest = hashlib.sha256(json.dumps(facts).encode())
         for name in ("tokenizer.json", "tokenizer_config.json"):
             digest.update(self.tokenizer.files()[name])
@@ -107,7 +115,6 @@ _SPELLED = (
     "Documents that spell a special token inside them, which is read as plain text: %d. If the "
     "tokens are meant, give --special-tokens tokens (in `train`, --data.special-tokens)."
 )
-_QUOTED = "Conversations whose messages spell a special token, which is read as that token: %d."
 _UNANSWERED = "Records with nothing to learn, such as no message from the assistant, left out: %d."
 
 
@@ -172,7 +179,7 @@ def _encode_texts(
     end = np.array([] if tokenizer.end_token is None else [tokenizer.end_token], tokenizer.dtype)
     texts = [str(piece.content) for piece in pieces]
     encoded = tokenizer.encode_batch(texts)
-    plain = mode == "text" or (mode == "auto" and tokenizer.splits_special)
+    plain = job.literal
     opening, closing = ("".join(tokenizer.special.get(t, "") for t in x) for x in (start, end))
     again: dict[int, str] = {}
     for i, (piece, text) in enumerate(zip(pieces, texts, strict=True)):
@@ -197,16 +204,13 @@ def _encode_texts(
     return [[start] * piece.first + [tokens] + [end] * piece.last for piece, tokens in pairs]
 
 
-def _with_mask(job: Job, record: Tokenized, notices: collections.Counter[str]) -> list[np.ndarray]:
+def _with_mask(job: Job, record: Tokenized) -> np.ndarray:
     where, tokens, counted = record
     if not job.masked:
         raise UserError(
             f"{where} holds a conversation or tokens, and the first record a text. Give each kind "
             "a path of its own, and mix them with --data.weights."
         )
-    if not counted[1:].any():
-        notices[_UNANSWERED] += 1
-        return []
     if tokens.min() < 0 or tokens.max() >= job.tokenizer.vocab_size:
         raise UserError(
             f"{where}: its tokens are not all among the {job.tokenizer.vocab_size} of the "
@@ -216,25 +220,29 @@ def _with_mask(job: Job, record: Tokenized, notices: collections.Counter[str]) -
     stored = tokens.astype(MASKED)
     stored[~counted] |= UNCOUNTED
     stored[0] |= UNCOUNTED  # What comes before it is another record.
-    return [stored]
+    return stored
 
 
 def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> Batch:
     notices = collections.Counter[str]()
     kept = [piece for piece in pieces if piece.content]
     texts = iter(_encode_texts(job, [p for p in kept if isinstance(p.content, str)], notices))
-    chats = iter(chat.encode([p.content for p in kept if isinstance(p.content, Conversation)]))
+    talks = [p.content for p in kept if isinstance(p.content, Conversation)]
+    chats = iter(chat.encode(talks, notices))
     arrays, starts, size, held_out = [np.empty(0, job.dtype)], [], 0, 0
     for piece in kept:
-        if isinstance(record := piece.content, Conversation):
-            said, record = json.dumps(record.messages, ensure_ascii=False), next(chats)
-            notices[_QUOTED] += bool(job.tokenizer.special_in(record.tokens, said))
-        parts = next(texts) if isinstance(record, str) else _with_mask(job, record, notices)
-        count = sum(map(len, parts))
-        starts += [size] * (piece.first and count > 0)
-        held_out += count * (piece.file >= len(job.files) - job.held_out)
-        arrays += parts
-        size += count
+        if isinstance(record := piece.content, str):
+            documents = [next(texts)]
+        else:
+            own = next(chats) if isinstance(record, Conversation) else [record]
+            documents = [[_with_mask(job, one)] for one in own if one.counted[1:].any()]
+            notices[_UNANSWERED] += not documents
+        for parts in documents:
+            count = sum(map(len, parts))
+            starts += [size] * (piece.first and count > 0)
+            held_out += count * (piece.file >= len(job.files) - job.held_out)
+            arrays += parts
+            size += count
     tokens, following = np.concatenate(arrays), (pieces[-1].file, pieces[-1].number + 1)
     empty = len(pieces) - len(kept)
     return Batch(tokens, np.array(starts, np.int64), held_out, empty, following, notices)
@@ -260,8 +268,9 @@ def _grouped(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _batches(job: Job, start: tuple[int, int]) -> Iterator[Batch]:
+    chat = ChatEncoder(job.tokenizer, job.literal)
     # Two batches in flight keep the tokenizer's own threads busy while Python reads and writes.
-    with contextlib.closing(ChatEncoder(job.tokenizer)) as chat, ThreadPoolExecutor(2) as pool:
+    with contextlib.closing(chat), ThreadPoolExecutor(2) as pool:
         waiting: collections.deque[Future[Batch]] = collections.deque()
         for group in _grouped(_pieces(job, start)):
             waiting.append(pool.submit(_encode, job, chat, group))

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,38 +43,67 @@ class Rows:
         length, masked, isolated, end_token = self._shape
         if self._packed is None:
             # Neighbours share one token, the last target of one and the first input of the next.
-            start, stop = number * length, (number + 1) * length + 1
+            start, first, stop = number * length, 0, (number + 1) * length + 1
         else:
-            start, stop = map(int, self._packed[number])
+            start, first, stop = map(int, self._packed[number])
         tokens, counted, documents = self._tokens.stored(start, stop), None, None
         if missing := length + 1 - len(tokens):
             tokens = np.concatenate([tokens, np.full(missing, UNCOUNTED, np.int32)])
         if masked:
             tokens, counted = tokens & (UNCOUNTED - 1), tokens[1:] < UNCOUNTED
+            counted[: max(first - start - 1, 0)] = False  # An earlier row has predicted these.
         if isolated:
             begins = np.zeros(length + 1, np.int32)
             if (starts := self._tokens.starts) is None:
                 begins[1:] = tokens[:-1] == end_token
             else:
-                first, last = np.searchsorted(starts, [start + 1, stop])
-                begins[starts[first:last] - start] = 1
+                low, high = np.searchsorted(starts, [start + 1, stop])
+                begins[starts[low:high] - start] = 1
             documents = np.cumsum(begins[:-1], dtype=np.int32)
         return Row(tokens, counted, documents)
 
 
 @functools.lru_cache(maxsize=32)
 def _pack(tokens: Tokens, length: int) -> np.ndarray:
-    """The start and stop of each row, which takes the next documents while they fit whole.
+    """Each row's start, the first token that it predicts, and its stop.
 
-    An answer that was cut from its prompt would teach the model to speak unasked.
+    A row takes the next documents while they fit whole. A longer one has rows to itself.
     """
     assert tokens.starts is not None
     bounds, rows, at = [*tokens.starts.tolist(), len(tokens)], [], 0
     while at < len(tokens) - 1:
         stop = bounds[bisect.bisect_right(bounds, at + length + 1) - 1]
-        rows.append((at, stop if stop > at else at + length + 1))
-        at = stop if stop > at else at + length
-    return np.array(rows, np.int64).reshape(-1, 2)
+        if stop > at:
+            rows.append((at, at + 1, stop))
+        else:
+            stop = bounds[bisect.bisect_right(bounds, at)]
+            rows += _windows(tokens, at, stop, length)
+        at = stop
+    return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _windows(tokens: Tokens, start: int, stop: int, length: int) -> Iterator[tuple[int, int, int]]:
+    """Rows that predict each token of a long document's answers once, after what leads up to it.
+
+    An answer that was cut from its question would teach the model to speak unasked.
+    """
+    is_record = tokens.stored(start, start + 1)[0] >= UNCOUNTED
+    counts = tokens.stored(start + 1, stop) < UNCOUNTED if is_record else np.ones(1, bool)
+    if counts.all():
+        yield from ((a, a + 1, min(a + length + 1, stop)) for a in range(start, stop - 1, length))
+        return
+    edges = np.flatnonzero(np.diff(counts, prepend=False, append=False)) + start + 1
+    begins, ends = edges[::2].tolist(), edges[1::2].tolist()
+    done = start
+    while (turn := bisect.bisect_right(ends, done)) < len(ends):
+        first, asked = max(begins[turn], done), ends[turn - 1] if turn else start
+        if ends[turn] - asked <= length + 1:
+            done = ends[bisect.bisect_right(ends, asked + length + 1) - 1]
+        else:
+            # A short question stays whole. Of a long one, or of the answer so far, the end stays.
+            before = first - asked if first - asked <= length // 2 else max(length // 4, 1)
+            done = min(ends[turn], first - before + length + 1)
+        yield max(start, done - length - 1), first, done
 
 
 def stacked(rows: list[Row]) -> Row:

@@ -11,7 +11,11 @@ from typing import Any
 import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
-from sparseloco_jax.data.formats.tokenizer_files import TokenizerFiles, named_tokens
+from sparseloco_jax.data.formats.tokenizer_files import (
+    TokenizerFiles,
+    named_templates,
+    named_tokens,
+)
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.hub import model_file, read_json
 
@@ -28,6 +32,8 @@ class Tokenizer(abc.ABC):
     rules = 2
     special: Mapping[int, str] = {}
     """How each special token is spelled."""
+    templates: Mapping[str, str] = {}
+    """Its chat templates, by name. The usual one is "default"."""
     splits_special: bool = False
     """Whether the tokenizer itself asks that such spellings be read as plain text."""
 
@@ -41,12 +47,13 @@ class Tokenizer(abc.ABC):
 
     def special_in(self, tokens: np.ndarray, text: str) -> list[str]:
         """The special tokens that `text` spells. An unknown character spells none."""
-        found = (self.special[int(token)] for token in tokens[self._is_special[tokens]])
+        found = (self.special[int(token)] for token in tokens[self.is_special[tokens]])
         spelled = functools.cache(text.__contains__)
         return [spelling for spelling in found if spelled(spelling)]
 
     @functools.cached_property
-    def _is_special(self) -> np.ndarray:
+    def is_special(self) -> np.ndarray:
+        """For each token of the vocabulary."""
         return np.isin(np.arange(self.vocab_size), list(self.special))
 
     @abc.abstractmethod
@@ -164,6 +171,13 @@ class HuggingFaceTokenizer(Tokenizer):
         self._added = self._inner.get_added_tokens_decoder()
         self.special = {n: token.content for n, token in self._added.items() if token.special}
         self.splits_special = bool(self._settings.get("split_special_tokens"))
+        self.templates = named_templates(self._settings)
+
+    @functools.cached_property
+    def is_added(self) -> np.ndarray:
+        """For each token, whether it is markup that was added to the vocabulary, special or not."""
+        markup = [n for n, token in self._added.items() if token.content.strip()]
+        return np.isin(np.arange(self.vocab_size), markup)
 
     @property
     def base_size(self) -> int:
@@ -172,11 +186,6 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys([*super().stop_tokens, *self._source.stop_tokens()]))
-
-    @property
-    def chat_template(self) -> Any:
-        """Jinja text, a list of named ones, or None."""
-        return self._settings.get("chat_template")
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return self._encode(self._inner, texts)

@@ -1,4 +1,5 @@
 import json
+from itertools import groupby
 
 import numpy as np
 import pyarrow
@@ -7,9 +8,10 @@ import pytest
 
 from sparseloco_jax.data import DataConfig, load_tokenizer, prepare
 from sparseloco_jax.data.chat import template
+from sparseloco_jax.data.documents import Job, token_batches
 from sparseloco_jax.data.rows import Rows, Shape
 from sparseloco_jax.data.sequences import Stream
-from sparseloco_jax.data.tokens import UNCOUNTED
+from sparseloco_jax.data.tokens import UNCOUNTED, Tokens
 from sparseloco_jax.errors import UserError
 from tests.data.samples import (
     BOT,
@@ -34,10 +36,10 @@ TAGGED = TEMPLATE.replace(
 TWO_TURNS = chat("a", "bc", "d", "e")
 
 
-def encoded(tmp_path, records, source=TEMPLATE):
+def encoded(tmp_path, records, source=TEMPLATE, **options):
     """All tokens, and those that count."""
     folder = spelling_tokenizer(tmp_path / "t", chat_template=source)
-    stored = read(write_records(tmp_path / "a.jsonl", records), folder)
+    stored = read(write_records(tmp_path / "a.jsonl", records), folder, **options)
     return [t % UNCOUNTED for t in stored], [t for t in stored if t < UNCOUNTED]
 
 
@@ -73,6 +75,194 @@ def test_answers_are_found_where_a_template_treats_the_last_turn_differently(
     tmp_path, source, last
 ):
     assert encoded(tmp_path, [TWO_TURNS], source)[1] == spelled("bc", STOP, *last)
+
+
+def written(tmp_path, record, source):
+    """Each document as text, with what is learnt in brackets."""
+    tokenizer = load_tokenizer(spelling_tokenizer(tmp_path / "t", chat_template=source))
+    (batch,) = token_batches(Job([write_records(tmp_path / "a.jsonl", [record])], tokenizer))
+
+    def text(counts, tokens):
+        spelt = (
+            tokenizer.special.get(t % UNCOUNTED) or tokenizer.decode([t % UNCOUNTED])
+            for t in tokens
+        )
+        return ("[{}]" if counts else "{}").format("".join(spelt).replace("|", ""))
+
+    runs = (
+        groupby(d.tolist(), lambda t: t < UNCOUNTED)
+        for d in np.split(batch.tokens, batch.starts[1:])
+    )
+    return ["".join(text(*run) for run in document).removeprefix("<s>") for document in runs]
+
+
+def body(text):
+    return TEMPLATE.replace("{{ m.content }}", text)
+
+
+def talk(*messages, **fields):
+    """A string stands for a user's message, and a dict without a role for the assistant's."""
+    turns = ({"role": "user", "content": m} if isinstance(m, str) else m for m in messages)
+    return {"messages": [{"role": "assistant"} | turn for turn in turns], **fields}
+
+
+def only(*roles):
+    return TEMPLATE.replace("in messages", f"in messages if m.role in {roles}")
+
+
+SYSTEM = {"role": "system", "content": "s"}
+YES, THINKS = {"content": "y"}, {"content": "y", "reasoning_content": "r"}
+CALL = {"tool_calls": [{"function": {"name": "f", "arguments": '{"k":"v","n":12}'}}]}
+RESULT = {"role": "tool", "content": '{"x": 1}'}
+TOOL = {"name": "f", "description": "d", "parameters": {"properties": {"key": {}}}}
+CALLS = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}ARGUMENTS{% endfor %}"
+CALLED = '<user>q<stop><bot>[f{"k": "v", "n": 12}<stop>]'
+STRIPS = "{{ m.content.split('</think>') | last }}"
+THOUGHT = "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}"
+INSIDE = "<user>q<stop><bot>[<think>\nr\n</think>\n\ny<stop>]"
+PUT_RIGHT = {
+    "system": (
+        talk(SYSTEM, "q", YES),
+        only("user", "assistant"),
+        ["<user>s\n\nq<stop><bot>[y<stop>]"],
+    ),
+    "system that the template refuses": (
+        talk(SYSTEM, "q", YES),
+        "{{ raise_exception('no') if messages[0].role == 'system' }}" + TEMPLATE,
+        ["<user>s\n\nq<stop><bot>[y<stop>]"],
+    ),
+    "developer": (
+        talk(SYSTEM | {"role": "developer"}, "q", YES),
+        only("system", "user", "assistant"),
+        ["<user>s<stop><user>q<stop><bot>[y<stop>]"],
+    ),
+    "a switch in the system message": (
+        talk(SYSTEM | {"content": "s /no_think"}, "q", YES),
+        body("{{ m.content.replace('/no_think', '') | trim }}"),
+        ["<user>s<stop><user>q<stop><bot>[y<stop>]"],
+    ),
+    "a template that takes only parts": (
+        talk("q", YES),
+        body("{% for part in m.content %}{{ part.text }}{% endfor %}"),
+        ["<user>q<stop><bot>[y<stop>]"],
+    ),
+    "reasoning": (talk("q", THINKS), body("{{ m.content | trim }}"), [INSIDE]),
+    "reasoning, stripped": (talk("q", THINKS), body(STRIPS), [INSIDE]),
+    "<think>, stripped": (
+        talk("q", {"content": "<think>y</think>y"}),
+        body(STRIPS),
+        ["<user>q<stop><bot>[<think>y</think>y<stop>]"],
+    ),
+    "<think>, for a template with a field": (
+        talk("q", {"content": "<think>r</think>y"}),
+        body(THOUGHT + STRIPS),
+        ["<user>q<stop><bot>[(r)y<stop>]"],
+    ),
+    "reasoning that is switched off": (
+        talk("q", THINKS),
+        body("{{ m.thinking if enable_thinking }}{{ m.content }}"),
+        ["<user>q<stop><bot>[ry<stop>]"],
+    ),
+    "earlier reasoning": (
+        talk("q", THINKS, "p", {"content": "z", "reasoning_content": "t"}),
+        body("{% if loop.last %}" + THOUGHT + "{% endif %}{{ m.content }}"),
+        [
+            "<user>q<stop><bot>y<stop><user>p<stop><bot>[(t)z<stop>]",
+            "<user>q<stop><bot>[(r)y<stop>]",
+        ],
+    ),
+    **{
+        f"arguments {way}": (talk("q", CALL), body(CALLS.replace("ARGUMENTS", way)), [CALLED])
+        for way in (
+            "{{ c.function.arguments | tojson }}",
+            "{{ c.function.arguments }}",
+            "{{ '' + c.function.arguments + '' }}",
+        )
+    },
+    "a result under another role, and quoted": (
+        talk("q", RESULT, YES),
+        only("user", "assistant", "ipython").replace(
+            "m.content", "m.content | tojson if m.role == 'ipython' else m.content"
+        ),
+        ['<user>q<stop><user>{"x": 1}<stop><bot>[y<stop>]'],
+    ),
+    "tags that leave out the reasoning": (
+        talk("q", THINKS),
+        TAGGED.replace("{% generation", THOUGHT + "{% generation"),
+        ["<user>q<stop><bot>[(r)y<stop>]"],
+    ),
+    "tags that leave out the end of turn": (
+        talk("q", YES),
+        TAGGED.replace("<|stop|>{% endgeneration %}", "{% endgeneration %}<|stop|>"),
+        ["<user>q<stop><bot>[y<stop>]"],
+    ),
+    "no end of turn": (
+        talk("q", YES, "p", YES),
+        TEMPLATE.replace("<|stop|>", ""),
+        ["<user>q<bot>[y<user>]p<bot>[y</s>]"],
+    ),
+    "a null answer among others": (
+        talk("q", {"content": None}, "p", YES),
+        TEMPLATE,
+        ["<user>q<stop><bot><stop><user>p<stop><bot>[y<stop>]"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PUT_RIGHT)
+def test_what_a_template_would_lose_is_put_right(tmp_path, case):
+    record, source, expected = PUT_RIGHT[case]
+    assert written(tmp_path, record, source) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "source", "lost"),
+    [
+        (
+            talk({"role": "narrator", "content": "y"}, "q", YES),
+            only("user", "assistant"),
+            "narrator",
+        ),
+        (talk("q", RESULT, YES), only("user", "assistant"), "role 'tool'"),
+        (talk("q", CALL), TEMPLATE, "tool call"),
+        (talk("q", CALL), body(CALLS.replace("ARGUMENTS", "")), "tool call.*'k'"),
+        (talk("q", CALL | {"content": "f"}), body("{{ m.tool_calls or m.content }}"), "text"),
+        (talk("q", YES, tools=[TOOL]), TEMPLATE, "tools"),
+        (talk("q", YES, tools=[TOOL]), "{{ tools[0].function.name }}" + TEMPLATE, "tools"),
+        (talk("a < b", YES), body("{{ m.content | e }}"), "role 'user'"),
+        (talk("question", YES), body("{{ m.content[:4] }}"), "role 'user'"),
+    ],
+    ids=range(9),
+)
+def test_what_cannot_be_put_right_is_refused(tmp_path, record, source, lost):
+    with pytest.raises(UserError, match=f"a.jsonl, line 1: .* leaves out or changes .*{lost}"):
+        written(tmp_path, record, source)
+
+
+@pytest.mark.parametrize(
+    ("source", "ends"),
+    [
+        (TEMPLATE + "{{ eos_token if not add_generation_prompt }}", [STOP, END]),
+        (TEMPLATE.replace("<|stop|>", ""), [USER]),
+        # As in gpt-oss, what closes an earlier turn also closes the reasoning.
+        (
+            body("{{ m.thinking + '<|stop|>' if m.thinking }}{{ m.content }}").replace(
+                "<|stop|>{% endfor", "{{ eos_token if loop.last else '<|stop|>' }}{% endfor"
+            ),
+            [END],
+        ),
+    ],
+    ids=range(3),
+)
+def test_a_turn_ends_with_what_is_learnt_after_its_last_word(tmp_path, source, ends):
+    tokenizer = load_tokenizer(spelling_tokenizer(tmp_path / "t", chat_template=source))
+    assert template.turn_ends(tokenizer) == ends
+
+
+def test_a_special_token_in_a_message_is_text_if_that_is_asked_for(tmp_path):
+    tokens, counted = encoded(tmp_path, [chat("<s>", "a<|stop|>b")], special_tokens="text")
+    assert tokens == spelled(S, USER, "<s>", STOP, BOT, "a<|stop|>b", STOP)
+    assert counted == spelled("a<|stop|>b", STOP)
 
 
 def test_without_a_template_a_completion_continues_its_prompt(tmp_path):
@@ -117,7 +307,7 @@ def test_parquet_gives_the_same_as_json_with_either_type_of_message(tmp_path):
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "Expected an expression"),
-        ("{{ messages | length }}", "cannot be located"),
+        ("{{ messages | length }}", "leaves out"),
     ],
     ids=range(11),
 )
@@ -130,11 +320,7 @@ def test_a_template_is_kept_within_bounds(tmp_path, monkeypatch, source, message
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([TWO_TURNS, {"messages": [{"from": "human", "value": "a"}]}], '"role" and "content"'),
-        ([TWO_TURNS, chat(None, "b")], 'no "content"'),
-        ([TWO_TURNS, {"messages": [{"role": "Assistant", "content": "a"}]}], "must be spelled"),
         ([TWO_TURNS, chat("\ud83d", "b")], "surrogate"),
-        ([TWO_TURNS, {"prompt": "a", "completion": None}], "must be a string"),
         ([{"text": "a"}, TWO_TURNS], "--data.weights"),
     ],
 )
@@ -171,6 +357,32 @@ def test_a_long_conversation_is_cut_with_a_warning_and_loses_no_token(tmp_path, 
     counted = [t for n in range(len(rows)) for t in rows[n].tokens[1:][rows[n].counted]]
     assert counted == 2 * spelled("abcdefghijklmnopqrstuvw", STOP)
     assert "sequence-length 28 would hold" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_answer_of_a_long_conversation_is_learnt_once_and_after_its_question(seed):
+    rng, length = np.random.default_rng(seed), 16
+    talks = [
+        rng.integers(1, 30, 2 * rng.integers(1, 5)) // rng.integers(1, 5) + 1 for _ in range(9)
+    ]
+    turns, starts = np.concatenate(talks), np.cumsum([0, *map(sum, talks)])[:-1]
+    # Each token is its own place.
+    asks = np.repeat(np.arange(len(turns)) % 2 == 0, turns)
+    rows = Rows(
+        Tokens([np.arange(len(asks)) + UNCOUNTED * asks], True, starts), Shape(length, True)
+    )
+    seen_from = {}
+    for row in map(rows.__getitem__, range(len(rows))):
+        assert row.counted.any()
+        for token in row.tokens[1:][row.counted].tolist():
+            assert token not in seen_from
+            seen_from[token] = row.tokens[0]
+    assert [*seen_from] == np.flatnonzero(~asks).tolist()
+    edges = np.cumsum([0, *turns])
+    for asked, answered, end in zip(edges[::2], edges[1::2], edges[2::2], strict=False):
+        if end - asked <= length + 1:
+            assert seen_from[end - 1] <= asked
+        assert seen_from[answered] <= max(asked, answered - length // 4)
 
 
 def test_plain_documents_are_told_apart_by_their_end_token(tmp_path):

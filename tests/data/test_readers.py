@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import importlib
 import io
 import json
 import lzma
@@ -7,14 +8,14 @@ import lzma
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 
-from sparseloco_jax.data import documents, text
+from sparseloco_jax.data import documents, prepare, text
 from sparseloco_jax.data.files import find_files
 from sparseloco_jax.data.formats import json_stream
 from sparseloco_jax.errors import UserError
 from tests.data.samples import TEXTS, as_bytes, json_lines, prose, read, train_tokenizer
 
+zstd = importlib.import_module(text._ZSTD)
 PLAIN = "  Première ligne\n\nand 日本語 🙂\n"
 LINES = json_lines(ensure_ascii=False)
 
@@ -31,7 +32,7 @@ def write(folder, name, content):
 
 
 def two_frames(data):
-    return zstandard.compress(data[:20]) + zstandard.compress(data[20:])
+    return zstd.compress(data[:20]) + zstd.compress(data[20:])
 
 
 SAVED_AS = {
@@ -89,6 +90,15 @@ def test_parquet_plain_or_packed_gives_its_column(tmp_path):
     assert read(write(tmp_path, "a.parquet.gz", gzip.compress(data))) == as_bytes(TEXTS)
 
 
+def test_a_null_text_is_counted_and_stops_nothing(tmp_path):
+    texts = [None, TEXTS[0], "", *TEXTS[1:], None]
+    files = {"a.jsonl": json_lines(texts), "a.json": json.dumps(texts), "a.pq": parquet(text=texts)}
+    for name, content in files.items():
+        index = prepare([write(tmp_path, name, content)], out := tmp_path / f"{name}.out")
+        assert (index.documents, index.empty_documents) == (3, 3)
+        assert list((out / "tokens-00000.bin").read_bytes()) == as_bytes(TEXTS)
+
+
 BAD = [
     ("a.txt", "one\r\ntwo and more\r\ncafé\r\n".encode("cp1252"), "line 3: byte 0xE9"),
     ("a.txt", "one long line\nand\n日".encode()[:-1], "line 3: byte 0xE6"),
@@ -97,16 +107,16 @@ BAD = [
     ("a.jsonl", LINES + '\n{"text": "cut\n' + LINES, "line 5: .*not valid JSON"),
     ("a.jsonl", LINES + '{"text": "open"\n' + LINES, "line 4: .*not valid JSON"),
     ("a.jsonl", LINES + '{"text": "cut', "line 4: .*not valid JSON"),
-    ("a.jsonl", LINES + '{"text": null}\n', "line 4: .*not None"),
+    ("a.jsonl", LINES + '{"text": 7}\n', "line 4: .*not 7"),
     ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
     ("a.jsonl", '{"text": ' + "[" * 50_000, "line 1"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .*cut short"),
     ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: a comma"),
     ("a.json", '["a"]\n["b"]', "line 2: more follows"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "ended before"),
-    ("a.jsonl.zst", two_frames(LINES.encode())[:-3], "cut short"),
+    ("a.jsonl.zst", two_frames(LINES.encode())[:-3], "ended before"),
     ("a.parquet", parquet(body=["x"], url=["y"]), "no field 'text'.*'body', 'url'"),
-    ("a.parquet", parquet(text=["x", "y", None]), "row 3"),
+    ("a.parquet", parquet(text=[None, None, 7]), "row 3"),
     ("a.parquet", parquet(text=TEXTS)[:-9], "as Parquet"),
 ]
 

@@ -65,7 +65,7 @@ def test_the_saved_folder_keeps_the_template_and_the_stop_tokens(tmp_path):
     (tmp_path / "t/generation_config.json").write_text('{"eos_token_id": [4, 1], "top_k": 5}')
     load_tokenizer(folder).save(tmp_path / "saved")
     saved = load_tokenizer(tmp_path / "saved")
-    assert (saved.chat_template, saved.stop_tokens) == ("{{ messages }}", (END, STOP))
+    assert (saved.templates["default"], saved.stop_tokens) == ("{{ messages }}", (END, STOP))
     assert json.loads(saved.files()["generation_config.json"])["top_k"] == 5
     assert saved.fingerprint == load_tokenizer(folder).fingerprint
 

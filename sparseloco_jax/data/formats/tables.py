@@ -1,6 +1,7 @@
 """The rows of Parquet files, and of the Arrow files that `datasets` saves, a few at a time."""
 
 import contextlib
+import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -23,14 +24,31 @@ def table_rows(path: File, kind: str, wanted: Columns) -> Iterator[tuple[str, An
             read = _parquet_batches if kind == "parquet" else _arrow_batches
             for batch in read(file, str(path), wanted):
                 # One at a time: in a dictionary column, many rows can share one huge text.
-                columns = list(zip(batch.schema.names, batch.columns, strict=True))
+                columns = [(f.name, f.type, batch[i]) for i, f in enumerate(batch.schema)]
                 for i in range(batch.num_rows):
+                    values = {name: _as_json(c[i].as_py(), type) for name, type, c in columns}
                     row += 1
-                    yield f"{path}, row {row}", {name: c[i].as_py() for name, c in columns}
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                    yield f"{path}, row {row}", values
+    except (arrow.ArrowException, OSError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
         raise UserError(
             f"Cannot read {path} as {kind.title()}, after {row} rows: {error}"
         ) from error
+
+
+def _as_json(value: Any, type: Any) -> Any:
+    """As it was before it went into a table, which gives each object the fields of all others."""
+    if isinstance(value, dict):
+        return {f.name: _as_json(value[f.name], f.type) for f in type if value[f.name] is not None}
+    if not isinstance(value, list):
+        is_json = value and getattr(type, "extension_name", None) == "arrow.json"
+        return json.loads(value) if is_json else value
+    if hasattr(type, "item_type"):
+        return {key: _as_json(item, type.item_type) for key, item in value}
+    if not value or isinstance(value[0], int):
+        return value
+    return [_as_json(item, type.value_type) for item in value]
 
 
 @contextlib.contextmanager

@@ -109,6 +109,14 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def named_templates(settings: dict[str, Any]) -> dict[str, str]:
+    given = settings.get("chat_template")
+    if isinstance(given, list):
+        given = {t.get("name"): t.get("template") for t in given if isinstance(t, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: text for name, text in named.items() if text and isinstance(text, str)}
+
+
 def _unnamed_tokens(settings: dict[str, Any]) -> Iterator[str]:
     tokens = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     return map(spelling, tokens if isinstance(tokens, list) else [])
