@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.models.blocks import attention, experts, feed_forward, norms
 from sparseloco_jax.models.blocks.attention import Cache, Place
+from sparseloco_jax.models.blocks.norms import RMSNorm, norm_if_any
 from sparseloco_jax.models.blocks.rotary import rotation
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig, Params
@@ -53,25 +54,28 @@ def param_specs(config: ModelConfig, fsdp: int) -> Params:
     return {"blocks": blocks} | {name: split(w.shape, fsdp) for name, w in tree.items()}
 
 
-def _block(
-    config: ModelConfig,
-    params: Params,
-    x_BxTxD: jax.Array,
-    place: Place,
-    cache: Cache | None,
-    counted_BxT: jax.Array | None,
-) -> tuple[jax.Array, tuple[Cache | None, experts.Load | None]]:
-    def normed(x: jax.Array, name: str) -> jax.Array:
-        return norms.rms_norm(config, x, params[name]) if name in params else x
+class Block(nnx.Module):
+    """Attention and a feed-forward layer, each added to the residual stream."""
 
-    h, cache = attention.attention(config, params, normed(x_BxTxD, "attention_norm"), place, cache)
-    x_BxTxD += normed(h, "attention_output_norm")
-    h, load = normed(x_BxTxD, "ffn_norm"), None
-    if config.experts:
-        h, load = experts.mixture(config, params, h, counted_BxT)
-    else:
-        h = feed_forward.feed_forward(config, params, h)
-    return shard_batch(x_BxTxD + normed(h, "ffn_output_norm")), (cache, load)
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.attention_norm = RMSNorm(config, params["attention_norm"])
+        self.attention = attention.Attention(config, params)
+        self.attention_output_norm = norm_if_any(config, params.get("attention_output_norm"))
+        self.ffn_norm = RMSNorm(config, params["ffn_norm"])
+        self.ffn = (experts.Experts if config.experts else feed_forward.FeedForward)(config, params)
+        self.ffn_output_norm = norm_if_any(config, params.get("ffn_output_norm"))
+
+    def __call__(
+        self, x_BxTxD: jax.Array, place: Place, cache: Cache | None, counted_BxT: jax.Array | None
+    ) -> tuple[jax.Array, Cache | None, experts.Load | None]:
+        h, cache = self.attention(self.attention_norm(x_BxTxD), place, cache)
+        x_BxTxD += self.attention_output_norm(h)
+        h, load = self.ffn_norm(x_BxTxD), None
+        if isinstance(self.ffn, experts.Experts):
+            h, load = self.ffn(h, counted_BxT)
+        else:
+            h = self.ffn(h)
+        return shard_batch(x_BxTxD + self.ffn_output_norm(h)), cache, load
 
 
 class Features(NamedTuple):
@@ -82,19 +86,39 @@ class Features(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """The network around `params`, from `init_params` or `load_pretrained`.
+    """A language model, around the `params` of `load_pretrained` or new ones from `rngs`.
 
-    `nnx.to_pure_dict(nnx.state(model))` gives the same tree back.
+    `blocks` is one `Block` whose variables have a leading axis of layers, as `nnx.vmap` makes
+    them. A module that takes the place of a part of it needs that axis too.
     """
 
-    def __init__(self, config: ModelConfig, params: Params) -> None:
+    def __init__(
+        self, config: ModelConfig, params: Params | None = None, *, rngs: nnx.Rngs | None = None
+    ) -> None:
+        if params is None:
+            if rngs is None:
+                raise TypeError("A Decoder needs params, or rngs=nnx.Rngs(seed) to draw them.")
+            params = init_params(config, rngs.params())
         chex.assert_trees_all_equal_shapes(params, param_shapes(config))
-        params = jax.tree.map(lambda leaf: nnx.Param(jnp.asarray(leaf)), params)
+        params = jax.tree.map(jnp.asarray, params)
         self.config = config
-        self.embedding, self.final_norm = params["embedding"], params["final_norm"]
-        self.blocks = nnx.Dict(params["blocks"])
+        self.embedding = nnx.Param(params["embedding"])
+        self.blocks = Block(config, params["blocks"])
+        self.final_norm = RMSNorm(config, params["final_norm"])
         if not config.tie_embeddings:
-            self.head = params["head"]
+            self.head = nnx.Param(params["head"])
+
+    @property
+    def params(self) -> Params:
+        """The weights as the constructor and `save_pretrained` take them."""
+        params: Params = {"blocks": {}}
+        for path, param in nnx.to_flat_state(nnx.state(self, nnx.Param)):
+            *_, name = (key for key in path if key not in ("kernel", "scale", "bias"))
+            name = f"{name}_bias" if path[-1] == "bias" else name
+            (params["blocks"] if path[0] == "blocks" else params)[name] = param[...]
+        if jax.tree.structure(params) != jax.tree.structure(param_shapes(self.config)):
+            raise ValueError("This model's layers have been changed. Use nnx.state(model).")
+        return params
 
     def __call__(self, tokens_BxT: jax.Array, documents_BxT: jax.Array | None = None) -> jax.Array:
         """Float32 logits [B, T, V] for the token after each position."""
@@ -115,19 +139,21 @@ class Decoder(nnx.Module):
         turns = {slides: rotation(config, positions, slides) for slides in set(config.slides)}
 
         def layer(x: jax.Array, own: tuple) -> tuple[jax.Array, tuple]:
-            params, own_cache, slides = own
+            state, own_cache, slides = own
             if slides is None:
                 slides, turn = config.slides[0], turns[config.slides[0]]
             else:
                 turn = jax.tree.map(lambda a, b: jnp.where(slides, a, b), turns[True], turns[False])
             place = Place(start, turn, documents_BxT, slides)
-            return _block(config, params, x, place, own_cache, counted_BxT)
+            block = nnx.merge(graph, state, copy=True)
+            x, *rest = block(x, place, own_cache, counted_BxT)
+            return x, (*rest, nnx.state(block, nnx.Not(nnx.Param)))
 
         x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
         if config.traits.scales_embedding:
             x_BxTxD *= config.width**0.5
-        stacked = {name: param[...] for name, param in self.blocks.items()}
-        x_BxTxD, (cache, load) = jax.lax.scan(
+        graph, stacked = nnx.split(self.blocks)
+        x_BxTxD, (cache, load, changed) = jax.lax.scan(
             jax.checkpoint(layer, prevent_cse=False) if config.remat else layer,
             x_BxTxD,
             (stacked, cache, np.array(config.slides) if len(turns) > 1 else None),
@@ -135,7 +161,8 @@ class Decoder(nnx.Module):
             # what rematerialization and sharding mean to compute again.
             unroll=config.layers <= 4 and not config.remat and fsdp_size() == 1,
         )
-        return Features(norms.rms_norm(config, x_BxTxD, self.final_norm[...]), cache, load)
+        nnx.update(self.blocks, changed)  # Such as the counter of an added dropout.
+        return Features(self.final_norm(x_BxTxD), cache, load)
 
     def logits(self, x_BxTxD: jax.Array) -> jax.Array:
         """Float32 logits [B, T, V] from the last hidden states."""

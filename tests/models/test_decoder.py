@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -51,7 +50,7 @@ def plain():
 def test_default_model_has_193k_parameters_that_nnx_gives_back():
     config = ModelConfig()
     params = jax.eval_shape(
-        lambda key: nnx.to_pure_dict(nnx.state(Decoder(config, init_params(config, key)))),
+        lambda key: Decoder(config, init_params(config, key)).params,
         jax.random.key(0),
     )
     assert jax.tree.structure(params) == jax.tree.structure(param_shapes(config))

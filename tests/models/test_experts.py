@@ -1,5 +1,4 @@
 import re
-from functools import partial
 
 import chex
 import jax
@@ -9,13 +8,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.models import Batch, Label, build
-from sparseloco_jax.models.blocks.experts import Load, imbalance, mixture
+from sparseloco_jax.models.blocks.experts import Experts, Load, imbalance
 from tests.models.weights import random_params, small
 
 CONFIG = small("qwen3_moe", layers=1)
 PARAMS = random_params(CONFIG)
 BATCH = Batch(np.random.default_rng(0).integers(0, 256, (4, 25), np.int32))
-mixed = jax.jit(partial(mixture, CONFIG))
+mixed = jax.jit(lambda layer, x: Experts(CONFIG, layer)(x))
 
 
 @pytest.mark.parametrize("favoured", [[], [7], [0, 3]])

@@ -1,18 +1,18 @@
 """The attention layer. Axes: B batch, T positions, D width."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from sparseloco_jax.models.blocks import norms
 from sparseloco_jax.models.blocks.attention_kernels import attend, choose_kernel
+from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.rotary import Rotation, rotate
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig, Params
-from sparseloco_jax.models.sharding import gather, project
 
 
 class Cache(NamedTuple):
@@ -49,40 +49,44 @@ def weights(config: ModelConfig) -> dict[str, Weight]:
     return found
 
 
-def attention(
-    config: ModelConfig, params: Params, x_BxTxD: jax.Array, place: Place, cache: Cache | None
-) -> tuple[jax.Array, Cache | None]:
-    """The output, and this layer's cache with the new positions written into it."""
-    batch, length, _ = x_BxTxD.shape
+class Attention(nnx.Module):
+    """Causal grouped-query attention with rotary positions."""
 
-    def heads(name: str) -> jax.Array:
-        h = project(x_BxTxD, params[name])
-        if config.traits.attention_biases:
-            h += gather(params[f"{name}_bias"], h.dtype)[None, None]
-        return h.reshape(batch, length, -1, config.head_size)
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.config = config
+        self.query, self.key, self.value, self.output = (
+            Projection(params[name], params.get(f"{name}_bias"))
+            for name in ("query", "key", "value", "output")
+        )
+        self.query_norm = norms.norm_if_any(config, params.get("query_norm"))
+        self.key_norm = norms.norm_if_any(config, params.get("key_norm"))
 
-    q, k, v = heads("query"), heads("key"), heads("value")
-    if config.traits.head_norms:
-        q = norms.rms_norm(config, q, params["query_norm"])
-        k = norms.rms_norm(config, k, params["key_norm"])
-    q, k = rotate(q, place.turn), rotate(k, place.turn)
-    kernel: Callable[..., jax.Array]
-    scale = (config.query_scalar or config.head_size) ** -0.5
-    if cache is None:
-        kernel = choose_kernel(config.attention, q, place.documents is not None)
-    else:
-        k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, place.start, axis=1)
-        v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, place.start, axis=1)
-        kernel, cache = partial(attend, start=place.start), Cache(k, v)
+    def __call__(
+        self, x_BxTxD: jax.Array, place: Place, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        """The output, and this layer's cache with the new positions written into it."""
+        config, (batch, length, _) = self.config, x_BxTxD.shape
+        q, k, v = (
+            projection(x_BxTxD).reshape(batch, length, -1, config.head_size)
+            for projection in (self.query, self.key, self.value)
+        )
+        q, k = rotate(self.query_norm(q), place.turn), rotate(self.key_norm(k), place.turn)
+        if cache is None:
+            kernel = choose_kernel(config.attention, q, place.documents is not None)
+        else:
+            k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, place.start, axis=1)
+            v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, place.start, axis=1)
+            kernel, cache = partial(attend, start=place.start), Cache(k, v)
 
-    def within(window: int | None) -> jax.Array:
-        return kernel(q, k, v, place.documents, scale=scale, window=window)
+        def within(window: int | None) -> jax.Array:
+            scale = (config.query_scalar or config.head_size) ** -0.5
+            return kernel(q, k, v, place.documents, scale=scale, window=window)
 
-    window, keys = config.sliding_window, k.shape[1]
-    if window is None or window >= keys or place.slides is False:
-        out = within(None)
-    elif place.slides is True:
-        out = within(window)
-    else:  # A kernel is compiled for one window.
-        out = jax.lax.cond(place.slides, lambda: within(window), lambda: within(None))
-    return project(out.reshape(batch, length, -1), params["output"]), cache
+        window = config.sliding_window
+        if window is None or window >= k.shape[1] or place.slides is False:
+            out = within(None)
+        elif place.slides is True:
+            out = within(window)
+        else:  # A kernel is compiled for one window.
+            out = jax.lax.cond(place.slides, lambda: within(window), lambda: within(None))
+        return self.output(out.reshape(batch, length, -1)), cache

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.models.blocks import feed_forward
@@ -45,27 +46,34 @@ def imbalance(layers: Load) -> jax.Array:
     return len(chosen_E) * jnp.sum(chosen_E * chance_E)
 
 
-def mixture(
-    config: ModelConfig, params: Params, x_BxTxD: jax.Array, counted_BxT: jax.Array | None = None
-) -> tuple[jax.Array, Load]:
-    chances = jax.nn.softmax(project(x_BxTxD, params["router"], out_dtype=jnp.float32))
-    matrices = {name: params[name] for name in ("gate", "up", "down")}
-    if (devices := fsdp_size()) == 1:
-        out, chosen = _routed(config, {}, matrices, x_BxTxD, chances)
-    else:
-        # Each device routes its own tokens. The compiler would route all of them on every device.
-        specs = {name: split(matrix.shape, devices) for name, matrix in matrices.items()}
-        own = P() if len(x_BxTxD) % devices else P(AXIS)
-        out, chosen = jax.shard_map(
-            partial(_routed, config, specs),
-            in_specs=(specs, own, own),
-            out_specs=own,
-            axis_names={AXIS},
-            check_vma=False,
-        )(matrices, x_BxTxD, chances)
-    counted = jnp.ones(x_BxTxD.shape[:2], bool) if counted_BxT is None else counted_BxT
-    sums = (jnp.sum(x, axis=(0, 1), where=counted[..., None]) for x in (chosen, chances))
-    return shard_batch(out), Load(*(x / counted.sum().clip(1) for x in sums))
+class Experts(nnx.Module):
+    """Feed-forward layers, and a router that picks some for each token."""
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.config, self.router = config, nnx.Param(params["router"])
+        self.gate, self.up, self.down = (nnx.Param(params[n]) for n in ("gate", "up", "down"))
+
+    def __call__(
+        self, x_BxTxD: jax.Array, counted_BxT: jax.Array | None = None
+    ) -> tuple[jax.Array, Load]:
+        chances = jax.nn.softmax(project(x_BxTxD, self.router[...], out_dtype=jnp.float32))
+        matrices = {"gate": self.gate[...], "up": self.up[...], "down": self.down[...]}
+        if (devices := fsdp_size()) == 1:
+            out, chosen = _routed(self.config, {}, matrices, x_BxTxD, chances)
+        else:
+            # Each device routes its own tokens. The compiler would route all on every device.
+            specs = {name: split(matrix.shape, devices) for name, matrix in matrices.items()}
+            own = P() if len(x_BxTxD) % devices else P(AXIS)
+            out, chosen = jax.shard_map(
+                partial(_routed, self.config, specs),
+                in_specs=(specs, own, own),
+                out_specs=own,
+                axis_names={AXIS},
+                check_vma=False,
+            )(matrices, x_BxTxD, chances)
+        counted = jnp.ones(x_BxTxD.shape[:2], bool) if counted_BxT is None else counted_BxT
+        sums = (jnp.sum(x, axis=(0, 1), where=counted[..., None]) for x in (chosen, chances))
+        return shard_batch(out), Load(*(x / counted.sum().clip(1) for x in sums))
 
 
 def _routed(

@@ -1,10 +1,11 @@
 """The gated feed-forward layer."""
 
 import jax
+from flax import nnx
 
+from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig, Params
-from sparseloco_jax.models.sharding import project
 
 
 def weights(config: ModelConfig, *copies: int) -> dict[str, Weight]:
@@ -14,6 +15,12 @@ def weights(config: ModelConfig, *copies: int) -> dict[str, Weight]:
     return {"gate": inward, "up": inward, "down": down}
 
 
-def feed_forward(config: ModelConfig, params: Params, x_BxTxD: jax.Array) -> jax.Array:
-    gate = config.traits.activation(project(x_BxTxD, params["gate"]))
-    return project(gate * project(x_BxTxD, params["up"]), params["down"])
+class FeedForward(nnx.Module):
+    """down(activation(gate(x)) · up(x))."""
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.gate, self.up, self.down = (Projection(params[n]) for n in ("gate", "up", "down"))
+        self.activation = config.traits.activation
+
+    def __call__(self, x_BxTxD: jax.Array) -> jax.Array:
+        return self.down(self.activation(self.gate(x_BxTxD)) * self.up(x_BxTxD))

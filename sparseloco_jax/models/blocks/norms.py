@@ -1,7 +1,10 @@
 """RMSNorm."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig
@@ -12,9 +15,20 @@ def weight(config: ModelConfig, size: int) -> Weight:
     return Weight.vector(size, start=0 if config.traits.norms_add_one else 1)
 
 
-def rms_norm(config: ModelConfig, x: jax.Array, scale: jax.Array) -> jax.Array:
+class RMSNorm(nnx.Module):
     """Along the last axis, in float32."""
-    wide = x.astype(jnp.float32)
-    wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + config.norm_eps)
-    scale = jnp.expand_dims(gather(scale, jnp.float32), range(x.ndim - 1))
-    return (wide * (1 + scale if config.traits.norms_add_one else scale)).astype(x.dtype)
+
+    def __init__(self, config: ModelConfig, scale: jax.Array) -> None:
+        self.scale = nnx.Param(scale)
+        self.epsilon, self.adds_one = config.norm_eps, config.traits.norms_add_one
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        scale = jnp.expand_dims(gather(self.scale[...], jnp.float32), range(x.ndim - 1))
+        return (wide * (1 + scale if self.adds_one else scale)).astype(x.dtype)
+
+
+def norm_if_any(config: ModelConfig, scale: jax.Array | None) -> Callable[[jax.Array], jax.Array]:
+    """For the norms that only some families have."""
+    return nnx.identity if scale is None else RMSNorm(config, scale)
