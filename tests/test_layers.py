@@ -7,9 +7,11 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "sparseloco_jax"
 LAYERS = [
     "errors atomic",
-    "settings hosts hub buckets named_code",
+    "settings hosts hub buckets named_code legacy",
     "compress",
     "transforms wire models data",
+    "legacy.reading",
+    "legacy.corpora",
     "training",
     "swarm.protocol",
     "swarm.store",

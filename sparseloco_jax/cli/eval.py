@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
@@ -22,6 +23,8 @@ from sparseloco_jax.data.corpus import is_prepared
 from sparseloco_jax.data.rows import Row
 from sparseloco_jax.data.sequences import row_shape, validation_rows
 from sparseloco_jax.errors import UserError, printable
+from sparseloco_jax.training import lineage
+from sparseloco_jax.training.storage import folder
 
 _DATA_FLAGS = (
     "text_field",
@@ -75,24 +78,34 @@ class _Flags:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
 
 
+def _known(place: str) -> lineage.Known:
+    if not folder.is_swarm(place):
+        return lineage.known_in(Path(place).expanduser())
+    from sparseloco_jax.swarm.peer import founder  # Only a swarm needs the `swarm` extra.
+
+    charter = founder.open_charter(place, writes=False)
+    return lineage.known_to_swarm(charter.terms.config, charter.file)
+
+
 def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
-    run, fingerprint, paths = saved.run, saved.corpus, flags.data
+    run, place, paths = saved.run, flags.model, flags.data
     if len(paths) == 1 and (other := local_run(paths[0])):
-        (run, fingerprint), paths = other, ()
+        run, place, paths = other[0], paths[0], ()
     if run is None and not paths:
         raise UserError(f"{flags.model} is no run, so it has no data of its own. Give --data.")
     length = min(saved.model.context or 1024, 1024)
     config = run.data if run else DataConfig(sequence_length=length)
     if paths and paths != config.path:
-        # Other files than the run's are one corpus, and are read by today's rules.
-        config = dataclasses.replace(
-            config, path=paths, weights=(), reweight=(), names=(), reading=None
-        )
+        # Other files than the run's are one corpus.
+        config = dataclasses.replace(config, path=paths, weights=(), reweight=(), names=())
     given = {name: getattr(flags, name) for name in _DATA_FLAGS}
     config = dataclasses.replace(config, **{k: v for k, v in given.items() if v is not None})
     split = flags.split or ("validation" if not paths or is_prepared(config) else "all")
-    corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
-    if split == "validation" and fingerprint not in (None, corpus.fingerprint):
+    if split == "all" or run is None:
+        corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
+        return corpus, config, split
+    corpus = lineage.reopened(config, known := _known(place), saved.tokenizer)
+    if corpus.fingerprint != known.fingerprint:
         _log.warning("These tokens differ from the run's, so they may not have been held out.")
     return corpus, config, split
 

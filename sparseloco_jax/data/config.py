@@ -11,8 +11,6 @@ from sparseloco_jax.settings import Varies, setting
 
 DEFAULT_VALIDATION_FRACTION = 0.02
 DEFAULT_CACHE_GB = 20.0
-READING = 2
-"""The newest version of the rules by which files become tokens, and tokens are put in order."""
 SpecialTokens = Literal["auto", "text", "tokens"]
 # A corpus is compared by its fingerprint, not by how it was named.
 _NAMES = Varies.ON_RESUME
@@ -55,8 +53,9 @@ class DataConfig:
         DEFAULT_CACHE_GB, 0, above=True, varies=_NAMES | Varies.BY_HOST | Varies.BY_PEER
     )
     """The most that data from a bucket or the hub takes on this machine's disk, in gigabytes."""
-    reading: int | None = setting(None, 1, READING, formerly=1)
-    """The version of the reading rules. Default: that of the run being resumed, or the newest."""
+    reading: int | None = setting(None, varies=Varies.ON_RESUME | Varies.BY_PEER)
+    """Has no effect."""
+    rules = 2
 
     def __post_init__(self) -> None:
         settings.check(self, "data.")
@@ -69,15 +68,6 @@ class DataConfig:
         if self.names and not len(set(self.names)) == len(self.names) == len(self.weights):
             raise UserError("data.names must be one different name for each of data.weights.")
         self.schedule()
-
-    @property
-    def rules(self) -> int:
-        """The version of the reading rules that is in force."""
-        return self.reading or READING
-
-    def resolved(self) -> "DataConfig":
-        """With what a new run gets, where a stored run has given nothing."""
-        return dataclasses.replace(self, reading=self.rules)
 
     def schedule(self) -> list[tuple[int, tuple[float, ...]]]:
         """Each set of weights, after the number of steps that are taken before it applies."""

@@ -5,19 +5,20 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from sparseloco_jax.data import order
+from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.config import DataConfig
 from sparseloco_jax.data.remote.streamed import Streamed
-from sparseloco_jax.data.sources import Source
+from sparseloco_jax.data.sources import Opened, Source
 from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
-from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.data.tokens import SCAN, Tokens
+from sparseloco_jax.data.usage import Split, Usage, Use, split
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 
-_SCAN = 2**22
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +41,10 @@ class Corpus:
     """If it is known without reading."""
     share: Callable[[int, int, int, int, int], order.Share] = order.share
     """The order of its rows."""
+    usage: Usage = dataclasses.field(default_factory=Usage)
+    """What is trained on and held out, by this corpus and by the runs before it."""
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What a run must store to open the same corpus again, beside its settings."""
 
     @property
     def masked(self) -> bool:
@@ -57,7 +62,7 @@ class Corpus:
         """Refuses a model that these tokens do not fit. `pretrained` names where it came from."""
         tokenizer = self.tokenizer
         has_own = pretrained is not None and model_file(pretrained, "tokenizer.json")
-        if has_own and not load_tokenizer(str(pretrained), tokenizer.rules).agrees_with(tokenizer):
+        if has_own and not load_tokenizer(str(pretrained)).agrees_with(tokenizer):
             raise UserError(
                 f"The data uses the tokenizer {tokenizer.name!r}, which is not that of "
                 f"the model. Prepare it with --tokenizer {pretrained}, or give raw files with "
@@ -88,8 +93,7 @@ class Corpus:
     def _largest(self) -> int:
         if self.largest_token is not None:
             return self.largest_token
-        both = (self.train, self.validation)
-        return max(int(t[i : i + _SCAN].max()) for t in both for i in range(0, len(t), _SCAN))
+        return max(self.train.largest(), self.validation.largest())
 
 
 _RESIZE = (
@@ -97,17 +101,17 @@ _RESIZE = (
 )
 
 
-def _sources(config: DataConfig) -> dict[str, Source]:
+def sources_of(config: DataConfig, kind: type[Source] = Source) -> dict[str, Source]:
     """Each corpus of a mixture by its name, or else the only one."""
     if not config.weights:
-        return {"": Source(config.path, config)}
+        return {"": kind(config.path, config)}
     if len(config.weights) != len(config.path):
         raise UserError(
             f"data.weights has {len(config.weights)} weights, and data.path {len(config.path)} "
             "paths. Give one for each, and put patterns in quotes."
         )
     names = config.names or _names(config.path)
-    return {name: Source([path], config) for name, path in zip(names, config.path, strict=True)}
+    return {name: kind([path], config) for name, path in zip(names, config.path, strict=True)}
 
 
 def _names(paths: Sequence[str]) -> list[str]:
@@ -119,88 +123,171 @@ def _names(paths: Sequence[str]) -> list[str]:
 
 def _tokenizer(config: DataConfig, sources: Sequence[Source]) -> Tokenizer:
     if config.tokenizer != "bytes":
-        return load_tokenizer(config.tokenizer, config.rules)
+        return load_tokenizer(config.tokenizer)
     brought = filter(None, map(Source.own_tokenizer, sources))
-    return next(brought, None) or load_tokenizer("bytes", config.rules)
+    return next(brought, None) or load_tokenizer("bytes")
 
 
 def tokenizer_of(config: DataConfig) -> Tokenizer:
     """The tokenizer that the settings name, or else the one that their data brings."""
-    return _tokenizer(config, [*_sources(config).values()] if config.tokenizer == "bytes" else [])
+    return _tokenizer(config, [*sources_of(config).values()] if config.tokenizer == "bytes" else [])
 
 
 def is_prepared(config: DataConfig) -> bool:
-    return all(source.prepared for source in _sources(config).values())
+    return all(source.prepared for source in sources_of(config).values())
 
 
 def open_corpus(
-    config: DataConfig, *, tokenizer: Tokenizer | None = None, hold_out_all: bool = False
+    config: DataConfig,
+    *,
+    tokenizer: Tokenizer | None = None,
+    hold_out_all: bool = False,
+    past: Usage | None = None,
 ) -> Corpus:
-    """Reads, or memory-maps, the corpus. It writes to the cache folder only.
+    """Opens the corpus. It writes to the cache folder only.
 
-    For evaluating a model, `tokenizer` replaces the config's, and `hold_out_all` makes every token
-    a validation token.
+    No stretch of a file that it validates on is trained on by any corpus of a mixture, nor was in
+    the `past`. For evaluating a model, `tokenizer` replaces the config's, and `hold_out_all` makes
+    every token a validation token.
     """
-    sources = _sources(config)
+    sources = sources_of(config)
     tokenizer = tokenizer or _tokenizer(config, [*sources.values()])
-    corpora = {name: _open(s, config, tokenizer, hold_out_all) for name, s in sources.items()}
+    opened = [_opened(source, config, tokenizer) for source in sources.values()]
+    splits, usage, notes = _splits(opened, config, Usage())
+    if hold_out_all:
+        splits = [Split((), ((0, len(one.tokens)),), ()) for one in opened]
+    elif past and past.uses:
+        alone, (splits, usage, notes) = splits, _splits(opened, config, past)
+        notes = notes if splits != alone or any(one.streamed for one in opened) else {}
+    corpora = {}
+    for (name, source), one, its in zip(sources.items(), opened, splits, strict=True):
+        corpora[name] = _corpus(source, one, its, config, tokenizer)
+        if not hold_out_all:
+            _check_length(corpora[name], source.name, one, config)
+        _warn_of_documents(corpora[name], source.name, config)
     if not config.weights:
-        return corpora[""]
+        return dataclasses.replace(corpora[""], usage=usage, notes=notes)
     parts = corpora.values()
     return Corpus(
         Tokens.joined(part.train for part in parts),
         Tokens.joined(part.validation for part in parts),
         tokenizer,
-        _digest([part.fingerprint for part in parts]),
+        digest([part.fingerprint for part in parts]),
         mixed=corpora,
         remote=any(part.remote for part in parts),
+        usage=usage,
+        notes=notes,
     )
 
 
-def _digest(facts: list[object]) -> str:
+def digest(facts: list[Any]) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def _open(source: Source, config: DataConfig, tokenizer: Tokenizer, hold_out_all: bool) -> Corpus:
-    opened, name, length = source.open(tokenizer), source.name, config.sequence_length
-    tokens, own, streamed = opened.tokens, opened.held_out, opened.streamed
+def _needed(tokens: Tokens, config: DataConfig) -> int:
     # A row of whole documents is filled up, and so needs only one token to predict.
-    needed = length if tokens.starts is None else 1
-    if not len(tokens):
-        raise UserError(f"{name} is empty. Give some text.")
-    if len(tokens) + len(own) <= needed:
+    return config.sequence_length if tokens.starts is None else 1
+
+
+def _opened(source: Source, config: DataConfig, tokenizer: Tokenizer) -> Opened:
+    opened = source.open(tokenizer)
+    if not (count := len(opened.tokens)):
+        raise UserError(f"{source.name} is empty. Give some text.")
+    if count <= _needed(opened.tokens, config):
         raise UserError(
-            f"{name} is too short: its {len(tokens):,} tokens do not fill one sequence of "
-            f"{length}. Give more text, or a shorter sequence length."
+            f"{source.name} is too short: its {count:,} tokens do not fill one sequence of "
+            f"{config.sequence_length}. Give more text, or a shorter sequence length."
         )
-    has_split = streamed or (len(own) and not config.validation_fraction)
-    if hold_out_all:
-        train, validation = Tokens([]), tokens if streamed else Tokens.joined([tokens, own])
-    elif has_split:
-        train, validation = tokens, own
-    else:
-        train, validation = tokens.split(config.validation_fraction or opened.validation_fraction)
-    if not hold_out_all and min(len(train), len(validation)) <= needed:
+    return opened
+
+
+def own_split(opened: Opened, config: DataConfig) -> Split:
+    """That of a corpus which shares no file with another, nor with an earlier run."""
+    count = len(opened.tokens)
+    cut, own = count - opened.held_out, spans.union([(count - opened.held_out, count)])
+    validation = own
+    if config.validation_fraction or not own:
+        fraction = config.validation_fraction or opened.validation_fraction
+        validation = opened.tokens.stretch(0, cut).spaced(fraction)
+    return Split(
+        spans.minus(spans.union([(0, cut)]), validation), validation, spans.union(validation, own)
+    )
+
+
+def _splits(
+    corpora: Sequence[Opened], config: DataConfig, past: Usage
+) -> tuple[list[Split], Usage, dict[str, Any]]:
+    """The split of each, the usage that results, and the notes that stand in for the past."""
+    own = [own_split(one, config) for one in corpora]
+    before = [past.among(one.tokens, one.origins) for one in corpora]
+    held = Usage((file, Use(held=use.held)) for file, use in past.uses.items() if use.held)
+    inherited = held if any(one.streamed for one in corpora) else Usage()
+    for one, wanted, use in zip(corpora, own, before, strict=True):
+        clean = spans.union(spans.minus(wanted.held, use.trained), use.held)
+        held |= Usage.of(one.origins, Use(held=clean))
+        inherited |= Usage.of(one.origins, use)
+        if one.streamed:
+            held |= Usage(
+                (file, Use(held=use.held)) for file, use in one.streamed.unread.uses.items()
+            )
+    splits, usage = [], past
+    for one, wanted, use in zip(corpora, own, before, strict=True):
+        kept_out = held.among(one.tokens, one.origins).held
+        usable = spans.union([(0, len(one.tokens) - one.held_out)])
+        splits.append(its := split(one.tokens, usable, wanted.validation, use, kept_out))
+        usage |= Usage.of(one.origins, Use(spans.union(its.train, use.trained), kept_out))
+        if one.streamed:
+            one.streamed.keep_out(held, kept_out)
+            usage |= one.streamed.unread
+    return splits, usage, {"inherited": inherited.without_places().stored()} if past.uses else {}
+
+
+def fingerprint(opened: Opened, its: Split, config: DataConfig) -> str:
+    own = spans.size(its.validation) if opened.streamed else opened.held_out
+    facts: list[object] = [opened.digests, spans.size(its.validation), *[own] * bool(own)]
+    if (starts := opened.tokens.starts) is not None:
+        starts = starts if opened.streamed else starts[starts < len(opened.tokens) - own]
+        facts.append(hashlib.sha256(starts.astype("<i8").data).hexdigest())
+    alone = own_split(opened, config)
+    if (its.train, its.validation) != (alone.train, alone.validation):
+        facts += [its.train, its.validation]
+    return digest(facts)
+
+
+def _corpus(
+    source: Source, opened: Opened, its: Split, config: DataConfig, tokenizer: Tokenizer
+) -> Corpus:
+    return Corpus(
+        opened.tokens if opened.streamed else opened.tokens.only(its.train),
+        opened.tokens.only(its.validation),
+        tokenizer,
+        fingerprint(opened, its, config),
+        remote=source.remote,
+        streamed=opened.streamed,
+        largest_token=opened.largest_token,
+    )
+
+
+def _check_length(corpus: Corpus, name: str, opened: Opened, config: DataConfig) -> None:
+    needed, alone = _needed(opened.tokens, config), own_split(opened, config)
+    train, validation = len(corpus.train), len(corpus.validation)
+    if validation <= needed < spans.size(alone.validation):
         raise UserError(
-            f"{name} is too short: {len(train):,} training and {len(validation):,} validation "
-            f"tokens, where each needs more than data.sequence_length ({length}). "
+            f"Nothing of {name} is left to validate on: the run that this one comes from trained "
+            "on it, or on earlier versions of its files. Add a file of other text that is named "
+            "like validation.jsonl or validation.txt. If all of a file's text is new, rename it."
+        )
+    if train <= needed < spans.size(alone.train):
+        raise UserError(
+            f"Nothing of {name} is left to train on: it is the validation data of another path, "
+            "or of the run that this one comes from. Leave it out."
+        )
+    if min(train, validation) <= needed:
+        raise UserError(
+            f"{name} is too short: {train:,} training and {validation:,} validation tokens, where "
+            f"each needs more than data.sequence_length ({config.sequence_length}). "
             "Give more text, or change data.sequence_length or data.validation_fraction."
         )
-    facts: list[object] = [opened.digests, len(validation), *[len(own)] * bool(len(own))]
-    if tokens.starts is not None:
-        facts.append(hashlib.sha256(tokens.starts.astype("<i8").data).hexdigest())
-    corpus = Corpus(
-        train,
-        validation,
-        tokenizer,
-        _digest(facts),
-        {},
-        source.remote,
-        streamed,
-        opened.largest_token,
-    )
-    _warn_of_documents(corpus, name, config)
-    return corpus
 
 
 def _warn_of_documents(corpus: Corpus, name: str, config: DataConfig) -> None:
@@ -212,5 +299,5 @@ def _warn_of_documents(corpus: Corpus, name: str, config: DataConfig) -> None:
                 "--data.sequence-length %d would hold the longest.",
                 *(cut, len(lengths), name, lengths.max() - 1),
             )
-    elif config.isolate_documents and corpus.tokenizer.end_token not in corpus.validation[:_SCAN]:
+    elif config.isolate_documents and corpus.tokenizer.end_token not in corpus.validation[:SCAN]:
         _log.warning("No end token was found in %s, so its documents cannot be told apart.", name)

@@ -109,6 +109,15 @@ class Batch(NamedTuple):
     empty_documents: int
     next_piece: tuple[int, int]
     notices: collections.Counter[str]
+    pieces: list[tuple[int, int, int]]
+    """The file and the number of the piece that each run of tokens is from, and its length."""
+
+    def count_into(self, file_tokens: list[int]) -> None:
+        """Adds its tokens to those of each file so far."""
+        for file, _, count in self.pieces:
+            if file >= len(file_tokens):
+                file_tokens += [0] * (file + 1 - len(file_tokens))
+            file_tokens[file] += count
 
 
 _SPELLED = (
@@ -230,6 +239,7 @@ def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> Batch:
     talks = [p.content for p in kept if isinstance(p.content, Conversation)]
     chats = iter(chat.encode(talks, notices))
     arrays, starts, size, held_out = [np.empty(0, job.dtype)], [], 0, 0
+    sizes = []
     for piece in kept:
         if isinstance(record := piece.content, str):
             documents = [next(texts)]
@@ -241,11 +251,12 @@ def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> Batch:
             count = sum(map(len, parts))
             starts += [size] * (piece.first and count > 0)
             held_out += count * (piece.file >= len(job.files) - job.held_out)
+            sizes.append((piece.file, piece.number, count))
             arrays += parts
             size += count
     tokens, following = np.concatenate(arrays), (pieces[-1].file, pieces[-1].number + 1)
     empty = len(pieces) - len(kept)
-    return Batch(tokens, np.array(starts, np.int64), held_out, empty, following, notices)
+    return Batch(tokens, np.array(starts, np.int64), held_out, empty, following, notices, sizes)
 
 
 def _size(content: Record) -> int:

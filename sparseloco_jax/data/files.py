@@ -4,15 +4,15 @@ import glob
 import logging
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path, PurePath
 
-from sparseloco_jax.data.config import READING
 from sparseloco_jax.data.formats import layouts
 from sparseloco_jax.data.remote.cache import Cache
 from sparseloco_jax.data.remote.files import RemoteFile, is_remote, list_files
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.data.text import File, head, is_binary
+from sparseloco_jax.data.usage import place_digest
 from sparseloco_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -20,19 +20,19 @@ _PACKED = {".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"}
 _KINDS = {
     **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".bin", ".npy"], "tokens"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    **dict.fromkeys([".bin", ".npy", ".ds"], "tokens"),
     **dict.fromkeys([".txt", ".md", ".rst"], "text"),
 }
-_KINDS_SINCE_RULES_2 = {".arrow": "arrow", ".feather": "arrow", ".ds": "tokens"}
 RECORDS = ("json", "parquet", "arrow")
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
-def kind(path: File, rules: int = READING) -> str:
+def kind(path: File) -> str:
     """By extension: one of `RECORDS`, "tokens", "text", or "other", which is read as text."""
     name = PurePath(path.name.lower())
     suffix = (PurePath(name.stem) if name.suffix in _PACKED else name).suffix
-    return _KINDS.get(suffix) or (rules > 1 and _KINDS_SINCE_RULES_2.get(suffix)) or "other"
+    return _KINDS.get(suffix, "other")
 
 
 def standard_library() -> list[Path]:
@@ -66,43 +66,45 @@ def expand(paths: Sequence[str | Path], cache: Cache | None = None) -> list[Foun
     return found
 
 
-def find_files(
-    paths: Sequence[str | Path],
-    *,
-    ignore: Path | None = None,
-    rules: int = READING,
-    found: Sequence[Found] | None = None,
-) -> list[File]:
-    """Expands folders and patterns, in sorted order. Warns of what it leaves out."""
+def listed(found: Sequence[Found], ignore: Path | None = None) -> tuple[list[File], list[File]]:
+    """Every file, in sorted order, and apart from them those that are hidden or binary."""
     files: list[File] = []
     skipped: list[File] = []
-    for path in found or expand(paths):
+    for path in found:
         if isinstance(path, list):
             if prepared := [file for file in path if file.name == INDEX]:
                 raise _prepared_already(str(prepared[0]).rpartition("/")[0])
             # Only fetching a file could tell that it is binary.
-            records = any(kind(file, rules) in RECORDS for file in path)
+            records = any(kind(file) in RECORDS for file in path)
             for one in path:
-                (skipped if records and kind(one, rules) == "other" else files).append(one)
+                (skipped if records and kind(one) == "other" else files).append(one)
         elif path.is_dir():
-            files += _walk(path, skipped, {ignore.resolve()} if ignore else set(), rules)
+            files += _walk(path, skipped, {ignore.resolve()} if ignore else set())
         elif path.is_file():
-            is_index = rules > 1 and path.suffix == ".idx" and path.with_suffix(".bin").is_file()
+            is_index = path.suffix == ".idx" and path.with_suffix(".bin").is_file()
             alone = is_index and path.with_suffix(".bin") not in files
             files += [path.with_suffix(".bin"), path] if alone else [path]
         else:
             raise UserError(f"{path} is not a regular file. Save the data to a file first.")
-    if rules > 1:
-        files, skipped = _data_alone(files, skipped, named=set(map(PurePath, paths)))
-    # Read twice, a file would be both held out and trained on.
-    unique: dict[str, File] = {}
-    for file in files:
-        if unique.setdefault(_place(file), file) is not file:
-            skipped.append(file)
+    return files, skipped
+
+
+def find_files(
+    paths: Sequence[str | Path], *, ignore: Path | None = None, found: Sequence[Found] | None = None
+) -> list[File]:
+    """Expands folders and patterns, in sorted order. Warns of what it leaves out."""
+    files, skipped = listed(found or expand(paths), ignore)
+    files, skipped = data_alone(files, skipped, named=set(map(PurePath, paths)))
+    # Read twice, a file would be both held out and trained on. Of its names, "dev" outranks others.
+    unique: dict[Hashable, File] = {}
+    for file, split in zip(files, _splits(files), strict=True):
+        if (first := unique.setdefault(key := _identity(file), file)) is not file:
+            skipped.append(file if split == "train" else first)
+            unique[key] = first if split == "train" else file
     _warn("Hidden, binary or repeated files are left out", skipped)
     if not unique:
         raise UserError(f"There is no text in {', '.join(map(str, paths))}.")
-    _warn_of_likely_mistakes(files := list(unique.values()), rules)
+    _warn_of_likely_mistakes(files := list(unique.values()))
     return files
 
 
@@ -110,11 +112,22 @@ def _name(file: File) -> PurePath:
     return PurePath(str(file))
 
 
+def _identity(file: File) -> Hashable:
+    """The same for every link to a file."""
+    if isinstance(file, Path) and (facts := file.stat()).st_nlink > 1:
+        return facts.st_dev, facts.st_ino
+    return _place(file)
+
+
+def places(files: Sequence[File]) -> list[str]:
+    return [place_digest(_place(file)) for file in files]
+
+
 def _place(file: File) -> str:
     return str(file.resolve() if isinstance(file, Path) else file)
 
 
-def _data_alone(
+def data_alone(
     files: list[File], skipped: list[File], named: set[PurePath]
 ) -> tuple[list[File], list[File]]:
     """Both lists without the files that other tools keep beside their data."""
@@ -134,18 +147,18 @@ def _data_alone(
     return [file for file in files if _name(file) not in aside], skipped
 
 
-def by_split(files: Sequence[File], rules: int) -> tuple[list[File], list[File]]:
+def _splits(files: Sequence[File]) -> list[str]:
+    plain = {_name(file) for file in files if kind(file) in ("text", "other")}
+    return layouts.splits(list(map(_name, files)), plain) if files else []
+
+
+def by_split(files: Sequence[File]) -> tuple[list[File], list[File]]:
     """The files to train on, and those that the data set holds out for validation."""
     named: dict[str, list[File]] = {"train": [], "validation": [], "test": []}
-    for file, split in zip(files, layouts.splits(list(map(_name, files))), strict=True):
+    for file, split in zip(files, _splits(files), strict=True):
         named[split].append(file)
     train, validation, test = named.values()
-    if not train:
-        return list(files), []
-    # Among plain files, such as a program's source, these names mean something else.
-    if rules == 1 or any(kind(file) in ("text", "other") for file in files):
-        known = [file for file in validation + test if kind(file) != "other"]
-        _warn("Files named as held out join the one corpus, and would be trained on", known)
+    if not train:  # Whoever names nothing else means these.
         return list(files), []
     if validation:
         _warn("The test split is left out", test)
@@ -163,8 +176,8 @@ def _warn(message: str, files: Sequence[File]) -> None:
         _log.warning("%s (%d): %s", message, len(files), _listed(files))
 
 
-def _warn_of_likely_mistakes(files: Sequence[File], rules: int) -> None:
-    plain = [f for f in files if kind(f, rules) in ("text", "other")]
+def _warn_of_likely_mistakes(files: Sequence[File]) -> None:
+    plain = [f for f in files if kind(f) in ("text", "other")]
     if len(plain) < len(files):
         _warn("Files beside the records are read as plain text", plain)
     else:
@@ -178,7 +191,7 @@ def _prepared_already(folder: object) -> UserError:
     return UserError(f"{folder} is prepared already. Give it to `train` by its own path.")
 
 
-def _walk(folder: Path, skipped: list[File], seen: set[Path], rules: int) -> Iterator[Path]:
+def _walk(folder: Path, skipped: list[File], seen: set[Path]) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
@@ -192,8 +205,8 @@ def _walk(folder: Path, skipped: list[File], seen: set[Path], rules: int) -> Ite
         if entry.name.startswith("."):
             skipped.append(entry)
         elif entry.is_dir():
-            yield from _walk(entry, skipped, seen, rules)
-        elif entry.is_file() and not (kind(entry, rules) == "other" and is_binary(entry)):
+            yield from _walk(entry, skipped, seen)
+        elif entry.is_file() and not (kind(entry) == "other" and is_binary(entry)):
             yield entry
         else:
             skipped.append(entry)

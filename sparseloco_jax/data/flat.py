@@ -1,4 +1,4 @@
-"""Token files that other tools made, memory-mapped."""
+"""Token files that other tools made."""
 
 import contextlib
 import hashlib
@@ -11,9 +11,10 @@ import numpy as np
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.files import stamps
 from sparseloco_jax.data.formats import token_files
-from sparseloco_jax.data.shards import map_file
+from sparseloco_jax.data.remote.cache import cache_folder
+from sparseloco_jax.data.shards import TokenFile
 from sparseloco_jax.data.tokenizer import Tokenizer
-from sparseloco_jax.data.tokens import UNCOUNTED, Tokens
+from sparseloco_jax.data.tokens import UNCOUNTED, Part, Tokens
 from sparseloco_jax.errors import UserError
 
 _STEP = 2**22
@@ -22,7 +23,7 @@ _STEP = 2**22
 class _Masked:
     """Tokens, and a flag for each in another file."""
 
-    def __init__(self, tokens: np.ndarray, counted: np.ndarray) -> None:
+    def __init__(self, tokens: Part, counted: Part) -> None:
         self._tokens, self._counted = tokens, counted
 
     def __len__(self) -> int:
@@ -32,36 +33,33 @@ class _Masked:
         return self._tokens[span] + np.where(self._counted[span], 0, UNCOUNTED)
 
 
-def open_tokens(
-    path: Path, tokenizer: Tokenizer, token_dtype: str, notes: Path
-) -> tuple[Tokens, str]:
+def open_tokens(path: Path, tokenizer: Tokenizer, token_dtype: str) -> tuple[Tokens, str]:
     """The tokens of one file, and their digest. The rows of a matrix follow one another."""
-    suffix, newer = path.suffix.lower(), tokenizer.rules > 1
-    if suffix not in (".bin", ".npy", ".ds"):
-        raise UserError(f"Unpack {path} first: token files are memory-mapped.")
+    if path.suffix.lower() not in (".bin", ".npy", ".ds"):
+        raise UserError(f"Unpack {path} first: token files are read at random places.")
     stored, counted = None, None
-    if _has_numpy_header(path) if newer else suffix == ".npy":
-        tokens = _map_array(path)
-    elif newer and (stored := token_files.describe(path)):
+    if _has_numpy_header(path):
+        tokens = _open_array(path)
+    elif stored := token_files.describe(path):
         if token_dtype != "auto" and np.dtype(token_dtype).itemsize != stored.dtype.itemsize:
             raise UserError(
                 f"{path} states its type, {stored.dtype}. Leave out --data.token-dtype."
             )
-        tokens = map_file(path, stored.dtype, stored.offset)
-        counted = map_file(stored.counted, np.dtype("u1")) if stored.counted else None
+        tokens = TokenFile(path, stored.dtype, stored.offset)
+        counted = TokenFile(stored.counted, np.dtype("u1")) if stored.counted else None
     else:
-        tokens = _map_headerless(path, tokenizer, token_dtype)
+        tokens = open_headerless(path, tokenizer, token_dtype)
     try:
-        digest = _checked_digest(path, tokens, tokenizer, notes)
+        digest = checked_digest(path, tokens, tokenizer)
     except UserError as error:
         if stored and stored.tokenizer:
             raise UserError(f"{error} Its metadata names {stored.tokenizer[:200]!r}.") from None
         raise
     if counted is None:
         return Tokens([tokens]), digest
-    return Tokens([_Masked(tokens, counted)], True), digest + hashlib.sha256(
-        counted.data
-    ).hexdigest()
+    with open(counted.path, "rb") as file:
+        digest += hashlib.file_digest(file, "sha256").hexdigest()
+    return Tokens([_Masked(tokens, counted)], True), digest
 
 
 def _has_numpy_header(path: Path) -> bool:
@@ -72,17 +70,19 @@ def _has_numpy_header(path: Path) -> bool:
         raise UserError(f"Cannot read {path}: {error}") from error
 
 
-def _map_array(path: Path) -> np.ndarray:
+def _open_array(path: Path) -> TokenFile | np.ndarray:
     try:
         tokens = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} as an array of tokens: {error}") from error
     if tokens.dtype.kind not in "iu":
         raise UserError(f"{path} holds {tokens.dtype}, and tokens must be integers.")
-    return tokens.reshape(-1)
+    if tokens.flags.c_contiguous and tokens.offset + tokens.nbytes == path.stat().st_size:
+        return TokenFile(path, tokens.dtype, tokens.offset)
+    return np.array(tokens).reshape(-1)
 
 
-def _map_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.ndarray:
+def open_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> TokenFile:
     guess = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
     dtype = np.dtype(guess if token_dtype == "auto" else token_dtype).newbyteorder("<")
     if not (size := path.stat().st_size) or size % dtype.itemsize:
@@ -90,8 +90,8 @@ def _map_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.nd
             f"{path} has {size} bytes, which is no list of {dtype.name} tokens. Check the file, "
             "and --data.token-dtype."
         )
-    tokens = map_file(path, dtype)
-    if token_dtype == "auto" and len(tokens) > 16 and not tokens[1:4096:2].any():
+    tokens = TokenFile(path, dtype)
+    if token_dtype == "auto" and len(tokens) > 16 and not tokens[:4096][1::2].any():
         raise UserError(
             f"Read as {dtype.name}, every second token of {path} is zero, so it seems to hold a "
             "wider type. Give the type with --data.token-dtype."
@@ -99,10 +99,11 @@ def _map_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> np.nd
     return tokens
 
 
-def _checked_digest(path: Path, tokens: np.ndarray, tokenizer: Tokenizer, cache: Path) -> str:
+def checked_digest(path: Path, tokens: TokenFile | np.ndarray, tokenizer: Tokenizer) -> str:
     """A digest of the tokens, all of which are in the vocabulary. A large file is read once."""
     key = json.dumps([stamps([path]), tokens.dtype.str, tokenizer.vocab_size, tokenizer.dtype.str])
-    note = cache / f"v{tokenizer.rules}-{hashlib.sha256(key.encode()).hexdigest()}.sha256"
+    cache = cache_folder() / "digests"
+    note = cache / f"v2-{hashlib.sha256(key.encode()).hexdigest()}.sha256"
     if note.is_file() and re.fullmatch(b"[0-9a-f]{64}", known := note.read_bytes()):
         return known.decode()
     digest = hashlib.sha256()

@@ -24,13 +24,13 @@ def _table(size: int, seed: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=128)
-def _derive(*numbers: int) -> int:
+def derived(*numbers: int) -> int:
     return int(np.random.SeedSequence([n % 2**64 for n in numbers]).generate_state(1)[0])
 
 
 def shuffled(index: int, size: int, *seeds: int) -> int:
     """Entry `index` of a seeded permutation of `range(size)`."""
-    seed = _derive(*seeds)
+    seed = derived(*seeds)
     if size <= _TABLE_LIMIT:
         return int(_table(size, seed)[index])
     return _by_feistel(index, size, seed)
@@ -112,7 +112,7 @@ class Turns:
         self._firsts = [first for first, _ in schedule]
         self._weights = [[round(w / sum(ws) * 2**40) for w in ws] for _, ws in schedule]
         # So that the replicas do not all turn to a rare corpus in the same step.
-        self._phase = _derive(seed, replica, 0, 0, 1)
+        self._phase = derived(seed, replica, 0, 0, 1)
         self._before = [[0] * len(schedule[0][1])]
         for stage, first in enumerate(self._firsts[1:]):
             self._before.append(self._counts(stage, first))

@@ -16,12 +16,14 @@ from sparseloco_jax.data.config import (
     SpecialTokens,
 )
 from sparseloco_jax.data.documents import Batch, Job, token_batches
-from sparseloco_jax.data.files import by_split, expand, find_files, size_of
+from sparseloco_jax.data.files import by_split, expand, find_files, places, size_of, stamps
 from sparseloco_jax.data.remote.cache import Cache
-from sparseloco_jax.data.shards import INDEX, Index, in_blocks, map_shards, shard_name
+from sparseloco_jax.data.shards import INDEX, Index, in_blocks, open_shards, shard_name
 from sparseloco_jax.data.tokenizer import load_tokenizer
 from sparseloco_jax.data.tokens import UNCOUNTED
+from sparseloco_jax.data.usage import origins
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.legacy import shards as legacy
 
 SHARD_TOKENS = 2**28
 _LOCK = ".prepare.lock"
@@ -57,7 +59,7 @@ def prepare(
     if not ours and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
         raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
     files = find_files(inputs, ignore=out, found=expand(inputs, Cache(cache_gb)))
-    train, held_out = by_split(files, 2)
+    train, held_out = by_split(files)
     loaded = load_tokenizer(tokenizer)
     job = Job(train + held_out, loaded, text_field, special_tokens, len(held_out))
     return write_shards(job, out, validation_fraction, shard_tokens, on_progress)
@@ -106,13 +108,17 @@ def _resume(out: Path, job: Job, validation_fraction: float) -> Index:
             next_piece=[0, 0],
             masked=job.masked,
         )
-    same = index.inputs == _digest_so_far(job, index)
+    read = job.files[: None if index.next_piece is None else index.next_piece[0] + 1]
+    earlier = legacy.inputs_digest(stamps(read), job.text_field, job.tokenizer.files())
+    same = index.inputs in (_digest_so_far(job, index), earlier)
     if not same or index.validation_fraction != validation_fraction:
         raise UserError(
             f"{out} was prepared from other files or settings, or a file has changed since. "
             "Choose another --out, or delete this one."
         )
-    map_shards(out, index)
+    tokens = open_shards(out, index)
+    if index.largest_token is None and index.next_piece is not None:
+        index.largest_token = tokens.largest()
     return index
 
 
@@ -139,6 +145,9 @@ def _fill(
                 f"There is no text in {job.files[0]}{' or the rest' * (len(sizes) > 1)}."
             )
         index.inputs = _digest_so_far(job, index)
+        if index.next_piece is None and sum(index.file_tokens) == sum(index.shard_tokens):
+            found = origins(open_shards(out, index), places(job.files), index.file_tokens)
+            index.file_names = [f"{file.digest}:{file.place}" for file in found]
         index.write(out)
 
 
@@ -156,6 +165,7 @@ def _write_shard(out: Path, index: Index, batches: Iterator[Batch], size: int) -
             index.documents += len(batch.starts)
             index.empty_documents += batch.empty_documents
             index.held_out_tokens += batch.held_out
+            batch.count_into(index.file_tokens)
             starts.append((batch.starts + count).astype("<i8").tobytes() * index.masked)
             if (count := count + len(batch.tokens)) >= size:
                 index.next_piece = list(batch.next_piece)

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -19,19 +20,21 @@ from sparseloco_jax.data.files import (
     expand,
     find_files,
     kind,
+    places,
     size_of,
     standard_library,
 )
-from sparseloco_jax.data.formats import characters
+from sparseloco_jax.data.formats import characters, layouts
 from sparseloco_jax.data.prepare import write_shards
 from sparseloco_jax.data.remote.cache import Cache, cache_folder
 from sparseloco_jax.data.remote.files import RemoteFile
 from sparseloco_jax.data.remote.prepared import RemoteFolder
 from sparseloco_jax.data.remote.streamed import Streamed
-from sparseloco_jax.data.shards import INDEX, Index, map_shards
+from sparseloco_jax.data.shards import INDEX, VERSION, Index, open_shards
 from sparseloco_jax.data.text import File
 from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
 from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.data.usage import Origin, origins
 from sparseloco_jax.errors import UserError
 
 IN_MEMORY_BYTES = 2**25
@@ -44,8 +47,9 @@ class Opened(NamedTuple):
     """Tokens before any share of them is held out."""
 
     tokens: Tokens
-    held_out: Tokens
-    """The data set's own validation split, if it has one."""
+    origins: list[Origin]
+    held_out: int
+    """So many tokens at the end are the data set's own validation split."""
     digests: list[str]
     validation_fraction: float = DEFAULT_VALIDATION_FRACTION
     largest_token: int | None = None
@@ -59,10 +63,10 @@ class _Folder:
         self.name, self.index = path, Index.read(path)
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.name, self.index.version)
+        return load_tokenizer(self.name)
 
     def tokens(self) -> Tokens:
-        return map_shards(self.name, self.index)
+        return open_shards(self.name, self.index)
 
 
 class Source:
@@ -70,12 +74,12 @@ class Source:
 
     def __init__(self, paths: Sequence[str], config: DataConfig) -> None:
         self.name = ", ".join(paths) or "The standard library's source"
-        self._paths, self._config, self._cache = paths, config, Cache(config.cache_gb)
-        self._found = expand(paths, self._cache)
-        self.remote = any(isinstance(found, list) for found in self._found)
+        self.paths, self.config, self._cache = paths, config, Cache(config.cache_gb)
+        self.found = expand(paths, self._cache)
+        self.remote = any(isinstance(found, list) for found in self.found)
         self.prepared: list[_Folder | RemoteFolder] = []
         others: list[object] = []
-        for found in self._found:
+        for found in self.found:
             if isinstance(found, list):
                 others += self._add_remote_folders(found)
             elif os.path.isfile(found / INDEX):
@@ -97,14 +101,14 @@ class Source:
         return files
 
     @functools.cached_property
-    def _files(self) -> list[File]:
-        if not self._paths:
+    def files(self) -> list[File]:
+        if not self.paths:
             return [*standard_library()]
-        return find_files(self._paths, rules=self._config.rules, found=self._found)
+        return find_files(self.paths, found=self.found)
 
     @functools.cached_property
     def _holds_tokens(self) -> bool:
-        return {kind(file, self._config.rules) for file in self._files} == {"tokens"}
+        return {kind(file) for file in self.files} == {"tokens"}
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one that the data brings with it."""
@@ -115,37 +119,47 @@ class Source:
         return next(map(characters.character_tokenizer, self._vocabularies()), None)
 
     def _vocabularies(self) -> list[Path]:
-        if self._config.rules == 1 or self.remote or not self._holds_tokens:
+        if self.remote or not self._holds_tokens:
             return []
-        beside = (Path(file).with_name(characters.META) for file in self._files)
+        beside = (Path(file).with_name(characters.META) for file in self.files)
         return [path for path in dict.fromkeys(beside) if path.is_file()]
+
+    def files_by_split(self) -> tuple[list[File], list[File]]:
+        """The files to train on, and those that the data set holds out."""
+        return by_split(self.files) if self.paths else (self.files, [])
+
+    def folder_splits(self) -> list[str]:
+        """What the name of each prepared folder says that it is for."""
+        named = layouts.splits([PurePath(folder.name) for folder in self.prepared])
+        return named if "train" in named else ["train"] * len(named)
+
+    def job(self, train: list[File], held_out: list[File], tokenizer: Tokenizer) -> Job:
+        field, special = self.config.text_field, self.config.special_tokens
+        return Job(train + held_out, tokenizer, field, special, len(held_out))
+
+    def flat_file(self, path: Path, tokenizer: Tokenizer) -> tuple[Tokens, str]:
+        return flat.open_tokens(path, tokenizer, self.config.token_dtype)
 
     def open(self, tokenizer: Tokenizer) -> Opened:
         if self.prepared:
             return self._open_prepared(tokenizer)
-        config, tokenizer = self._config, tokenizer.by_rules(self._config.rules)
-        train, held_out = by_split(self._files, config.rules) if self._paths else (self._files, [])
+        config, (train, held_out) = self.config, self.files_by_split()
         if self._holds_tokens:
             return self._open_flat(train, held_out, tokenizer)
-        job = Job(
-            train + held_out, tokenizer, config.text_field, config.special_tokens, len(held_out)
-        )
+        job = self.job(train, held_out, tokenizer)
         small = sum(map(size_of, job.files)) <= IN_MEMORY_BYTES
-        if small and (opened := _in_memory(job, tell=bool(self._paths))):
+        if small and (opened := _in_memory(job, tell=bool(self.paths))):
             return opened
         if self.remote:
-            fraction = config.validation_fraction or (
-                None if held_out else DEFAULT_VALIDATION_FRACTION
-            )
-            streamed = Streamed(job, self._cache, fraction)
-            return Opened(
-                streamed.sample, streamed.validation, [streamed.digest], streamed=streamed
-            )
-        folder = cache_folder() / "shards" / job.digest()[:32]
+            own_split = bool(held_out) and not config.validation_fraction
+            streamed = Streamed(job, self._cache, own_split)
+            sample, own = streamed.sample, len(streamed.sample) * own_split
+            return Opened(sample, streamed.origins, own, [streamed.digest], streamed=streamed)
+        folder = cache_folder() / "shards" / f"{VERSION}-{job.digest()[:32]}"
         if not (folder / INDEX).exists():
             _log.warning("Tokenizing into %s, once. `sparseloco prepare` does this ahead.", folder)
         write_shards(job, folder, wait=True)
-        return _joined([_Folder(folder)])
+        return _joined([_Folder(folder)], ["train"])
 
     def _open_prepared(self, tokenizer: Tokenizer) -> Opened:
         for folder in self.prepared:
@@ -154,7 +168,9 @@ class Source:
                 raise UserError(
                     f"{folder.name} is unfinished. Run the same `sparseloco prepare` again."
                 )
-            if index.tokenizer_fingerprint != tokenizer.by_rules(index.version).fingerprint:
+            if (
+                index.tokenizer_fingerprint or folder.tokenizer().fingerprint
+            ) != tokenizer.fingerprint:
                 raise UserError(
                     f"{folder.name} was prepared with the tokenizer {index.tokenizer!r}, which "
                     f"differs from {tokenizer.name!r}. Prepare it again with --tokenizer "
@@ -165,13 +181,13 @@ class Source:
                     f"Of {self.prepared[0].name} and {folder.name}, only one is plain text. Mix "
                     "them with --data.weights."
                 )
-        return _joined(self.prepared)
+        return _joined(self.prepared, self.folder_splits())
 
     def _open_flat(self, train: list[File], held_out: list[File], tokenizer: Tokenizer) -> Opened:
         if self.remote:
             raise UserError(
-                f"{self.name} holds another tool's token files, which are memory-mapped. Copy them "
-                "to a disk, or mount the bucket."
+                f"{self.name} holds another tool's token files, which are read only from a disk. "
+                "Copy them there, or mount the bucket."
             )
         for path in self._vocabularies():
             own = tokenizer  # Other programs keep other things under this name.
@@ -183,35 +199,45 @@ class Source:
                     f"{tokenizer.name!r}. Give the text itself, or train a new model with no "
                     "--data.tokenizer."
                 )
-        dtype, notes = self._config.token_dtype, cache_folder() / "digests"
-        pairs = [flat.open_tokens(Path(f), tokenizer, dtype, notes) for f in train + held_out]
-        parts, cut = [tokens for tokens, _ in pairs], len(train)
-        return Opened(Tokens.joined(parts[:cut]), Tokens.joined(parts[cut:]), [d for _, d in pairs])
+        pairs = [self.flat_file(Path(file), tokenizer) for file in train + held_out]
+        tokens, counts = Tokens.joined(t for t, _ in pairs), [len(t) for t, _ in pairs]
+        files = origins(tokens, places(train + held_out), counts)
+        return Opened(tokens, files, sum(counts[len(train) :]), [digest for _, digest in pairs])
 
 
-def _apart(tokens: Tokens, held_out: int) -> tuple[Tokens, Tokens]:
-    cut = len(tokens) - held_out
-    return (
-        (tokens.stretch(0, cut), tokens.stretch(cut, len(tokens)))
-        if held_out
-        else (tokens, Tokens([]))
-    )
-
-
-def _joined(folders: Sequence[_Folder | RemoteFolder]) -> Opened:
-    indexes = [folder.index for folder in folders]
-    pairs = [_apart(folder.tokens(), folder.index.held_out_tokens) for folder in folders]
-    tokens, held_out = map(Tokens.joined, zip(*pairs, strict=True))
-    digests = [digest for index in indexes for digest in index.shard_sha256]
+def _joined(folders: Sequence[_Folder | RemoteFolder], splits: Sequence[str]) -> Opened:
+    """What each has to train on, and then what each holds out."""
+    unused = "test" if "validation" in splits else None
+    train: list[tuple[Tokens, list[Origin]]] = []
+    held_out, indexes = train.copy(), []
+    for folder, split in zip(folders, splits, strict=True):
+        if split == unused:
+            _log.warning("The test split is left out: %r", str(folder.name))
+            continue
+        indexes.append(index := folder.index)
+        tokens = folder.tokens()
+        cut = len(tokens) - index.held_out_tokens
+        files = index.origins() or origins(tokens, ["", ""], [cut, index.held_out_tokens])
+        first = sum(end <= cut for end in itertools.accumulate(file.tokens for file in files))
+        (train if split == "train" else held_out).append((tokens.stretch(0, cut), files[:first]))
+        held_out.append((tokens.stretch(cut, len(tokens)), files[first:]))
     known = [index.largest_token for index in indexes if index.largest_token is not None]
-    largest = max(known) if len(known) == len(indexes) else None
-    return Opened(tokens, held_out, digests, indexes[0].validation_fraction, largest)
+    return Opened(
+        Tokens.joined(tokens for tokens, _ in train + held_out),
+        [file for _, files in train + held_out for file in files],
+        sum(len(tokens) for tokens, _ in held_out),
+        [digest for index in indexes for digest in index.shard_sha256],
+        indexes[0].validation_fraction,
+        max(known) if len(known) == len(indexes) else None,
+    )
 
 
 def _in_memory(job: Job, tell: bool) -> Opened | None:
     """None if the files were small only because they are compressed."""
     parts, starts, digest, size, held_out, empty = [], [], hashlib.sha256(), 0, 0, 0
+    file_tokens: list[int] = []
     for batch in token_batches(job):
+        batch.count_into(file_tokens)
         parts.append(batch.tokens)
         starts.append(batch.starts + size)
         digest.update(batch.tokens.data)
@@ -221,4 +247,6 @@ def _in_memory(job: Job, tell: bool) -> Opened | None:
     if empty and size and tell:
         _log.info("Empty documents in the data: %d.", empty)
     tokens = Tokens(parts, job.masked, np.concatenate(starts) if job.masked else None)
-    return Opened(*_apart(tokens, held_out), [digest.hexdigest()])
+    return Opened(
+        tokens, origins(tokens, places(job.files), file_tokens), held_out, [digest.hexdigest()]
+    )

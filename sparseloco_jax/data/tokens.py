@@ -7,10 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
+from sparseloco_jax.data.spans import Spans, union
+
 UNCOUNTED = 2**30
 """Added to a stored token that is not to be predicted, such as one of a prompt."""
 MASKED = np.dtype("<u4")
 """The type of stored tokens that may have it."""
+SCAN = 2**22
+"""So many are read at once by whatever goes through all."""
 
 
 class Part(Protocol):
@@ -36,7 +40,7 @@ class View:
 
 
 class Tokens:
-    """Parts in a row, often memory-mapped. A slice is a copy, as int32.
+    """Parts in a row, often still on a disk. A slice is a copy, as int32.
 
     Args:
       masked: some tokens may have `UNCOUNTED` added. A slice has not, and `stored` has.
@@ -46,8 +50,7 @@ class Tokens:
     def __init__(
         self, parts: Sequence[Part], masked: bool = False, starts: np.ndarray | None = None
     ) -> None:
-        # Slices of a plain array are several times quicker than those of a `memmap`.
-        self._parts = [np.asarray(p) if isinstance(p, np.ndarray) else p for p in parts if len(p)]
+        self._parts = [part for part in parts if len(part)]
         self._offsets = [0, *itertools.accumulate(map(len, self._parts))]
         self.masked, self.starts = masked, starts
 
@@ -104,18 +107,32 @@ class Tokens:
             return at
         return int(self.starts[np.searchsorted(self.starts, at, "right") - 1])
 
-    def split(self, validation_fraction: float) -> tuple["Tokens", "Tokens"]:
-        """Training and validation tokens, which share none.
+    def largest(self) -> int:
+        return max((int(self[at : at + SCAN].max()) for at in range(0, len(self), SCAN)), default=0)
 
-        A few long stretches are held out, evenly spaced: the end alone would test only the last
-        file, and single sequences would each have their neighbours in the training set.
+    def only(self, spans: Spans) -> "Tokens":
+        """These stretches, one after the other."""
+        return Tokens.joined(self.stretch(start, stop) for start, stop in spans)
+
+    def whole_documents(self, spans: Spans) -> Spans:
+        """The part of these stretches that cuts no document that is to be kept whole."""
+        if self.starts is None:
+            return spans
+        edges = np.append(self.starts, len(self))
+        return union(
+            (int(edges[np.searchsorted(edges, start)]), self._document_start(stop))
+            for start, stop in spans
+        )
+
+    def spaced(self, fraction: float) -> Spans:
+        """The stretches that make up a validation split.
+
+        They are few, long and evenly spaced: the end alone would test only the last file, and
+        single sequences would each have their neighbours in the training set.
         """
-        held = round(len(self) * validation_fraction)
-        stretches = min(max(held // 4096, 1), 32)
-        train, validation = [], []
+        held = round(len(self) * fraction)
+        stretches, found = min(max(held // 4096, 1), 32), []
         for i in range(stretches):
             start, stop = (self._document_start(len(self) * n // stretches) for n in (i, i + 1))
-            cut = self._document_start(max(start, stop - held // stretches))
-            train.append(self.stretch(start, cut))
-            validation.append(self.stretch(cut, stop))
-        return Tokens.joined(train), Tokens.joined(validation)
+            found.append((self._document_start(max(start, stop - held // stretches)), stop))
+        return union(found)

@@ -25,11 +25,13 @@ class Collective(Transport):
     def __init__(self, run: Run) -> None:
         self.config, self._engine = run.config, run.engine
         self._batches = Batches(run.corpus, run.config, run.engine.mesh)
-        self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint)
+        self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint, run.corpus.notes)
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
         self._sync_seconds = self._time_a_sync()
-        self.state, position = self._checkpoints.restore() or origin.first_state(run.engine)
+        self.state, position = self._checkpoints.restore() or origin.first_state(
+            run.engine, run.corpus
+        )
         # Version 1 kept no count. Only the last round can be short.
         exchanges = position.step if run.engine.method.every_step else position.round
         sent = position.bytes_sent or exchanges * self._bytes[0]

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from sparseloco_jax import data, hosts, models
+from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import Diverged
-from sparseloco_jax.training import cluster, compile_cache, origin
+from sparseloco_jax.training import cluster, compile_cache, lineage, origin
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
@@ -31,15 +31,24 @@ from sparseloco_jax.training.transport import Connect, Run, Transport
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config, connect: Connect = Collective, engine_type: type[Engine] = Engine) -> int:
-    """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it."""
+def train(
+    config: Config,
+    connect: Connect = Collective,
+    engine_type: type[Engine] = Engine,
+    known: lineage.Known | None = None,
+) -> int:
+    """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it.
+
+    A run that joins others splits its data as they do, which is `known`.
+    """
     set_up_cpu_devices(config)
     cluster.join(config.cluster)
     compile_cache.use(config.compile_cache)
-    stored = origin.stored_run(config)
+    stored, its_own = origin.stored_run(config)
     with hosts.together():
         config = origin.resolved(config, stored)
-        corpus = data.open_corpus(config.data)
+        known = its_own or known
+        corpus = lineage.reopened(config.data, known) if known else lineage.opened(config)
         pretrained = None if stored else origin.tokenizer_of(config)
         corpus.check_model(models.build(config.model).vocab_size, pretrained=pretrained)
     cluster.check_alike(config, corpus.fingerprint)

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from sparseloco_jax import hosts, models, settings
+from sparseloco_jax.data import Corpus
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import Varies
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.lineage import Known
 from sparseloco_jax.training.methods import unused, with_defaults
 from sparseloco_jax.training.schedule import continuing
 from sparseloco_jax.training.state import Position, TrainState
@@ -41,14 +43,18 @@ def tokenizer_of(config: Config) -> str | None:
     return str(out / "tokenizer") if source and (out := _as_run(source)) else source
 
 
-def stored_run(config: Config) -> Config | None:
+def stored_run(config: Config) -> tuple[Config, Known] | tuple[None, None]:
     """The run that `config` resumes, as the first host finds it: only that one has the folder."""
     with hosts.together():
         found = None
-        if hosts.is_first():
-            found = folder.started_run(config.out) or checkpoints.newest_config(config)
-    values = hosts.from_first(found and found.to_dict())
-    return values and Config.from_dict(values)
+        if hosts.is_first() and folder.started_run(config.out):
+            found = folder.read_identity(Path(config.out).expanduser())
+            found["config"]["out"] = str(Path(config.out).expanduser())
+        elif hosts.is_first():
+            found = checkpoints.newest_identity(config)
+    if not (found := hosts.from_first(found)):
+        return None, None
+    return Config.from_stored(found["config"]), Known(found["corpus"], found["notes"])
 
 
 def resolved(config: Config, stored: Config | None = None) -> Config:
@@ -61,7 +67,7 @@ def resolved(config: Config, stored: Config | None = None) -> Config:
         absolute = str(place.directory(config))
         config = settings.updated(config, {"checkpoint": {"directory": absolute}})
     config = _resumed(config, stored) if stored else _new(config)
-    config = with_defaults(dataclasses.replace(config, data=config.data.resolved()))
+    config = with_defaults(config)
     if stored:
         return continuing(config, stored, checkpoints.saved_step(config))
     if config.branch:
@@ -161,14 +167,18 @@ def first_weights(config: Config, shardings: Any = None) -> Any:
     return models.load_pretrained(config.init, config.model, shardings)
 
 
-def first_state(engine: Engine) -> tuple[TrainState, Position]:
+def first_state(engine: Engine, corpus: Corpus) -> tuple[TrainState, Position]:
     """Born in its shards."""
     config = engine.config
     if config.branch:
         source = Path(config.branch).expanduser()
-        state, position = checkpoints.load_state(source, engine, config.branch_round)
+        state, position = checkpoints.load_state(source, engine, config.branch_round, corpus.notes)
         if position.step >= config.steps:
             raise UserError(f"{source} is at step {position.step} there. Give more --steps.")
+        same_length = folder.read_config(source).data.sequence_length == config.data.sequence_length
+        if not same_length or folder.read_identity(source)["corpus"] != corpus.fingerprint:
+            # Other rows are read from their beginning, or some would repeat before all are read.
+            position = dataclasses.replace(position, sequences=0, resizes=(), changes=())
         if hosts.is_first():
             folder.write_metrics(Path(config.out), folder.read_metrics(source), position.round)
         return state, position

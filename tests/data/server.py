@@ -16,6 +16,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.sent = []
         """The name and length of each piece of content."""
+        self.resolved = 0
+        """How often the hub was asked for a file. That counts against its quota."""
         self.faults = []
         """For the next requests for content: a status, "drop" or "flip"."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -69,6 +71,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif match := re.fullmatch(f"/api/datasets/team/set/tree/{COMMIT}/?(.*)", path):
             self.reply(200, [hub_entry(*x) for x in self.server.files(match[1]).items()])
         elif match := re.fullmatch(f"/datasets/team/set/resolve/{COMMIT}/(.*)", path):
+            self.server.resolved += 1
             self.reply(302, Location=f"{self.server.url}/bucket/{urllib.parse.quote(match[1])}")
         elif path.startswith("/bucket/") and (self.server.folder / path[8:]).is_file():
             self.content(path[8:])

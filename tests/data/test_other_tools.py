@@ -192,13 +192,6 @@ def test_a_data_sets_own_split_is_kept(tmp_path, write):
     assert [*halves.train[:], *halves.validation[:]] == as_bytes(TRAIN)
 
 
-def test_among_plain_files_a_name_holds_nothing_out(tmp_path, caplog):
-    for name in ("main.txt", "test_main.txt"):
-        (tmp_path / name).write_text("x" * 999)
-    assert len(opened(tmp_path).train) > 1900
-    assert "would be trained on (1)" in caplog.text
-
-
 def test_tokenized_rows_lose_their_padding_and_keep_their_labels(tmp_path):
     ids, real = [[5, 6, 7, 9], [9, 9, 3, 4]], [[1, 1, 1, 0], [0, 0, 1, 1]]
     labels = [[5, -100, 7, -100], [-100, -100, 3, 4]]

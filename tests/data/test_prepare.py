@@ -95,7 +95,7 @@ def test_damaged_or_newer_shards_are_refused(raw, tmp_path):
     (out / "tokens-00000.bin").write_bytes(b"short")
     with pytest.raises(UserError, match=r"tokens-00000\.bin"):
         opened(out)
-    for content, message in [('{"version": 1}', "damaged"), ('{"version": 3}', "version 3")]:
+    for content, message in [('{"version": 1}', "damaged"), ('{"version": 4}', "version 4")]:
         (out / "shards.json").write_text(content)
         with pytest.raises(UserError, match=message):
             opened(out)

@@ -1,3 +1,4 @@
+import collections
 import errno
 import gzip
 import os
@@ -11,11 +12,12 @@ import numpy as np
 import pytest
 
 from sparseloco_jax.data import DataConfig, documents, open_corpus, order, prepare, shards, sources
-from sparseloco_jax.data.remote import cache, files, prepared, streamed
+from sparseloco_jax.data.remote import cache, files, listing, prepared, streamed
 from sparseloco_jax.data.sequences import Stream
 from sparseloco_jax.errors import UserError
 from tests.data.samples import json_lines, opened, prose
 from tests.data.server import Server
+from tests.data.test_held_out import marks_in, write
 from tests.data.test_sequences import assert_all_before_any_repeat, read_in_stages
 from tests.swarm.seaweed import s3_environment
 
@@ -81,6 +83,19 @@ def test_a_replica_fetches_about_its_share_and_only_once(server, tmp_path, monke
         assert rows("s3://bucket/shards", range(128), 3, 4) == rows(home, range(128), 3, 4)
         fetched = sum(size for name, size in server.sent if name.endswith(".bin"))
         assert 128 * 500 < fetched < 1.4 * 128 * 500
+
+
+def test_the_hub_is_asked_once_for_a_shard_until_its_answer_expires(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(listing.Hub, "least_request", 16 * 4096)
+    home = upload_shards(server, tmp_path)
+    tokens, expected = opened(f"{ROOTS[1]}/shards").train, opened(home).train
+    np.testing.assert_array_equal(tokens[:9], expected[:9])
+    server.faults = [403]
+    np.testing.assert_array_equal(tokens[:], expected[:])
+    requests = collections.Counter(name for name, _ in server.sent)
+    assert server.resolved == len(requests) + 1
+    for shard in home.glob("*.bin"):
+        assert requests[f"shards/{shard.name}"] == -(-shard.stat().st_size // (16 * 4096))
 
 
 def test_the_cache_keeps_its_bound_and_removes_only_its_own(server, tmp_path):
@@ -172,6 +187,13 @@ def test_a_full_disk_gets_one_message_and_loses_nothing(server, tmp_path, monkey
     assert opened(tmp_path / "out").fingerprint == opened(home).fingerprint
 
 
+@pytest.mark.parametrize("root", ROOTS)
+def test_files_named_dev_and_eval_are_held_out_elsewhere_too(server, root):
+    for name in ("train", "dev", "eval"):
+        write(server.folder / f"set/{name}.jsonl", name, 50)
+    assert marks_in(opened(f"{root}/set").train[:]) == {f"train{n}" for n in range(50)}
+
+
 def upload_raw(server, count=6):
     (server.folder / "raw").mkdir()
     (server.folder / "raw/README.md").write_text("A card")
@@ -205,7 +227,7 @@ def large_raw(server, monkeypatch):
 @pytest.mark.parametrize("stages", [[(2, 400)], [(8, 100)], [(4, 30), (1, 50), (7, 9), (3, 200)]])
 def test_large_raw_files_are_all_read_before_any_row_repeats(server, large_raw, stages):
     tokens = [opened(server.folder / f"raw/{n}.jsonl.gz", whole=True).validation for n in range(6)]
-    tokens[0] = tokens[0].split(0.02)[0]
+    tokens[0] = tokens[0].stretch(0, tokens[0].spaced(0.02)[0][0])
     expected = {tuple(t[i : i + 51]) for t in tokens for i in range(0, len(t) - 50, 50)}
     config = DataConfig((large_raw,), sequence_length=50)
     assert_all_before_any_repeat(read_in_stages(open_corpus(config), config, stages), expected)
@@ -215,6 +237,29 @@ def test_a_replica_fetches_only_the_files_that_it_reads_even_after_a_resize(serv
     config = DataConfig((large_raw,), sequence_length=50)
     list(read_in_stages(open_corpus(config), config, [(2, 10), (1, 10)]))
     assert len(server.sent) <= 3
+
+
+def test_streamed_files_are_not_trained_on_where_another_corpus_or_a_parent_validates(
+    server, large_raw
+):
+    for name in "abc":
+        write(server.folder / f"set/{name}.jsonl", name, 100)
+    settings = {"sequence_length": 40, "batch_size": 1, "validation_fraction": 0.2}
+    one, all_files = "s3://bucket/set/c.jsonl", "s3://bucket/set"
+    parent = open_corpus(DataConfig((one,), **settings))
+    mixture, child = (
+        DataConfig((all_files, one), weights=(1, 1), **settings),
+        DataConfig((all_files,), **settings),
+    )
+    for config, past in [(mixture, None), (child, parent.usage)]:
+        corpus = open_corpus(config, past=past)
+        trained = marks_in(
+            *(row for rows in read_in_stages(corpus, config, [(2, 99)]) for row in rows)
+        )
+        assert {"a0", "b50", "c0"} <= trained
+        assert not trained & marks_in(corpus.validation[:], parent.validation[:])
+    with pytest.raises(UserError, match="left to validate on"):
+        open_corpus(DataConfig((one,), **settings), past=open_corpus(child).usage)
 
 
 def test_a_restart_reads_the_same_rows_without_fetching_the_past(server, large_raw):

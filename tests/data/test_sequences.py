@@ -13,6 +13,7 @@ from sparseloco_jax.data import (
     open_corpus,
     order,
     replica_sequences,
+    spans,
     validation_sequences,
 )
 from sparseloco_jax.data.sequences import Course, Stream
@@ -109,7 +110,9 @@ def test_the_order_needs_no_grain(monkeypatch):
 
 
 def test_validation_is_held_out_from_all_over_the_corpus():
-    train, validation = Tokens(np.array_split(np.arange(500_000), 7)).split(0.1)
+    tokens = Tokens(np.array_split(np.arange(500_000), 7))
+    held = tokens.spaced(0.1)
+    train, validation = tokens.only(spans.minus(((0, 500_000),), held)), tokens.only(held)
     assert len(validation) == pytest.approx(50_000, abs=32)
     np.testing.assert_array_equal(np.sort(np.r_[train[:], validation[:]]), np.arange(500_000))
     rows = validation_sequences(Corpus(train, validation, None, ""), CONFIG, 50)

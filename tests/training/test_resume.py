@@ -214,7 +214,7 @@ def test_a_stray_file_neither_hides_a_checkpoint_nor_goes_with_it(copy):
 def test_a_machine_without_the_folder_takes_the_settings_from_the_checkpoints(unbroken, tmp_path):
     stored = folder.read_config(unbroken)
     places = {"out": str(tmp_path), "checkpoint": {"directory": str(unbroken / "checkpoints")}}
-    assert origin.stored_run(settings.updated(Config(), places)) == stored
+    assert origin.stored_run(settings.updated(Config(), places))[0] == stored
 
 
 def test_metrics_that_were_cut_short_are_named_and_the_totals_stay_right(copy, capsys):
@@ -331,7 +331,7 @@ def test_a_run_stored_in_format_2_opens(tmp_path):
     assert "progress" in {name.split("-")[0] for name in arrays}
     np.testing.assert_equal(arrays, tiny.saved(tmp_path)[0])
     config = folder.read_config(tmp_path)
-    assert (config.fragments, config.data.weights, config.data.rules) == (2, (3, 1), 2)
+    assert (config.fragments, config.data.weights) == (2, (3, 1))
 
 
 def test_a_run_stopped_in_format_1_goes_on_as_its_release_did(tmp_path):

@@ -132,6 +132,7 @@ class Blocks:
     Args:
       sums: gives the blocks' SHA-256, one after the other.
       fetch: gives a block that the cache lacks, by its number, and puts it there.
+      together: `fetch` brings runs of so many blocks.
     """
 
     def __init__(
@@ -141,9 +142,10 @@ class Blocks:
         dtype: np.dtype,
         sums: Callable[[], bytes],
         fetch: Callable[[int, str], bytes],
+        together: int = 1,
     ) -> None:
         self._cache, self._count, self._dtype = cache, count, dtype
-        self._sums, self._fetch = sums, fetch
+        self._sums, self._fetch, self._together = sums, fetch, together
         self._checked: set[int] = set()
         # Threads that want one block wait for each other, and seldom for others.
         self._locks = [threading.Lock() for _ in range(31)]
@@ -165,7 +167,7 @@ class Blocks:
             piece = self._cache.get(name, start, stop - start)
             if piece is not None and len(piece) == stop - start:
                 return piece
-        with self._locks[number % len(self._locks)]:
+        with self._locks[number // self._together % len(self._locks)]:
             block = self._cache.get(name)
             if block is None or hashlib.sha256(block).hexdigest() != name:
                 block = self._fetch(number, name)

@@ -25,6 +25,8 @@ class Entry(NamedTuple):
 class Bucket:
     """S3, GCS or Azure."""
 
+    least_request = 0
+
     def __init__(self, url: str) -> None:
         self.root = "/".join(url.split("/")[:3])
         self._store = buckets.open_bucket(self.root, "data")
@@ -61,6 +63,9 @@ def _version(item: Any) -> str:
 class Hub:
     """One commit of a data set or a model, so that a push changes nothing under a run."""
 
+    least_request = 2**22
+    """Bytes. The hub limits the number of requests, and not their size."""
+
     def __init__(self, url: str) -> None:
         if not (match := _HUB.match(url)):
             raise UserError(
@@ -71,6 +76,7 @@ class Hub:
         self._revision = match[3] and urllib.parse.unquote(match[3])
         self._hub = require("huggingface_hub", "hf")
         self._api = self._hub.HfApi()
+        self._redirects: dict[str, str] = {}
 
     def _attempt(self, request: Callable[[], T]) -> T:
         try:
@@ -107,14 +113,22 @@ class Hub:
         ]
 
     def read(self, entry: Entry, start: int, stop: int) -> bytes:
-        def request() -> bytes:
-            url = self._hub.hf_hub_url(self._name, entry.key, **self._commit)
-            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            headers = self._hub.utils.build_hf_headers() | wanted
-            session = self._hub.get_session()
-            reply = session.get(
-                url, headers=headers, follow_redirects=True, timeout=buckets.SILENCE
+        wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+        def get(url: str, headers: dict[str, str]) -> Any:
+            return self._hub.get_session().get(
+                url, headers=headers | wanted, follow_redirects=True, timeout=buckets.SILENCE
             )
+
+        def request() -> bytes:
+            # The hub sends a reader on to a signed address, where requests do not count against
+            # the quota, until it expires. `HfFileSystem` would ask the hub again for each range.
+            signed = self._redirects.get(entry.key)
+            if not signed or 400 <= (reply := get(signed, {})).status_code < 429:
+                url = self._hub.hf_hub_url(self._name, entry.key, **self._commit)
+                reply = get(url, self._hub.utils.build_hf_headers())
+                public = reply.history and "authorization" not in reply.request.headers
+                self._redirects[entry.key] = str(reply.url) if public else ""
             reply.raise_for_status()
             return reply.content if reply.status_code == 206 else reply.content[start:stop]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -10,13 +9,11 @@ from pathlib import Path
 
 from sparseloco_jax.data.remote.cache import Blocks
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
-from sparseloco_jax.data.shards import BLOCK, INDEX, Index, in_blocks, shard_name
+from sparseloco_jax.data.shards import BLOCK, INDEX, Index, block_sums, in_blocks, shard_name
 from sparseloco_jax.data.tokenizer import Tokenizer, from_files
 from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import read_json
-
-_log = logging.getLogger(__name__)
 
 
 class RemoteFolder:
@@ -37,15 +34,9 @@ class RemoteFolder:
         return Path(os.fspath(dataclasses.replace(file, entry=entry))).read_bytes()
 
     def tokenizer(self) -> Tokenizer:
-        return from_files(self.name, self._copy("tokenizer.json"), self._copy, self.index.version)
+        return from_files(self.name, self._copy("tokenizer.json"), self._copy)
 
     def tokens(self) -> Tokens:
-        if self.index.version == 1:
-            _log.warning(
-                "%s has only a checksum for each whole shard, so each is fetched whole at first. "
-                "Preparing it again would save that.",
-                self.name,
-            )
         shards = map(self._shard, range(len(self.index.shard_tokens)))
         return self.index.tokens(shards, self._read, self.name)
 
@@ -65,29 +56,32 @@ class RemoteFolder:
                     known[:] = known or [self._sums(number, file)]
             return known[0]
 
+        # A small cache would drop the blocks that were fetched ahead before they are read.
+        together = max(min(file.store.least_request, file.cache.limit // 256) // BLOCK, 1)
+
         def fetch(block: int, name: str) -> bytes:
+            first, wanted = block - block % together, None
             for _ in range(TRIES):
-                content = file.read(block * BLOCK, min((block + 1) * BLOCK, file.entry.size))
-                if hashlib.sha256(content).hexdigest() == name:
-                    file.cache.put(name, len(content), [content], file)
-                    return content
+                content = file.read(first * BLOCK, min((first + together) * BLOCK, file.entry.size))
+                for number, piece in enumerate(in_blocks([content]), first):
+                    if (found := hashlib.sha256(piece).digest()) == sums()[32 * number :][:32]:
+                        file.cache.put(found.hex(), len(piece), [piece], file)
+                        wanted = piece if number == block else wanted
+                if wanted is not None:
+                    return wanted
             raise file.damaged()
 
-        return Blocks(file.cache, count, dtype, sums, fetch)
+        return Blocks(file.cache, count, dtype, sums, fetch, together)
 
     def _sums(self, number: int, file: RemoteFile) -> bytes:
-        if self.index.version > 1:
-            return self._read(shard_name(number, "sums"))
+        if (name := shard_name(number, "sums")) in self.index.other_sha256:
+            return self._read(name)
         whole = self.index.shard_sha256[number]
         name = hashlib.sha256(f"sums of {whole}".encode()).hexdigest()
         if (sums := file.cache.recall(name)) is not None:
             return sums
         for _ in range(TRIES):
-            digest, found = hashlib.sha256(), []
-            for block in in_blocks(file.chunks()):
-                digest.update(block)
-                found.append(hashlib.sha256(block).digest())
-            if digest.hexdigest() == whole:
-                file.cache.note(name, sums := b"".join(found))
+            if (sums := block_sums(file.chunks(), whole)) is not None:
+                file.cache.note(name, sums)
                 return sums
         raise file.damaged()

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
-from sparseloco_jax.data import order
+from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.documents import Job, token_batches
-from sparseloco_jax.data.files import size_of, stamps
+from sparseloco_jax.data.files import places, size_of, stamps
 from sparseloco_jax.data.passes import Dealer, Lane, Stretch
 from sparseloco_jax.data.remote.cache import Blocks, Cache, cache_folder
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
@@ -22,6 +22,7 @@ from sparseloco_jax.data.rows import Row, Rows, Shape
 from sparseloco_jax.data.shards import in_blocks
 from sparseloco_jax.data.text import File
 from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.data.usage import Origin, Usage, Use, origins
 from sparseloco_jax.errors import UserError
 
 PARCEL_BYTES = 2**25
@@ -49,30 +50,36 @@ class _Parcel:
         self._job, self._cache, self._lock = job, cache, threading.RLock()
         self._tokens: Tokens | None = None
         self._losses, self.size, self.sums = 0, sum(map(size_of, job.files)), b""
+        self._file_tokens: list[int] = []
 
     def __str__(self) -> str:
         return f"{self._job.files[0]}{' with the files after it' * (len(self._job.files) > 1)}"
 
     @functools.cached_property
     def name(self) -> str:
-        return self._job.digest()
+        return hashlib.sha256(f"{self._job.digest()} by file".encode()).hexdigest()
 
     def tokens(self) -> Tokens:
         with self._lock:
             if self._tokens is None:
                 note = json.loads(self._cache.recall(self.name) or self._tokenize())
                 self.sums = sums = bytes.fromhex(note["sums"])
+                self._file_tokens = note["file_tokens"]
                 dtype, starts = np.dtype(note["dtype"]), note["starts"]
                 blocks = Blocks(self._cache, note["count"], dtype, lambda: sums, self._again)
                 masked = starts is not None
                 self._tokens = Tokens([blocks], masked, np.array(starts, int) if masked else None)
             return self._tokens
 
+    def origins(self) -> list[Origin]:
+        return origins(self.tokens(), places(self._job.files), self._file_tokens)
+
     def close(self) -> None:
         self._tokens, self._losses = None, 0
 
     def _tokenize(self) -> bytes:
         job, sums, starts, count = self._job, [], [], 0
+        file_tokens: list[int] = []
         _log.info("Fetching and tokenizing %s.", self)
 
         def content() -> Iterator[bytes]:
@@ -80,6 +87,7 @@ class _Parcel:
             for batch in token_batches(job):
                 starts.extend((batch.starts + count).tolist() * job.masked)
                 count += len(batch.tokens)
+                batch.count_into(file_tokens)
                 yield batch.tokens.tobytes()
 
         for block in in_blocks(content()):
@@ -88,7 +96,12 @@ class _Parcel:
         for file in job.files:
             if isinstance(file, RemoteFile):
                 file.forget()
-        facts = {"count": count, "dtype": job.dtype.str, "sums": "".join(sums)}
+        facts = {
+            "count": count,
+            "dtype": job.dtype.str,
+            "sums": "".join(sums),
+            "file_tokens": file_tokens,
+        }
         note = json.dumps(facts | {"starts": starts if job.masked else None}).encode()
         self._cache.note(self.name, note)
         return note
@@ -107,22 +120,38 @@ class _Parcel:
 
 
 class Streamed:
-    """A corpus whose length nobody knows. Its first parcel gives the validation tokens."""
+    """A corpus whose length nobody knows. One parcel, its sample, gives the validation tokens.
 
-    def __init__(self, job: Job, cache: Cache, validation_fraction: float | None) -> None:
+    That is the first of the data set's own validation files if `own_split`, or else the first.
+    """
+
+    def __init__(self, job: Job, cache: Cache, own_split: bool) -> None:
         def parcels(files: Sequence[File]) -> list[_Parcel]:
             jobs = (dataclasses.replace(job, files=f, held_out=0) for f in _in_parcels(files))
             return [_Parcel(one, cache) for one in jobs]
 
-        train = job.files[: len(job.files) - job.held_out]
-        self._parcels, self._fraction = parcels(train), validation_fraction
-        # With no fraction, the data set has validation files of its own.
-        first = self._parcels[0] if validation_fraction else parcels(job.files[len(train) :])[0]
-        self.sample = first.tokens()
-        self.validation = self.sample.split(self._fraction)[1] if self._fraction else self.sample
+        train, own = job.files[: (cut := len(job.files) - job.held_out)], job.files[cut:]
+        self._parcels, self._own_split = parcels(train), own_split
+        first = parcels(own)[0] if own_split else self._parcels[0]
+        self.sample, self.origins = first.tokens(), first.origins()
         self.about_tokens = len(self.sample) * sum(map(size_of, train)) // first.size
         facts = [[stamp[1:] for stamp in stamps(job.files)], job.text_field, job.special_tokens]
         self.digest = hashlib.sha256(json.dumps(facts).encode() + first.sums).hexdigest()
+        uses = [Use(trained=spans.EVERYTHING)] * cut + [Use(held=spans.EVERYTHING)] * len(own)
+        files = (Origin("", place, 0) for place in places(job.files))
+        self.unread = Usage(zip(files, uses, strict=True))
+        """The use of its files, as far as that is known without reading them."""
+        self.keep_out(Usage(), ())
+
+    def keep_out(self, held: Usage, of_sample: spans.Spans) -> None:
+        """From now on it gives no row of what is `held`, in whichever parcel that turns up."""
+        self._held = Usage(
+            (file, Use(held=use.held)) for file, use in held.uses.items() if use.held
+        )
+        self._of_sample = of_sample
+        self._key = hashlib.sha256(
+            json.dumps([self._held.stored(), of_sample]).encode()
+        ).hexdigest()
 
     def rows(self, number: int, shape: Shape) -> Rows:
         tokens = self._parcels[number].tokens()
@@ -131,13 +160,16 @@ class Streamed:
                 f"{self._parcels[number]} and the first files are not both text or both "
                 "conversations. Give each kind a path of its own, and mix them with --data.weights."
             )
-        return Rows(
-            tokens.split(self._fraction)[0] if self._fraction and not number else tokens, shape
-        )
+        if number or self._own_split:
+            held = self._held.among(tokens, self._parcels[number].origins()).held
+        else:
+            held = self._of_sample
+        kept = tokens.whole_documents(spans.minus(((0, len(tokens)),), held))
+        return Rows(tokens.only(kept), shape)
 
     def count(self, number: int, shape: Shape) -> int:
         """A parcel's rows. A note outside the cache spares a restart all that was read before."""
-        facts = [self._parcels[number].name, shape.length, not number and self._fraction]
+        facts = [self._parcels[number].name, shape.length, self._key]
         note = cache_folder() / "counts" / hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         if note.is_file() and (known := note.read_bytes()).isdigit():
             return int(known)

@@ -11,7 +11,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.legacy import runs as legacy
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.schedule import is_last_stable
@@ -89,9 +90,11 @@ def _spread(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
     return NamedSharding(mesh, P(None, *cuts))
 
 
-def _read_state(engine: Engine, path: epath.Path, record: Record) -> tuple[TrainState, Position]:
+def _read_state(
+    engine: Engine, path: epath.Path, record: Record, notes: Mapping[str, Any]
+) -> tuple[TrainState, Position]:
     """On the engine's mesh, and for its number of replicas."""
-    position, expected = Position(**record["position"]), record["checksums"]
+    position, expected = Position(**legacy.position(record, notes)), record["checksums"]
     before, now = record["config"]["replicas"], engine.config.replicas
     if before == now:
         wanted = laid_out(engine.shapes, engine.shardings)
@@ -111,7 +114,10 @@ def _read_state(engine: Engine, path: epath.Path, record: Record) -> tuple[Train
 class Checkpoints:
     """The checkpoints of one run."""
 
-    def __init__(self, engine: Engine, fingerprint: str) -> None:
+    def __init__(
+        self, engine: Engine, fingerprint: str, notes: Mapping[str, Any] | None = None
+    ) -> None:
+        self._notes = notes or {}
         self._engine, self._config, self._fingerprint = engine, engine.config, fingerprint
         self._root = directory(engine.config)
         self._writer: ocp.AsyncCheckpointer | None = None
@@ -123,7 +129,7 @@ class Checkpoints:
 
         def read(path: epath.Path, record: Record) -> tuple[TrainState, Position]:
             folder.check_same_run(record, self._config, self._fingerprint, path)
-            return _read_state(self._engine, path, record)
+            return _read_state(self._engine, path, record, self._notes)
 
         found = _newest_whole(self._root, read)
         at = found[1] if found else Position()
@@ -141,7 +147,7 @@ class Checkpoints:
         """Copies the state to the host, and writes it in the background."""
         named, number = arrays.named(state), position.round
         record = {
-            **folder.identity(self._config, self._fingerprint),
+            **folder.identity(self._config, self._fingerprint, self._notes),
             "position": dataclasses.asdict(position),
             "checksums": arrays.checksums(named),
         }
@@ -202,13 +208,13 @@ class Checkpoints:
             raise OSError(f"A checkpoint could not be written to {self._root}: {reason}") from error
 
 
-def newest_config(config: Config) -> Config | None:
-    """The settings in the checkpoints of a run whose folder is gone, as on a new machine."""
+def newest_identity(config: Config) -> Record | None:
+    """That in the checkpoints of a run whose folder is gone, as on a new machine."""
     root = directory(config)
     with contextlib.suppress(Exception):  # `restore` meets the same, and says so.
         for number in ownership.saved_rounds(root) if config.checkpoint.directory else ():
             with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
-                return folder.stored_config(_read_record(root / str(number)), root)
+                return folder.upgraded(_read_record(root / str(number)), root)
     return None
 
 
@@ -234,9 +240,11 @@ def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: in
     return found
 
 
-def load_state(out: Path, engine: Engine, number: int | None) -> tuple[TrainState, Position]:
+def load_state(
+    out: Path, engine: Engine, number: int | None, notes: Mapping[str, Any]
+) -> tuple[TrainState, Position]:
     """Another run's whole state, of round `number` or its newest. It changes nothing."""
-    return _load(out, lambda _, path, record: _read_state(engine, path, record), number)
+    return _load(out, lambda _, path, record: _read_state(engine, path, record, notes), number)
 
 
 def load_anchor(

@@ -14,28 +14,35 @@ import filelock
 
 from sparseloco_jax.atomic import naming, write_atomically
 from sparseloco_jax.data import Corpus
+from sparseloco_jax.data.usage import Usage
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.hub import read_json
+from sparseloco_jax.legacy import runs as legacy
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.state import Position
 
 _log = logging.getLogger(__name__)
-VERSION = 2
-"""Version 1 has fewer settings, no fragments, and no count of the bytes sent."""
-RUN, METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
+VERSION = 3
+RUN, METRICS, USAGE, _LOCK = "run.json", "metrics.jsonl", "usage.json", ".lock"
 
 
-def identity(config: Config, fingerprint: str) -> dict[str, Any]:
+def identity(config: Config, fingerprint: str, notes: Mapping[str, Any]) -> dict[str, Any]:
     """What names a run, in its directory and in each of its checkpoints."""
-    return {"version": VERSION, "config": config.to_dict(), "corpus": fingerprint}
+    return {"version": VERSION, "config": config.to_dict(), "corpus": fingerprint, "notes": notes}
 
 
-def stored_config(stored: dict[str, Any], place: object) -> Config:
-    if stored["version"] not in range(1, VERSION + 1):
+def upgraded(stored: Mapping[str, Any], place: object) -> dict[str, Any]:
+    """A stored identity in today's format."""
+    if (stored := legacy.identity(stored))["version"] != VERSION:
         raise UserError(
             f"{place} has format version {stored['version']}, and this release reads up to "
             f"{VERSION}. Upgrade sparseloco-jax."
         )
-    return Config.from_stored(stored["config"])
+    return {key: stored[key] for key in ("version", "config", "corpus", "notes")}
+
+
+def stored_config(stored: dict[str, Any], place: object) -> Config:
+    return Config.from_stored(upgraded(stored, place)["config"])
 
 
 def check_same_run(
@@ -66,10 +73,11 @@ def is_swarm(location: str) -> bool:
 
 def read_identity(out: Path) -> dict[str, Any]:
     try:
-        stored = json.loads((out / RUN).read_bytes())
-        return {key: stored[key] for key in ("version", "config", "corpus")}
+        return upgraded(json.loads((out / RUN).read_bytes()), out)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UserError(f"{out} holds no run: it has no {RUN}.") from error
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise UserError(f"{out / RUN} is damaged, or not from sparseloco train.") from error
 
@@ -77,6 +85,12 @@ def read_identity(out: Path) -> dict[str, Any]:
 def read_config(out: Path) -> Config:
     """The settings of the run in `out`, with `out` as they are found now."""
     return dataclasses.replace(stored_config(read_identity(out), out), out=str(out))
+
+
+def read_usage(out: Path) -> Usage | None:
+    """What the run and its parents train on and hold out, if it has a list of that."""
+    path = out / USAGE
+    return Usage.from_stored(read_json(path).get("files"), path) if path.is_file() else None
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
@@ -110,7 +124,7 @@ def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
 def _has_results(out: Path) -> bool:
     """False for a run that failed before its first round, whose place a retry may take."""
     files = (p for p in out.rglob("*") if p.is_file() and p.stat().st_size)
-    return any(p.relative_to(out).parts[0] not in (RUN, "tokenizer", _LOCK) for p in files)
+    return any(p.relative_to(out).parts[0] not in (RUN, USAGE, "tokenizer", _LOCK) for p in files)
 
 
 def started_run(place: str) -> Config | None:
@@ -131,7 +145,6 @@ def claim(config: Config, corpus: Corpus) -> Iterator[None]:
             return False
         stored = read_identity(out)
         if started := _has_results(out):
-            stored_config(stored, out)
             # A length counts only once a checkpoint has it, so that a mistyped one can be undone.
             stored["config"]["steps"] = config.steps
             check_same_run(stored, config, corpus.fingerprint, out)
@@ -145,14 +158,17 @@ def claim(config: Config, corpus: Corpus) -> Iterator[None]:
         except OSError as error:
             raise UserError(f"{out} cannot be used as a directory: {error.strerror}.") from error
         if not resumes():
+            (out / USAGE).unlink(missing_ok=True)  # Left by an attempt that failed.
             describe(config, corpus)
         yield
 
 
 def describe(config: Config, corpus: Corpus) -> None:
-    """Records the settings in force, and the tokenizer."""
-    text = json.dumps(identity(config, corpus.fingerprint), indent=2) + "\n"
+    """Records the settings in force, the use of the data, and the tokenizer."""
+    text = json.dumps(identity(config, corpus.fingerprint, corpus.notes), indent=2) + "\n"
     write_atomically(Path(config.out, RUN), text.encode())
+    usage = (read_usage(Path(config.out)) or Usage()) | corpus.usage
+    write_atomically(Path(config.out, USAGE), json.dumps({"files": usage.stored()}).encode())
     corpus.tokenizer.save(Path(config.out, "tokenizer"))
     if "generation_config.json" not in corpus.tokenizer.files():  # Left by an attempt that failed.
         Path(config.out, "tokenizer", "generation_config.json").unlink(missing_ok=True)

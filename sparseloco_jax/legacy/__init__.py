@@ -1,0 +1,1 @@
+"""One-way migrations of what earlier releases stored. Only the code that opens things uses them."""
