@@ -113,10 +113,10 @@ class Decoder(nnx.Module):
         """The weights as the constructor and `save_pretrained` take them."""
         params: Params = {"blocks": {}}
         for path, param in nnx.to_flat_state(nnx.state(self, nnx.Param)):
-            *_, name = (key for key in path if key not in ("kernel", "scale", "bias"))
+            *_, name = (str(key) for key in path if key not in ("kernel", "scale", "bias"))
             name = f"{name}_bias" if path[-1] == "bias" else name
             (params["blocks"] if path[0] == "blocks" else params)[name] = param[...]
-        if jax.tree.structure(params) != jax.tree.structure(param_shapes(self.config)):
+        if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, param_shapes(self.config)):
             raise ValueError("This model's layers have been changed. Use nnx.state(model).")
         return params
 
