@@ -157,7 +157,6 @@ def row_config(row: Row, scale: Config) -> Config:
     config = settings.updated(scale, row.set)
     changes: dict[str, Any] = {
         "data.batch_size": scale.data.batch_size * scale.replicas // config.replicas,
-        "data.reading": config.data.rules,
     }
     if config.method == "sparseloco":  # The evidence for the rule must not depend on the rule.
         if config.compress.decay is None:
