@@ -11,6 +11,7 @@ import tyro
 from sparseloco_jax.cli.saved import load_decoder
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.models.hugging_face.save import check_destination, save_pretrained
+from sparseloco_jax.models.hugging_face.source import source_files
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def _export(
     beside = next(folder for folder in out.resolve().parents if folder.is_dir())
     saved = load_decoder(run, tokenizer, "export", round=round, scratch=beside)
     model, files = saved.model, saved.tokenizer.files()
+    files |= source_files(saved.kept) if saved.kept else {}
     if as_mistral:
         if model.family not in ("llama", "mistral"):
             raise UserError(f"--as-mistral is for a Llama, and this is a {model.family}.")

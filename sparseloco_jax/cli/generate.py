@@ -48,7 +48,7 @@ def _generate(
         (prompt + (system or "")).encode()
     except UnicodeEncodeError as error:
         raise UserError("The prompt is not valid UTF-8.") from error
-    saved = load_decoder(model, tokenizer, "generate", round=round)
+    saved = load_decoder(model, tokenizer, "generate", chat, round=round)
     if chat:
         turns = {"system": system, "user": prompt}.items()
         messages = [{"role": role, "content": text} for role, text in turns if text is not None]

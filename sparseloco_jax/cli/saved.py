@@ -10,6 +10,7 @@ import jax
 
 from sparseloco_jax import models, named_code
 from sparseloco_jax.data import Tokenizer, load_tokenizer, tokenizer_of
+from sparseloco_jax.data.chat.template import turn_ends
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params, stop_tokens
@@ -30,6 +31,8 @@ class Saved:
     round: int | None = None
     corpus: str | None = None
     """The fingerprint of the data that a run trained on."""
+    kept: str | Path | None = None
+    """Where the `source_files` of the model that it began as are."""
 
     def on_mesh(self) -> AbstractContextManager[Any]:
         """A model must be traced under the mesh of its weights, if they lie on one."""
@@ -59,18 +62,20 @@ def load_saved(
         run, params, number, stored, corpus = runs.load_anchor(source, round, scratch)
         own = _swarm_tokenizer(run, stored, tokenizer)
         params = params if scratch else jax.device_put(params)
-        saved = Saved(_as_trained(run), params, own, run, number, corpus)
+        saved = Saved(_as_trained(run), params, own, run, number, corpus, stored)
     elif (path / folder.RUN).exists():
         run, params, position = load_anchor(path, number=round)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
-        saved = Saved(_as_trained(run), params, own, run, position.round, corpus)
+        saved = Saved(
+            _as_trained(run), params, own, run, position.round, corpus, path / "tokenizer"
+        )
     elif round is not None:
         raise UserError(f"{source} is neither a run nor a swarm, so it has no --round.")
     else:
         model = models.pretrained_config(source)
-        own = _own_tokenizer(source, tokenizer)
-        saved = Saved(model, models.load_pretrained(source, model), own)
+        own = _own_tokenizer(source, tokenizer, trained=False)
+        saved = Saved(model, models.load_pretrained(source, model), own, kept=source)
     if factory not in (None, saved.model.factory):
         raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
     if own.base_size > (rows := models.build(saved.model).vocab_size):
@@ -78,7 +83,7 @@ def load_saved(
             f"The tokenizer {own.name!r} has {own.vocab_size} tokens, and the model only "
             f"{rows}. Name the model's own with --tokenizer."
         )
-    return dataclasses.replace(saved, model=_with_generation(saved))
+    return saved
 
 
 def local_run(place: str) -> tuple[Config, str | None] | None:
@@ -95,11 +100,16 @@ def local_run(place: str) -> tuple[Config, str | None] | None:
     return None
 
 
-def load_decoder(source: str, tokenizer: str | None, command: str, **options: Any) -> Saved:
-    """`load_saved`, for a command that needs more of a model than a factory gives."""
+def load_decoder(
+    source: str, tokenizer: str | None, command: str, chat: bool = False, **options: Any
+) -> Saved:
+    """`load_saved`, for a command that needs more of a model than a factory gives.
+
+    With `chat`, even a model that was not trained here stops at the end of its template's turn.
+    """
     try:
         if (saved := load_saved(source, tokenizer, **options)).model.factory is None:
-            return saved
+            return dataclasses.replace(saved, model=_with_generation(saved, chat))
     except named_code.NotGiven as error:
         if error.setting != "model.factory":
             raise
@@ -109,7 +119,7 @@ def load_decoder(source: str, tokenizer: str | None, command: str, **options: An
     )
 
 
-def _with_generation(saved: Saved) -> models.ModelConfig:
+def _with_generation(saved: Saved, chat: bool) -> models.ModelConfig:
     """The settings of the model that it began as, or else those that came with its tokenizer."""
     tokenizer = saved.tokenizer
     theirs = saved.model.generation_settings or json.loads(
@@ -118,7 +128,11 @@ def _with_generation(saved: Saved) -> models.ModelConfig:
     stops = stop_tokens(theirs) or list(tokenizer.stop_tokens)
     # A run has learnt to end each document with this token, whatever ended them before.
     if saved.run and tokenizer.end_token is not None:
-        stops = list(dict.fromkeys([*stops, tokenizer.end_token]))
+        stops.append(tokenizer.end_token)
+    # A base model's settings know nothing of turns, and even plain text may have been a chat.
+    if saved.run or chat:
+        stops += [token for token in turn_ends(tokenizer) if token < saved.model.vocab_size]
+    stops = list(dict.fromkeys(stops))
     starts = tokenizer.start_tokens
     values: dict[str, Any] = {"bos_token_id": starts[0]} if starts else {}
     values |= theirs | ({"eos_token_id": stops if stops[1:] else stops[0]} if stops else {})
@@ -127,11 +141,17 @@ def _with_generation(saved: Saved) -> models.ModelConfig:
     return dataclasses.replace(saved.model, generation=json.dumps(values))
 
 
-def _own_tokenizer(source: str | Path, given: str | None) -> Tokenizer:
+def _own_tokenizer(source: str | Path, given: str | None, trained: bool = True) -> Tokenizer:
+    """`given` may lend a chat template, but not in place of one that a run was `trained` with."""
     chosen = load_tokenizer(given or source)
-    has_own = given and model_file(source, "tokenizer.json")
-    if has_own and not chosen.agrees_with(load_tokenizer(source)):
-        raise UserError(f"The tokenizer {given!r} is not the model's. Leave out --tokenizer.")
+    if given and model_file(source, "tokenizer.json"):
+        if not chosen.agrees_with(own := load_tokenizer(source)):
+            raise UserError(f"The tokenizer {given!r} is not the model's. Leave out --tokenizer.")
+        if trained and own.templates and chosen.templates != own.templates:
+            raise UserError(
+                f"The tokenizer {given!r} lacks the chat template that the model was trained with. "
+                "Leave out --tokenizer."
+            )
     return chosen
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.formats.tokenizer_files import (
+    SIDE_FILES,
     TokenizerFiles,
     named_templates,
     named_tokens,
@@ -76,7 +77,10 @@ class Tokenizer(abc.ABC):
     def save(self, folder: Path) -> None:
         """Writes files that `load_tokenizer(folder)` and `transformers` both read."""
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in self.files().items():
+        files = self.files()
+        for name in {*SIDE_FILES, "generation_config.json"} - files.keys():
+            (folder / name).unlink(missing_ok=True)  # Another tokenizer's.
+        for name, content in files.items():
             write_atomically(folder / name, content)
 
     @property
@@ -220,7 +224,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        files = {
+        files = self._source.side_files() | {
             "tokenizer.json": self._inner.to_str().encode(),
             "tokenizer_config.json": json.dumps(self._settings, indent=2).encode(),
         }
@@ -236,6 +240,21 @@ class HuggingFaceTokenizer(Tokenizer):
         vocabulary = list(map(self._inner.id_to_token, range(self.vocab_size)))
         meaning = json.dumps([vocabulary, self.start_tokens, self.end_token])
         return hashlib.sha256(meaning.encode()).hexdigest()
+
+
+def as_rendered(tokenizer: Tokenizer, prepared: Iterable[Tokenizer]) -> Tokenizer:
+    """`tokenizer`, or else the one with whose other chat template the data was `prepared`.
+
+    A model must be asked, and exported, with the template that it was trained with.
+    """
+    used = [one for one in prepared if one.templates and one.agrees_with(tokenizer)]
+    for other in used[1:]:
+        if other.templates != used[0].templates:
+            raise UserError(
+                f"{used[0].name} and {other.name} were prepared with different chat templates, and "
+                "a model has only one. Prepare both with the same --tokenizer."
+            )
+    return used[0] if used and used[0].templates != tokenizer.templates else tokenizer
 
 
 def load_tokenizer(name: str | Path, rules: int = 2) -> Tokenizer:

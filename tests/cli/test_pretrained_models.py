@@ -16,6 +16,10 @@ from tests.training.tiny import SETTINGS, TEXT
 TEMPLATE = (
     "{% for m in messages %}{{ m.content }} {% endfor %}{% if add_generation_prompt %}w5{% endif %}"
 )
+TURNS = (
+    "{% for m in messages %}{{ 'w5 ' if m.role == 'assistant' }}{{ m.content }} w7 {% endfor %}"
+    "{{ 'w5' if add_generation_prompt }}"
+)
 
 
 @pytest.fixture
@@ -98,6 +102,29 @@ def test_an_export_keeps_what_came_with_a_source_that_is_gone(run, counter, tmp_
     assert read(tmp_path / "out", "generation_config") == read(moved, "generation_config")
     assert read(tmp_path / "out", "config")["eos_token_id"] == [0, 4]
     assert read(tmp_path / "out", "tokenizer_config")["chat_template"] == TEMPLATE
+
+
+def test_a_chat_ends_with_the_turn_of_its_template(run, counter):
+    (counter / "tokenizer_config.json").write_text('{"eos_token": "w0", "sep_token": "w7"}')
+    (counter / "chat_template.jinja").write_text(TURNS)
+    assert run("generate", counter, "--temperature", 0, "--chat", "--prompt", "w1") == "w6"
+
+
+def test_an_export_has_what_other_tools_need_of_its_source(run, counter, tmp_path):
+    copied = {"LICENSE.txt": "terms", "Notice": "notice", "tokenizer.model": "pieces"}
+    card = "---\r\nlicense: other\r\ntags:\r\n- a\r\nlicense_name: own\r\n---\r\nIts scores."
+    theirs = json.loads((counter / "config.json").read_text())
+    theirs |= {"pad_token_id": 3, "bos_token_id": 1, "initializer_range": 0.5}
+    stale = {"dtype": "float16", "_name_or_path": "/home/me", "auto_map": {}}
+    for name, text in (
+        copied | {"README.md": card, "config.json": json.dumps(theirs | stale)}
+    ).items():
+        (counter / name).write_text(text)
+    run("export", counter, "--out", out := tmp_path / "out")
+    assert {name: (out / name).read_text() for name in copied} == copied
+    assert (out / "README.md").read_text() == "---\nlicense: other\nlicense_name: own\n---\n"
+    assert json.loads((out / "config.json").read_text()) == theirs | {"eos_token_id": [0, 4]}
+    assert not (out / "source_config.json").exists()
 
 
 @pytest.mark.slow

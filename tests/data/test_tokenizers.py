@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sparseloco_jax.data import load_tokenizer, prepare
+from sparseloco_jax.data.tokenizer import as_rendered
 from sparseloco_jax.errors import UserError
 from tests.data.samples import END, STOP, USER, S, json_lines, opened, read, spelled
 from tests.data.samples import spelling_tokenizer as tokenizer_in
@@ -68,6 +69,26 @@ def test_the_saved_folder_keeps_the_template_and_the_stop_tokens(tmp_path):
     assert (saved.templates["default"], saved.stop_tokens) == ("{{ messages }}", (END, STOP))
     assert json.loads(saved.files()["generation_config.json"])["top_k"] == 5
     assert saved.fingerprint == load_tokenizer(folder).fingerprint
+
+
+def test_templates_are_read_from_their_files_as_any_text_is(tmp_path):
+    folder = tokenizer_in(tmp_path / "t")
+    (tmp_path / "t/chat_template.jinja").write_text("a\r\nb", "utf-8-sig")
+    (tmp_path / "t/additional_chat_templates").mkdir()
+    (tmp_path / "t/additional_chat_templates/tool_use.jinja").write_text("c", "utf-16")
+    load_tokenizer(folder).save(tmp_path / "saved")
+    assert load_tokenizer(tmp_path / "saved").templates == {"default": "a\nb", "tool_use": "c"}
+
+
+def test_a_model_takes_the_one_template_that_its_data_was_prepared_with(tmp_path):
+    own, same, other, none = (
+        load_tokenizer(tokenizer_in(tmp_path / str(n), chat_template=source))
+        for n, source in enumerate(["a", "a", "b", None])
+    )
+    assert as_rendered(own, [same, none]) is own
+    assert as_rendered(own, [none, other]) is other
+    with pytest.raises(UserError, match="different chat templates"):
+        as_rendered(own, [same, other])
 
 
 @pytest.mark.parametrize("prepared", [False, True])

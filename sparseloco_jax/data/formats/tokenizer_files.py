@@ -6,10 +6,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from sparseloco_jax.data.text import text_blocks
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.hub import read_json
 
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+SIDE_FILES = (
+    *("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+"""Other tools, such as llama.cpp's converter, read these in place of tokenizer.json."""
+_TEMPLATES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
@@ -23,19 +33,19 @@ class TokenizerFiles:
     special_tokens_map: dict[str, Any] = dataclasses.field(default_factory=dict)
     model_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
-    template: str | None = None
+    templates: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those in files of their own, by name."""
+    beside: Callable[[str], Path | None] = lambda name: None
+    """Finds another of its files."""
 
     @classmethod
     def read(cls, definition: Path, beside: Callable[[str], Path | None]) -> "TokenizerFiles":
         names = ("tokenizer_config", "special_tokens_map", "config", "generation_config")
         settings, special, model, generation = (read_json(beside(f"{n}.json")) for n in names)
-        path = beside("chat_template.jinja")
-        try:
-            template = path.read_text(encoding="utf-8") if path else None
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is not UTF-8. Save it as that.") from error
+        paths = {name: path for name, file in _TEMPLATES.items() if (path := beside(file))}
+        templates = {name: "".join(text_blocks(path)) for name, path in paths.items()}
         text = json.dumps(read_json(definition))
-        return cls(text, settings, special, model, generation, template)
+        return cls(text, settings, special, model, generation, templates, beside)
 
     def build(self) -> tuple[Any, dict[str, Any]]:
         """The library's tokenizer, and the settings to save beside it."""
@@ -53,10 +63,21 @@ class TokenizerFiles:
         end = self._end_token(inner, settings)
         if end is not None:
             settings["eos_token"] = inner.id_to_token(end)
-        if self.template is not None:
-            settings["chat_template"] = self.template
+        if self.templates.keys() == {"default"}:
+            settings["chat_template"] = self.templates["default"]
+        elif self.templates:
+            named = (named_templates(settings) | self.templates).items()
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in named]
+        if settings.pop("auto_map", None):  # It names code, which is neither run nor kept here.
+            settings.pop("tokenizer_class", None)
         settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
         return inner, settings
+
+    def side_files(self) -> dict[str, bytes]:
+        try:
+            return {name: path.read_bytes() for name in SIDE_FILES if (path := self.beside(name))}
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     def stop_tokens(self) -> list[int]:
         """The tokens at which the model's own settings end a generated text."""

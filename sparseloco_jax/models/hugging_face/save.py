@@ -12,6 +12,7 @@ import numpy as np
 
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.hugging_face import source
 from sparseloco_jax.models.hugging_face.config_json import to_hf_config
 from sparseloco_jax.models.hugging_face.tensors import WEIGHTS, WEIGHTS_INDEX, Tensors
 
@@ -31,19 +32,25 @@ def save_pretrained(
     other_files: Mapping[str, bytes] | None = None,
     file_bytes: int = 5 * 10**9,
 ) -> None:
-    """Writes settings, safetensors files of about `file_bytes`, and `other_files`, all or none."""
+    """Writes settings, safetensors files of about `file_bytes`, and `other_files`, all or none.
+
+    Of `source_files` among those, the settings fill in what our own config.json does not say.
+    """
     check_destination(out)
     generation = config.generation_settings
+    files = dict(other_files or {})
     # Even when unset: transformers would assume the tokens of the family's first model.
-    tokens = {name: generation.get(name) for name in ("bos_token_id", "eos_token_id")}
-    # Their embedding never learns the row that config.json gives for padding, and must have it.
-    settings = to_hf_config(config) | tokens | {"pad_token_id": None, "torch_dtype": dtype}
+    settings = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    settings |= json.loads(files.pop(source.CONFIG, b"{}")) | to_hf_config(config)
+    # Not the padding: their embedding never learns the row that config.json gives for it.
+    settings |= {n: generation[n] for n in ("bos_token_id", "eos_token_id") if n in generation}
+    settings["torch_dtype"] = dtype
     out = out.resolve()
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.mkdir(parents=True)
         _write_json(partial / "config.json", settings)
-        for name, content in (other_files or {}).items():
+        for name, content in files.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
         if generation:
