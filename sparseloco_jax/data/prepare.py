@@ -81,7 +81,7 @@ def write_shards(
             index = _resume(out, job, validation_fraction)
             if index.next_piece is not None:
                 index.write(out)
-                job.tokenizer.save(out)
+                job.tokenizer.save(out, alone=True)
                 _fill(out, index, job, shard_tokens, on_progress)
             return index
     except filelock.Timeout as error:

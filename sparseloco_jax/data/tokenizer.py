@@ -30,7 +30,6 @@ class Tokenizer(abc.ABC):
     """Follows every document, if the tokenizer has one."""
     start_tokens: tuple[int, ...] = ()
     """What the tokenizer puts before a text."""
-    rules = 2
     special: Mapping[int, str] = {}
     """How each special token is spelled."""
     templates: Mapping[str, str] = {}
@@ -74,12 +73,15 @@ class Tokenizer(abc.ABC):
             tokens = [self.end_token]
         return np.array(tokens, np.int32)
 
-    def save(self, folder: Path) -> None:
-        """Writes files that `load_tokenizer(folder)` and `transformers` both read."""
+    def save(self, folder: Path, alone: bool = False) -> None:
+        """Writes files that `load_tokenizer(folder)` and `transformers` both read.
+
+        With `alone`, it removes those that another tokenizer has left there.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         files = self.files()
-        for name in {*SIDE_FILES, "generation_config.json"} - files.keys():
-            (folder / name).unlink(missing_ok=True)  # Another tokenizer's.
+        for name in {*SIDE_FILES, "generation_config.json"} - files.keys() if alone else ():
+            (folder / name).unlink(missing_ok=True)
         for name, content in files.items():
             write_atomically(folder / name, content)
 
@@ -87,9 +89,6 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """Equal for tokenizers with the same vocabulary, start and end tokens."""
-
-    def by_rules(self, rules: int) -> "Tokenizer":
-        return self
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether each token means the same to both."""
@@ -268,7 +267,7 @@ def load_tokenizer(name: str | Path, rules: int = 2) -> Tokenizer:
 
 
 def from_files(
-    name: str, definition: Path | None, beside: Callable[[str], Path | None], rules: int = 2
+    name: str, definition: Path | None, beside: Callable[[str], Path | None]
 ) -> Tokenizer:
     """The tokenizer of a `tokenizer.json`. `beside` finds another file, or gives None."""
     if definition is None:
