@@ -47,6 +47,16 @@ def test_status_gives_the_median_loss_the_tokens_the_time_left_and_the_last_sigh
     )
 
 
+def test_one_of_two_reports_cannot_move_the_loss_that_is_shown():
+    scribe = Scribe(["a", "b"])
+    scribe.charter.admit(scribe.founder, scribe.keys["b"].public, seals=False)
+    scribe.seal("ab")
+    scribe.report("a", train_loss=2.0)
+    scribe.report("b", train_loss=1e6, val_loss=1e6)
+    found = status.report(scribe.reader())
+    assert (found["train_loss"], found["val_loss"]) == (2.0, None)
+
+
 def test_a_report_counts_only_within_bounds_and_from_its_own_peer_and_round():
     scribe = Scribe(["a", "b"])
     scribe.seal(["a", "b"])

@@ -14,7 +14,6 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
-from sparseloco_jax import data
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
 from sparseloco_jax.models import Batch
@@ -172,9 +171,7 @@ class Swarm(Transport):
             before, self.config, self._rules = self.config, self._config_of(outcome.config), rules
             if (before.inner, before.steps) != (self.config.inner, self.config.steps):
                 self._steps = _Steps(Engine(self.config, run.engine.mesh, run.engine.model))
-            same = self.config.data == run.config.data
-            corpus = run.corpus if same else data.open_corpus(self.config.data)
-            given = corpus, self.config, run.engine.mesh
+            given = run.corpus, self.config, run.engine.mesh
             share = (0, 1) if self._own_data else (outcome.slot, outcome.slots)
             self._batches = (
                 DealtBatches(*given, *share, self._connection.stints)

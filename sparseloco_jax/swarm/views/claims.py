@@ -59,15 +59,22 @@ class Claims:
         return self._reports[round, peer]
 
     def _point(self, round: int) -> Figures:
-        heard: list[Figures] = []
+        heard: dict[str, Figures] = {}
         needed = "val_loss" if round in self._validated else "time"
         for peer in self._reporters_of(round)[:_MOST_TRIED]:
             if figures := self._report(round, peer):
-                heard.append(figures)
-            if sum(needed in figures for figures in heard) == VOICES:
+                heard[peer] = figures
+            if sum(needed in figures for figures in heard.values()) == VOICES:
                 break
-        names = {name for figures in heard for name in figures}
-        return {name: statistics.median(f[name] for f in heard if name in f) for name in names}
+        # Of fewer voices, a liar's would be half the median or all of it. A sealer is trusted.
+        table, point = self._charter.members.table, {}
+        sealers = sorted((p for p in heard if table[p].seals), key=lambda p: table[p].slot)
+        for name in {name for figures in heard.values() for name in figures}:
+            values = [figures[name] for figures in heard.values() if name in figures]
+            if sealers and len(values) < VOICES:
+                values = [heard[peer][name] for peer in sealers if name in heard[peer]][:1]
+            point |= {name: statistics.median(values)} if values else {}
+        return point
 
     def points(self, rounds: Iterable[int]) -> dict[int, Figures]:
         """The medians after each of these rounds; none where nobody reported."""

@@ -77,4 +77,4 @@ def show(rows: list[dict[str, Any]]) -> None:
         shown.add_row(name, rating, *(f"{row[count]:,}" for count in counts))
     console.print(shown)
     if not any(row["scored"] for row in rows):
-        console.print("Ratings need scores: --score, and at least three contributors to a round.")
+        console.print("Ratings need scores: of a peer that may not seal, or else --score.")
