@@ -1,14 +1,15 @@
 """S3, GCS and Azure through obstore: opening one, and telling which of its errors pass."""
 
-import contextlib
+import json
 import os
 import queue
 import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sparseloco_jax.errors import UserError, require
@@ -26,7 +27,11 @@ _REFUSALS = re.compile(
 )
 _STATUS = re.compile(r"status code: (\d{3})")
 _PASSING_4XX = re.compile("<Code>(RequestTimeout|IncompleteBody|BadDigest|SlowDown)</Code>")
+_NOT_RENEWED = "The credentials could not be renewed"
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _profile_secrets: set[str] = set()
+_renewed: set[str] = set()
+"""The stores whose AWS keys are replaced when they expire."""
 
 
 class StoreDown(OSError):
@@ -52,18 +57,29 @@ def refuse_credentials(url: str) -> None:
         )
 
 
-def _aws_options(extra: str) -> dict[str, Any]:
+def _renewing(fetch: Callable[[], T], passes: Callable[[Exception], bool]) -> Callable[[], T]:
+    """A credential provider that marks the failures which an outage may cause, for `attempt`."""
+    has_worked = False
+
+    def provider() -> T:
+        nonlocal has_worked
+        try:
+            credentials = fetch()
+        except Exception as error:  # The SDKs pass on those of helper programs and HTTP libraries.
+            if passes(error) or (has_worked and "denied" not in str(error).lower()):
+                raise StoreDown(f"{_NOT_RENEWED}: {error}") from None
+            raise
+        has_worked = True
+        return credentials
+
+    return provider
+
+
+def _aws_options(url: str, extra: str) -> dict[str, Any]:
     """What the profile in ~/.aws adds to the environment, which goes first."""
     session = require("botocore.session", extra).Session()
+    from botocore import exceptions
     from botocore.configprovider import ConfiguredEndpointProvider
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    @contextlib.contextmanager
-    def reading() -> Iterator[None]:
-        try:
-            yield
-        except (BotoCoreError, ClientError, OSError, ValueError) as error:
-            raise UserError(f"Cannot use the AWS profile: {scrub(str(error))}") from None
 
     def current() -> dict[str, Any]:
         keys = credentials.get_frozen_credentials()
@@ -72,26 +88,62 @@ def _aws_options(extra: str) -> dict[str, Any]:
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,
             "token": keys.token,
-            # botocore renews temporary credentials once they have less than this left.
-            "expires_at": datetime.now(UTC) + timedelta(minutes=10),
+            # obstore asks again five minutes before this, and botocore knows when to renew.
+            "expires_at": datetime.now(UTC) + timedelta(minutes=6),
         }
+
+    def passes(error: Exception) -> bool:
+        if isinstance(error, exceptions.ClientError):
+            status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
+            return status >= 500 or "Throttl" in str(error)
+        return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
 
     # Some servers have no bulk delete, and objects are deleted one at a time anyway.
     options: dict[str, Any] = {"disable_bulk_delete": True}
-    with reading():
+    fixed = "AWS_ACCESS_KEY_ID" in os.environ
+    try:
         profile = session.get_scoped_config()
         if endpoint := ConfiguredEndpointProvider(session.full_config, profile, "s3").provide():
             options["endpoint"] = endpoint
         if "region" in profile and not {"AWS_REGION", "AWS_DEFAULT_REGION"} & set(os.environ):
             options["region"] = profile["region"]
-        if profile and "AWS_ACCESS_KEY_ID" not in os.environ:
+        if profile and not fixed:
             chain = session.get_component("credential_provider")
             for machine_role in ("container-role", "iam-role"):  # obstore asks for these itself.
                 chain.remove(machine_role)
             if credentials := chain.load_credentials():
-                current()
-                options["credential_provider"] = current
+                options["credential_provider"] = _renewing(current, passes)
+                fixed = not hasattr(credentials, "refresh_needed")
+    except (exceptions.BotoCoreError, exceptions.ClientError, OSError, ValueError) as error:
+        raise UserError(f"Cannot use the AWS profile: {scrub(str(error))}") from None
+    (_renewed.discard if fixed else _renewed.add)(url)
     return options
+
+
+def _google_options(extra: str) -> dict[str, Any]:
+    """obstore reads keys and users' logins, but not federated or impersonated accounts."""
+    gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or "~/.config/gcloud").expanduser()
+    named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    path = Path(named or gcloud / "application_default_credentials.json")
+    if any(name.startswith("GOOGLE_SERVICE_ACCOUNT") for name in os.environ) or not path.is_file():
+        return {}
+    auth = require("google.auth", extra)
+    from google.auth import credentials, exceptions
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        if json.loads(path.read_bytes())["type"] in ("service_account", "authorized_user"):
+            return {}
+        # Given the scopes here, it would go on to look up a project that nothing needs.
+        account, _ = auth.default()
+    except (exceptions.GoogleAuthError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"Cannot use the credentials in {path}: {scrub(str(error))}") from None
+
+    def passes(error: Exception) -> bool:
+        return isinstance(error, exceptions.TransportError) or getattr(error, "retryable", False)
+
+    provider = GoogleCredentialProvider(credentials.with_scopes_if_required(account, _SCOPES))
+    return {"credential_provider": _renewing(provider, passes)}
 
 
 def open_bucket(url: str, extra: str, *, uploads: bool = False) -> Any:
@@ -102,11 +154,13 @@ def open_bucket(url: str, extra: str, *, uploads: bool = False) -> Any:
     """
     refuse_credentials(url)
     obstore = require("obstore", extra)
-    options = _aws_options(extra) if url.startswith("s3") else {}
+    options = _aws_options(url, extra) if url.startswith("s3") else {}
+    options |= _google_options(extra) if url.startswith("gs") else {}
     client: dict[str, Any] = {"timeout": timedelta(days=365)}
     if not uploads:
         client["read_timeout"] = timedelta(seconds=SILENCE)
-    if options.get("endpoint", "").startswith("http://"):
+    endpoint = os.environ.get("GOOGLE_BASE_URL") if url[:2] == "gs" else options.get("endpoint")
+    if (endpoint or "").startswith("http://"):
         client["allow_http"] = True
     try:
         return obstore.store.from_url(
@@ -165,6 +219,8 @@ def attempt(url: str, request: Callable[[], T]) -> T:
         return request()
     except (exceptions.BaseError, OSError, NotImplementedError) as error:
         reason = scrub(str(error))
+        if _NOT_RENEWED in reason or (url in _renewed and "<Code>ExpiredToken<" in str(error)):
+            raise StoreDown(reason) from None
         if isinstance(error, (*refusals, NotImplementedError)) or _is_refusal(str(error)):
             raise UserError(
                 f"The store {url} refused a request. Check the bucket's name, and the credentials, "

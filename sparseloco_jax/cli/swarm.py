@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import logging
 import os
-import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +10,13 @@ from typing import Any
 
 import tyro
 
-from sparseloco_jax import hosts, swarm
+from sparseloco_jax import hosts, named_code, swarm
 from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.settings import Varies, flatten
-from sparseloco_jax.swarm.peer import demo, key_files, runs
-from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm.peer import demo, key_files, local_paths, runs
+from sparseloco_jax.swarm.peer.founder import open_as_founder, open_charter, warn_if_stuck
 from sparseloco_jax.swarm.peer.transport import PeerOptions
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.verdicts import Damaged
@@ -37,7 +35,8 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   revoke STORE PEER                 shut a peer out
   amend STORE --SETTING VALUE ...   change the length, the rates, H, k, the mixture or the rules
   rollback STORE --round N          go on from a milestone
-  handover STORE PUBLIC_KEY         give the founder's rights to another key
+  handover STORE PUBLIC_KEY         offer the founder's rights to another key
+  accept STORE                      take them, with that key
   prune STORE                       delete old payloads and snapshots, if the peers may not
   status STORE                      show the round, the loss, the peers and the exclusions
   watch STORE                       serve a live page on localhost
@@ -50,7 +49,7 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
 STORE is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a directory."""
 _TRAIN_FLAGS = "It also takes the flags of `sparseloco train`"
 _STILL_USABLE = "Peers can join all the same. With --repair, running peers are asked to mend it."
-_log = logging.getLogger(__name__)
+_CODE = "model.factory", "inner.optimizer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +77,25 @@ def _train_flags(base: Config, flags: list[str], command: str) -> Config:
     return tyro.cli(Config, default=base, args=flags, prog=f"sparseloco swarm {command}")
 
 
-def _warn_of_unused(config: Config, flags: list[str], names: list[str], why: str) -> None:
-    """Of those of these settings that a flag names, or that a preset or a file has changed."""
-    typed = {re.sub(r"^--|(?<=[-.])no-|=.*", "", flag).replace("-", "_") for flag in flags}
-    values, defaults = dict(flatten(config)), dict(flatten(Config()))
-    # Every preset names its directory and its replicas.
-    unused = [n for n in names if n in typed or ("." in n and values[n] != defaults[n])]
-    if unused:
-        _log.warning("Not used: %s. %s", ", ".join(f"--{n.replace('_', '-')}" for n in unused), why)
+def _refuse(config: Config, starts: tuple[str, ...], why: str) -> None:
+    if found := [name for name in config.sources if name.startswith(starts)]:
+        raise UserError(f"Leave out --{found[0].replace('_', '-')}. {why}")
+
+
+def _flags_of_join(config: Config) -> list[str]:
+    """What `init` was given, and each peer must say for itself."""
+    typed, defaults, words = config.sources, dict(flatten(Config())), []
+    stored = dict(flatten(config, without=Varies.BY_PEER))
+    for name, value in flatten(config):
+        if name in stored:
+            is_local = name == "data.path" and not all(map(local_paths.is_url, value))
+            wanted = is_local or (name in _CODE and named_code.is_name(value))
+        elif name.startswith(("log.", "checkpoint.")):
+            wanted = name in typed or value != defaults[name]
+        else:
+            wanted = name in typed and not name.startswith(("init", "replicas", "cluster."))
+        words += demo.as_flag(name, value) if wanted else []
+    return words
 
 
 def _store(argv: list[str], command: str) -> tuple[str, list[str]]:
@@ -108,19 +118,17 @@ def _init(argv: list[str]) -> None:
     values = dataclasses.asdict(own)
     key, sharded = values.pop("key"), values.pop("sharded")
     config = _train_flags(base, flags, "init")
-    stored = {"init", *dict(flatten(config, without=Varies.BY_PEER))}
-    peers_own = [
-        name
-        for name, _ in flatten(config)
-        if name not in stored and not name.startswith("cluster.")
-    ]
-    _warn_of_unused(config, flags, peers_own, "Each peer gives its own to `swarm join`.")
+    if config.mesh.offload:
+        _refuse(config, ("mesh.offload",), "A peer cannot use it.")
     with cluster.leaving_on_failure():
         charter = runs.init(store, config, swarm.Settings(**values), key, sharded)
     if not hosts.is_first():
         return
-    print(f"Started a swarm of {charter.terms.rounds} rounds. On this machine and each other, run:")
-    print(f"  sparseloco swarm join {printable(shlex.quote(store))} --founder {charter.founder}")
+    words = [store, *_flags_of_join(config), *(["--key", str(key)] if key else [])]
+    print(f"Started a swarm of {charter.terms.rounds} rounds. To take part, run:")
+    print(f"  sparseloco swarm join {printable(shlex.join(words))} --founder {charter.founder}")
+    print("The others run the same, with files of their own in the place of any that it names.")
+    print("Rounds end only while this key's peer runs, or one that you admit with --seals True.")
 
 
 def _join(argv: list[str]) -> None:
@@ -130,8 +138,11 @@ def _join(argv: list[str]) -> None:
         "as --out, --data.path, --cluster.* and --log.*."
     )
     options, flags = _own_flags(PeerOptions, flags, "join STORE", about)
-    charter = _charter(store, options.founder and keys.parse_public(options.founder))
+    if options.founder is not None:
+        options = dataclasses.replace(options, founder=keys.parse_public(options.founder))
+    charter = _charter(store, options.founder)
     config = _train_flags(runs.config_of(charter), flags, "join")
+    config = dataclasses.replace(config, sources=split_source(flags)[0].sources)
     with cluster.leaving_on_failure():
         signal = runs.join(store, charter, config, options)
     if signal:
@@ -145,8 +156,7 @@ def _demo(argv: list[str]) -> None:
     steps = base.steps if argv and not argv[0].startswith("-") else 300
     base = dataclasses.replace(base, out="runs/swarm-demo", steps=steps)
     config = _train_flags(base, flags, "demo")
-    unused = [name for name, _ in flatten(config) if name.startswith(demo.UNUSED)]
-    _warn_of_unused(config, flags, unused, "Each of the --peers is one replica, in one process.")
+    _refuse(config, demo.UNUSED, "Each of the --peers is one replica, in one process.")
     if signal := demo.run(config, own.peers, own.overlap):
         raise SystemExit(128 + signal)
 
@@ -182,10 +192,12 @@ def admit(
         swarm.admit(store, public_key, key=key, name=name, seals=seals)
         print("Admitted.")
         return
-    if name:
+    if name is not None:
         raise UserError("--name is for one key. In a file, write each name after its key.")
     names = key_files.public_keys(Path(path))
-    open_charter(store).admit_all(key_files.load(key), names, seals=seals)
+    charter, signer = open_as_founder(store, key)
+    charter.admit_all(signer, names, seals=seals)
+    warn_if_stuck(charter)
     print(f"Admitted {len(names)} peers.")
 
 
@@ -234,7 +246,7 @@ def main(argv: list[str]) -> None:
     with_train_flags |= {"amend": swarm_steering.amend, "rollback": swarm_steering.rollback}
     plain: list[Callable[..., None]] = [keygen, admit, revoke, verify]
     plain += swarm_views.COMMANDS
-    plain += [swarm_steering.handover, swarm_steering.prune]
+    plain += [swarm_steering.handover, swarm_steering.accept, swarm_steering.prune]
     if command in with_train_flags:
         with_train_flags[command](rest)
     elif function := next((f for f in plain if f.__name__ == command), None):

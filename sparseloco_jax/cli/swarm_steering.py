@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -10,7 +11,7 @@ import tyro
 
 from sparseloco_jax import settings, swarm
 from sparseloco_jax.errors import UserError, printable
-from sparseloco_jax.swarm.peer import amendments, founder, key_files
+from sparseloco_jax.swarm.peer import amendments, founder
 from sparseloco_jax.swarm.protocol import amending
 from sparseloco_jax.swarm.protocol.records import Amendment
 from sparseloco_jax.swarm.store import snapshots, steering
@@ -77,7 +78,7 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
     given = {n.replace("__", "."): v for n, v in vars(flags).items() if v is not None}
     rules = {name: given[name] for name in _RULES if name in given}
     trainer = {name: given[name] for name in names if name in given}
-    charter = founder.open_charter(flags.store)
+    charter, key = founder.open_as_founder(flags.store, flags.key)
     chains = trainer.pop("compress.k", None), trainer.pop("outer.learning_rate", None)
     if trainer and "trainer" not in charter.terms.config:
         raise UserError(
@@ -85,7 +86,6 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
             "length is --rounds."
         )
     revise = amendments.revision(rules, flags.rounds, *chains, settings.nested(trainer.items()))
-    key = key_files.load(flags.key)
     _tell(charter, steering.amend(charter, key, revise, back_to=given.get("round")))
 
 
@@ -118,15 +118,30 @@ def rollback(argv: list[str]) -> None:
 
 
 def handover(store: str, public_key: str, /, key: Path | None = None) -> None:
-    """Gives the founder's rights to another key, for good.
+    """Offers the founder's rights to another key. They stay with this one until that accepts.
 
     Args:
         store: The swarm.
-        public_key: What `keygen` printed for the new key.
+        public_key: What `keygen` printed for the new key. The founder's own withdraws an offer.
         key: The present founder's key file.
     """
     swarm.hand_over(store, public_key, key=key)
-    print("Handed over. The old key is still a peer, unless the new one revokes it.")
+    if founder.open_charter(store).offered_to:
+        print("Offered. This key stays the founder until the new one runs, with its own --key:")
+        print(f"  sparseloco swarm accept {printable(shlex.quote(store))}")
+    else:
+        print("No offer is open now.")
+
+
+def accept(store: str, /, key: Path | None = None) -> None:
+    """Takes the founder's rights, for good, with the key that `handover` offered them to.
+
+    Args:
+        store: The swarm.
+        key: The new founder's key file.
+    """
+    swarm.accept(store, key=key)
+    print("This key is the founder now. The old one is still a peer, unless you revoke it.")
 
 
 def prune(store: str, /) -> None:

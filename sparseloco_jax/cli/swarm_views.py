@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.peer import key_files, runs
 from sparseloco_jax.swarm.peer.founder import PATIENCE
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.ratings import beyond
@@ -21,10 +23,12 @@ from sparseloco_jax.swarm.views import status as statuses
 from sparseloco_jax.swarm.views.chronicle import Chronicle
 from sparseloco_jax.swarm.views.server import Watcher
 
+_log = logging.getLogger(__name__)
 
-def read_only(store: str, founder: str | None = None) -> Charter:
+
+def read_only(store: str, founder: str | None = None, patience: float = PATIENCE) -> Charter:
     founder = founder and keys.parse_public(founder)
-    return Charter(Store(Bucket(store), patience=PATIENCE), founder, writes=False)
+    return Charter(Store(Bucket(store), patience=patience), founder, writes=False)
 
 
 def _print_json(data: Any) -> None:
@@ -115,6 +119,8 @@ def choose(
     """
     _require_positive(rounds=rounds)
     chronicle = Chronicle(charter := read_only(store))
+    if key and (signer := key_files.load(key)).public != charter.offered_to:
+        charter.require_founder(signer)
     if keep < (quorum := charter.rules(chronicle.round).settings.quorum):
         raise UserError(f"--keep must be at least the quorum, {quorum}, not {keep}.")
     chronicle.read_last(rounds)
@@ -129,14 +135,35 @@ def choose(
         print(f"Nobody needs to go: at most {keep} peers, and the founder, have a settled rating.")
 
 
-def policy(store: str, role: policies.Role, /) -> None:
-    """Prints an S3 policy with no more rights than a role needs. It does not reach the store.
+def policy(
+    store: str,
+    role: policies.Role,
+    /,
+    data: tuple[str, ...] | None = None,
+    founder: str | None = None,
+) -> None:
+    """Prints an S3 policy with no more rights than a role needs.
 
     Args:
         store: The swarm, as s3://BUCKET/PATH.
         role: Whose credentials the policy is for.
+        data: Corpora on S3 that it may read too. Default: for a peer, those that the swarm names.
+        founder: The public key that must have signed the run that names them.
     """
-    _print_json(policies.policy(store, role))
+    policies.policy(store, role)
+    if others := [url for url in data or () if not url.startswith(("s3://", "s3a://"))]:
+        raise UserError(f"--data takes s3://BUCKET/PATH, not {others[0]!r}.")
+    if founder is not None or (data is None and role == "peer"):
+        try:
+            charter = read_only(store, founder, patience=2)
+        except UserError as error:
+            if founder is not None:
+                raise
+            _log.warning(f"The policy lets peers read no corpus. Name it with --data. {error}")
+        else:
+            if data is None and role == "peer" and "trainer" in charter.terms.config:
+                data = runs.config_of(charter).data.path
+    _print_json(policies.policy(store, role, data or ()))
 
 
 COMMANDS: list[Callable[..., None]] = [status, watch, ratings, choose, policy]

@@ -7,12 +7,20 @@ for _package in ("constriction", "cryptography", "msgspec", "obstore"):
 
 from sparseloco_jax.swarm.peer.amendments import amend, rollback  # noqa: E402
 from sparseloco_jax.swarm.peer.exchange import Exchange  # noqa: E402
-from sparseloco_jax.swarm.peer.founder import admit, create, hand_over, keygen, revoke  # noqa: E402
+from sparseloco_jax.swarm.peer.founder import (  # noqa: E402
+    accept,
+    admit,
+    create,
+    hand_over,
+    keygen,
+    revoke,
+)
 from sparseloco_jax.swarm.protocol.settings import Settings  # noqa: E402
 
 __all__ = [
     "Exchange",
     "Settings",
+    "accept",
     "admit",
     "amend",
     "create",

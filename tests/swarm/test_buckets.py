@@ -1,8 +1,10 @@
 """Slow and unwilling S3 servers, played by one on loopback."""
 
 import http.server
+import json
 import threading
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -67,6 +69,7 @@ def test_answers_that_will_not_change_are_refusals_and_the_others_pass(fake):
     for status, code, kind in [
         (301, "PermanentRedirect", UserError),
         (400, "InvalidToken", UserError),
+        (400, "ExpiredToken", UserError),
         (400, "AuthorizationHeaderMalformed", UserError),
         (400, "AnythingElse", UserError),
         (401, "Unauthorized", UserError),
@@ -151,3 +154,87 @@ def test_profiles_give_credentials_region_and_endpoint(fake, tmp_path, monkeypat
     assert signer(**given) == ("OWN", "sa-east-1")
     with pytest.raises(UserError, match=r"AWS profile.*typo"):
         signer(AWS_PROFILE="typo")
+
+
+def test_a_roles_keys_that_expire_during_an_outage_are_renewed_after_it(
+    fake, tmp_path, monkeypatch
+):
+    for name in "ACCESS_KEY_ID", "SECRET_ACCESS_KEY":
+        monkeypatch.delenv(f"AWS_{name}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", fake.url)
+    (tmp_path / "aws-config").write_text(
+        "[default]\nrole_arn = arn:aws:iam::123456789012:role/peer\nsource_profile = own\n"
+        "region = us-east-1\n[profile own]\naws_access_key_id = OWN\naws_secret_access_key = s\n"
+    )
+
+    def issuing(request):
+        expiry = (datetime.now(UTC) + timedelta(hours=1)).isoformat()
+        keys = f"""<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>ROLE
+        </AccessKeyId><SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>
+        <Expiration>{expiry}</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"""
+        request.answer(body=b"x" if request.command == "GET" else "".join(keys.split()).encode())
+
+    def refusing(status, code):
+        body = f"<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>".encode()
+        return lambda request: request.answer(status, body)
+
+    fake.behave = refusing(403, "AccessDenied")
+    with pytest.raises(UserError, match="AccessDenied"):
+        Bucket("s3://bucket/run").get("key", 9)
+    bucket = Bucket("s3://bucket/run")
+    for fake.behave in lambda request: None, refusing(503, "ServiceUnavailable"):
+        with pytest.raises(StoreDown):
+            bucket.get("key", 9)
+    fake.behave = issuing
+    assert bucket.get("key", 9) == b"x"
+    assert "Credential=ROLE/" in fake.seen[-1].headers["Authorization"]
+    fake.behave = refusing(400, "ExpiredToken")
+    with pytest.raises(StoreDown):
+        bucket.get("key", 9)
+
+
+def test_keyless_google_credentials_work_and_outlast_an_outage(fake, tmp_path, monkeypatch):
+    (tmp_path / "identity").write_text("from the cluster")
+    account = {
+        "type": "external_account",
+        "audience": "pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{fake.url}/token",
+        "credential_source": {"file": str(tmp_path / "identity")},
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.setenv("GOOGLE_BASE_URL", fake.url)
+    for name in "HOST", "IP", "ROOT":
+        monkeypatch.setenv(f"GCE_METADATA_{name}", fake.url.removeprefix("http://"))
+    tokens = {"access_token": "POOL", "expires_in": 3600}
+
+    def issuing(request):
+        request.answer(body=json.dumps(tokens).encode() if request.command == "POST" else b"x")
+
+    bucket = Bucket("gs://bucket/run")
+    for fake.behave, kind in [
+        (lambda request: None, StoreDown),
+        (lambda request: request.answer(400, b'{"error": "invalid_grant"}'), UserError),
+    ]:
+        with pytest.raises(kind):
+            bucket.get("key", 9)
+    fake.behave = issuing
+    assert bucket.get("key", 9) == b"x"
+    assert fake.seen[-1].headers["Authorization"] == "Bearer POOL"
+
+
+def test_credentials_that_have_worked_are_waited_for_unless_they_are_denied():
+    def fetch():
+        if errors:
+            raise RuntimeError(errors.pop())
+
+    provider, errors = buckets._renewing(fetch, passes=lambda _: False), ["no such program"]
+    with pytest.raises(RuntimeError):
+        provider()
+    provider()
+    errors += ["Access denied", "the helper found no network"]
+    for kind in StoreDown, RuntimeError:
+        with pytest.raises(kind):
+            provider()

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import threading
@@ -197,6 +198,8 @@ def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys
         ((*join, "--data.path", tmp_path / "text.txt"), "not the founder's"),
         ((*join, "--out", tmp_path / "solo"), "not a swarm's"),
         (("demo", *TINY, "--out", tmp_path / "solo"), "holds other files"),
+        (("demo", *TINY, "--out", other, "--replicas", 2), "Leave out --replicas"),
+        (("init", other, *TINY, "--mesh.offload"), "Leave out --mesh.offload"),
     ]:
         with pytest.raises(SystemExit) as exit:
             command(*arguments)
@@ -213,26 +216,28 @@ def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys
     assert re.search("bob +revoked.*cdcdcdcdcdcd +away", capsys.readouterr().out, re.S)
 
 
-def test_flags_that_a_command_cannot_use_are_warned_of_or_passed_on(tmp_path, capsys, monkeypatch):
-    flags = "--log.eval-every=7", "--log.profile", "--replicas", 4, "--checkpoint.keep", 9
+def test_flags_that_are_each_peers_own_are_passed_on(tmp_path, capsys, monkeypatch):
+    flags = "--log.eval-every=7", "--log.profile", "--checkpoint.keep", 9
     command("init", tmp_path / "store", *TINY, "--slots", 2, *flags)
-    [warning] = re.findall("Not used: .*", capsys.readouterr().err)
-    assert all(name in warning for name in ("eval-every", "profile", "--replicas", ".keep"))
-    assert "--out" not in warning
+    [printed] = re.findall(r"swarm join \S+ (.*) --founder", capsys.readouterr().out)
+    asked = tyro.cli(Config, args=shlex.split(printed))
+    assert (asked.log.eval_every, asked.log.profile, asked.checkpoint.keep) == (7, True, 9)
+    assert (asked.out, asked.data.path) == (Config.out, (str(TEXT),))
     stored = runs.stored_tokenizer(open_charter(tmp_path / "store"))
     assert load_tokenizer(stored).files() == load_tokenizer("bytes").files()
 
     started = []
 
-    def popen(words, **_):
-        started.append(words[words.index("join") + 3 :])
+    def popen(words, env, **_):
+        assert env["JAX_PLATFORMS"] == "cpu"
+        started.append(words[words.index("join") + 4 :])
         return contextlib.nullcontext(types.SimpleNamespace(poll=int, terminate=int))
 
     monkeypatch.setattr(subprocess, "Popen", popen)
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     places = "--out", tmp_path / "demo", "--checkpoint.directory", tmp_path / "kept"
     own = "--log.trackers", "tensorboard", "--outer.step-ahead", 0.25
     command("demo", *TINY, "--peers", 2, *flags, *places, *own)
-    assert "Not used: --replicas. " in capsys.readouterr().err
     second = tyro.cli(Config, args=started[1])
     assert (second.log.eval_every, second.log.profile, second.checkpoint.keep) == (7, True, 9)
     assert second.log.trackers == ("tensorboard",)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sparseloco_jax import cli, named_code
+from sparseloco_jax import cli, named_code, swarm
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.peer.founder import open_charter
@@ -37,11 +37,9 @@ def refusal(capsys, words):
     return capsys.readouterr().err
 
 
-def found(trainer=(), **rules):
-    config, files = (
-        {"trainer": {"steps": 8, "sync_every": 2, **dict(trainer)}},
-        load_tokenizer("bytes").files(),
-    )
+def found(trainer=(), files=None, **rules):
+    config = {"trainer": {"steps": 8, "sync_every": 2, **dict(trainer)}}
+    files = load_tokenizer("bytes").files() if files is None else files
     store, key = Store(Bucket("store", make=True)), key_of("sample")
     founding.found(store, key, Tally(), Settings(**rules), rounds=4, config=config, files=files)
 
@@ -81,8 +79,34 @@ def test_a_file_of_keys_is_admitted_whole_or_not_at_all(capsys, encoding):
     command("admit store keys --key key.pem")
     members = open_charter("store").members
     assert (members.version, members.name(a), members.table[b].slot) == (2, "ann", 2)
-    command(f"handover store {a} --key key.pem")
-    assert "Only the founder" in refusal(capsys, "revoke store ann --key key.pem")
+    assert not any(members.table[peer].seals for peer in (a, b))
+
+
+def test_a_peer_seals_only_if_that_is_asked_for(capsys):
+    found()
+    peer = "ab" * 32
+    for words, seals in ("", False), ("--seals True", True), ("--name ann", True):
+        command(f"admit store {peer} {words} --key key.pem")
+        assert open_charter("store").members.table[peer].seals == seals
+    command("revoke store ann --key key.pem")
+    swarm.admit("store", peer, key="key.pem")
+    assert not open_charter("store").members.table[peer].seals
+    command("revoke store founder --key key.pem")
+    assert "No peer may seal" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("accepting", ["accept store", "amend store --steps 10"])
+def test_a_mistyped_hand_over_costs_nothing_and_the_right_key_accepts(capsys, accepting):
+    found()
+    command(f"handover store {'ab' * 32} --key key.pem")
+    command(f"handover store {(heir := swarm.keygen('heir.pem'))} --key key.pem")
+    assert "sparseloco swarm accept store" in capsys.readouterr().out
+    swarm.keygen("other.pem")
+    assert "not offered" in refusal(capsys, "accept store --key other.pem")
+    command(f"{accepting} --key heir.pem")
+    assert open_charter("store", heir).founder == heir
+    for words in "revoke store founder", "choose store --keep 2":
+        assert "Only the founder" in refusal(capsys, f"{words} --key key.pem")
 
 
 def test_own_data_and_batch_size_need_the_founders_leave(capsys, monkeypatch):

@@ -1,13 +1,21 @@
 """The bucket policies, on an S3 server that enforces them."""
 
 import json
+from fnmatch import fnmatch
 
 import pytest
 
+from sparseloco_jax import cli
+from sparseloco_jax.cli import swarm_views
+from sparseloco_jax.data.remote import listing
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.policies import policy
+from sparseloco_jax.swarm.store.retries import Store
 from tests.swarm import seaweed
+from tests.swarm.simulation import Tally, key_of
 
 URL = "s3://swarm/ours"
 PRUNED = [f"rounds/3/{folder}/a" for folder in ("payloads", "present", "wanted", "tickets")]
@@ -25,6 +33,25 @@ MAY = {
 def test_a_policy_is_refused_for_a_store_that_it_could_not_name(url):
     with pytest.raises(UserError, match="s3://BUCKET/PATH"):
         policy(url, "peer")
+
+
+def test_a_peers_policy_reads_the_corpus_that_the_swarm_names(tmp_path, monkeypatch, capsys):
+    paths = ["s3://data/web/**/part-[01].txt", "s3://swarm/books/", "gs://elsewhere/a", "local"]
+    config, store = {"trainer": {"data": {"path": paths}}}, Store(Bucket(str(tmp_path)))
+    founding.found(store, key_of("founder"), Tally(), Settings(), config=config)
+    monkeypatch.setattr(swarm_views, "Bucket", lambda _: store.backend)
+
+    def readable(*words):
+        cli.main(["swarm", "policy", URL, *words])
+        reads = json.loads(capsys.readouterr().out)["Statement"][1]["Resource"]
+        keys = ["data/web/part-0.txt", "data/web/a/part-1.txt", "swarm/books/a", "swarm/books2/a"]
+        return [any(fnmatch(f"arn:aws:s3:::{key}", one) for one in reads) for key in keys]
+
+    assert readable("peer") == [True, True, True, False]
+    assert readable("viewer") == [False] * 4
+    assert readable("peer", "--data", "s3://swarm/books2") == [False, False, False, True]
+    with pytest.raises(UserError, match="no single bucket"):
+        policy(URL, "peer", ["s3://*/a"])
 
 
 def allowed(request, *arguments):
@@ -53,11 +80,13 @@ def test_each_role_can_do_its_part_and_no_more(tmp_path, monkeypatch):
     admin = server.environment["AWS_ACCESS_KEY_ID"]
     users = [identity(role, f"key-of-{role}", policyNames=[role]) for role in MAY]
     users.append(identity("founder", admin, actions=["Admin"]))
-    policies = [{"name": role, "content": json.dumps(policy(URL, role))} for role in MAY]
+    corpus = "s3://swarm/corpus"
+    policies = [{"name": r, "content": json.dumps(policy(URL, r, [corpus]))} for r in MAY]
     config.write_text(json.dumps({"identities": users, "policies": policies}))
     with server:
         keys, founder = PRUNED + KEPT + FOUNDERS, bucket(admin)
         bucket(admin, "s3://swarm/theirs").create("parts/3/a", b"x")
+        bucket(admin, corpus).create("a.txt", b"text")
         for role, may in MAY.items():
             for key in keys:
                 founder.create(key, b"x")
@@ -67,6 +96,9 @@ def test_each_role_can_do_its_part_and_no_more(tmp_path, monkeypatch):
             assert [key for key in keys if allowed(ours.replace, key, b"x")] == may["write"]
             assert allowed(ours.create, "rounds/4/manifest.0", b"x") == (role == "peer")
             assert [key for key in keys if allowed(ours.delete, key)] == may["delete"]
+            [entry] = (data := listing.Bucket(corpus)).entries("corpus")
+            assert data.read(entry, 0, 4) == b"text"
+            assert not allowed(bucket(f"key-of-{role}", corpus).replace, "a.txt", b"")
             assert not allowed(theirs.get, "parts/3/a", 1)
             assert not allowed(theirs.replace, "parts/3/a", b"")
             assert not allowed(theirs.delete, "parts/3/a")

@@ -21,7 +21,7 @@ from sparseloco_jax.swarm.store.policies import policy
 from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views.verify import verify
 from tests.swarm.histories import charter_of, sample
-from tests.swarm.simulation import HARMS, Node, World, harm, key_of, ledger_of
+from tests.swarm.simulation import HARMS, Crash, Node, World, harm, key_of, ledger_of
 
 
 def amend(world, back_to=None, key=None, **changes):
@@ -123,9 +123,7 @@ def test_amendments_and_rollbacks_race_with_sealing(first):
     for seed in range(first, first + 8):
         try:
             check(world := steered(seed))
-            # There, the only peer that reached milestone 4 dies while it uploads it.
-            unfinished = {"snapshots/4/index"} if seed == 8 else set()
-            assert set(verify(charter_of(world.objects)).damaged) == unfinished
+            assert verify(charter_of(world.objects)).damaged == {}
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
         seen.update(bool(a.rollback) for a in charter_of(world.objects).amendments.entries)
@@ -145,7 +143,8 @@ def storied():
     world.left = state_at(world.objects), dict(world.objects)
     assert amend(world, back_to=3).start == 8
     world.rolled = state_at(world.objects), dict(world.objects)
-    again(world).charter.hand_over(world.founder, key_of("heir").public)
+    again(world).charter.offer(world.founder, key_of("heir").public)
+    world.charter.accept(key_of("heir"))
     assert amend(world, key=key_of("heir"), rounds=15, k=3).start == 12
     return again(world)
 
@@ -201,14 +200,14 @@ def test_any_one_object_of_the_founders_may_be_harmed_and_verify_names_it(storie
     charter, whole = charter_of(storied.objects), state_at(storied.objects)
     assert vars(verify(charter)) == {"round": 15, "damaged": {}, "ignored": {}, "joinable": True}
     places = [records.manifest_key(a.round, a.attempt) for a in charter.amendments.entries]
-    for key in *places[1:], "amendments/3", "copies/amendments/2", "founders/1":
+    for key in *places[1:], "amendments/3", "copies/amendments/2", "founders/1", "founders/2":
         harm(objects := dict(storied.objects), key, how)
         assert state_at(objects) == whole
         assert list(verify(charter_of(objects)).damaged) == [key]
 
 
 def test_a_log_that_is_damaged_twice_or_a_rotten_milestone_is_named(storied):
-    for name in "amendments/2", "founders/1":
+    for name in "amendments/2", "founders/1", "founders/2":
         objects = dict(storied.objects)
         for key in name, f"copies/{name}":
             harm(objects, key, "flip")
@@ -235,13 +234,48 @@ def test_neither_a_peer_nor_the_former_founder_can_amend_or_admit(storied, signe
     assert (made.number, made.attempt, charter_of(objects).rules(15).rounds) == (5, 1, 16)
 
 
-def test_a_new_founders_key_is_trusted_once_it_has_accepted_the_swarm(storied):
-    objects, heir = dict(storied.objects), key_of("heir")
+def test_a_hand_over_holds_only_once_the_new_key_has_accepted_it():
+    world, heir, other = swarm(), key_of("heir"), key_of("other")
+
+    def founder():
+        return charter_of(world.objects, writes=True)
+
+    founder().offer(world.founder, other.public)
+    founder().revoke(world.founder, "p1")
+    amend(world, rounds=9)
+    stale = founder()
+    founder().offer(world.founder, world.founder.public)
+    with pytest.raises(UserError, match="not offered"):
+        stale.accept(other)
+
+    founder().offer(world.founder, heir.public)
+    amend(world, rounds=10)
     with pytest.raises(UserError, match="not by"):
-        charter_of(objects, heir.public)
-    charter_of(objects, writes=True).revoke(heir, "p0")
-    for key in heir, storied.founder:
-        assert not charter_of(objects, key.public).members.admits(storied.founder.public)
+        charter_of(world.objects, heir.public)
+    with pytest.raises(UserError, match="not offered"):
+        founder().accept(other)
+    founder().accept(heir)
+    with pytest.raises(UserError, match="Only the founder"):
+        founder().offer(world.founder, other.public)
+
+    founder().offer(heir, other.public)
+    founder().accept(other)
+    for key in world.founder, heir, other:
+        charter = charter_of(world.objects, key.public)
+        assert charter.founders == [world.founder.public, heir.public, other.public]
+        assert (charter.rules(9).rounds, charter.members.admits(key_of("p1").public)) == (10, False)
+    assert vars(verify(charter)) == {"round": 0, "damaged": {}, "ignored": {}, "joinable": True}
+
+
+def test_a_key_that_was_offered_nothing_cannot_take_the_swarm():
+    world, thief = swarm(), key_of("p1")
+    world.charter.offer(world.founder, key_of("heir").public)
+    log = world.charter.handovers
+    taken = records.Handover(world.charter.terms.id, 2, log.head, thief.public, 9, 0)
+    world.objects["founders/2"] = records.sign(taken, thief)
+    assert charter_of(world.objects).founder == world.founder.public
+    charter_of(world.objects, writes=True).accept(key_of("heir"))
+    assert charter_of(world.objects).founder == key_of("heir").public
 
 
 @pytest.mark.parametrize("where", ["settings", None])
@@ -287,6 +321,55 @@ def test_a_milestone_is_written_though_its_sealer_never_does():
         world.run()
     assert skipped[:2] == [3, 3]
     assert snapshots.milestones(world.charter) == [0, 3, 6]
+
+
+@pytest.mark.parametrize(("rounds", "quorum"), [(4, 2), (12, 2), (12, 3)])
+def test_a_milestone_outlives_the_death_of_every_peer_that_held_it(rounds, quorum):
+    """In the last round, ahead of later snapshots, and in a swarm that then stands still."""
+    world = World(rounds=rounds, milestone_every=3, snapshot_every=1, quorum=quorum)
+    deaths = []
+
+    def power_cut(node, operation, key):
+        if node.name not in deaths and (
+            deaths or (operation, key[:12]) == ("create", "snapshots/3/")
+        ):
+            deaths.append(node.name)
+            raise SystemExit if node.name == "p2" else Crash
+
+    for n in range(quorum):
+        world.add(f"p{n}", step=0.2, hook=power_cut, seals=n == 0)
+    world.run(until=600)
+    assert len(deaths) == quorum
+    assert snapshots.milestones(world.charter) == [*range(0, rounds if quorum == 2 else 4, 3)]
+    assert state_at(world.objects, 3)
+
+
+def test_a_later_snapshot_waits_for_a_milestone_that_is_missing(monkeypatch):
+    """Or joiners would start after it, and what leads to it would be pruned."""
+
+    def dying(_, operation, key):
+        if operation == "create" and key.startswith("snapshots/3/"):
+            raise SystemExit
+
+    monkeypatch.setattr(snapshots.Publisher, "stalled", lambda *_: None)
+    world = World(rounds=6, milestone_every=3, snapshot_every=1)
+    world.add("p0", step=0.2, hook=dying)
+    others = [world.add(name, step=0.2, seals=False) for name in ("p1", "p2")]
+    world.at(300, lambda: world.charter.admit(world.founder, others[0].key.public, seals=True))
+    world.run()
+    indexes = [key for key, _ in world.objects.written if snapshots.is_index(key)]
+    assert list(dict.fromkeys(indexes)) == list(map(snapshots.index_key, range(6)))
+
+
+def test_by_default_a_few_snapshots_are_milestones_however_long_the_swarm_runs():
+    kept = [round for round in range(10**4) if Settings().keeps(round)]
+    assert kept[:14] == [0, 10, 20, 30, 40, 50, 60, 70, 80, 100, 120, 140, 160, 200]
+    assert len(kept) == 36
+    assert all(Settings(snapshot_every=7).keeps(n) == (n in (0, 14, 28)) for n in range(30))
+    world = swarm(rounds=15, milestone_every=None).run()
+    assert snapshots.milestones(world.charter) == [0, 10]
+    assert amend(world, back_to=10).start == 16
+    check(again(world))
 
 
 def test_a_milestone_that_is_gone_without_a_trace_is_named():
@@ -391,6 +474,7 @@ def test_a_rollback_takes_the_schedule_back_too():
         ({"compress": {"k": 5000}}, "at most compress.chunk_size"),
         ({"outer": {"momentum": 0.9}}, "outer.momentum cannot be amended"),
         ({"data": {"weights": [1, 2]}}, "mixes no corpora"),
+        ({"inner": {"decay_steps": 3}}, "no effect"),
     ],
 )
 def test_a_trainers_swarm_refuses_what_its_peers_could_not_follow(changes, why):

@@ -8,14 +8,13 @@ from typing import Any
 from sparseloco_jax import settings as config_settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import flatten, nested
-from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.founder import Location, as_config, open_charter
+from sparseloco_jax.swarm.peer.founder import Location, as_config, open_as_founder
 from sparseloco_jax.swarm.protocol.amending import Revise
 from sparseloco_jax.swarm.protocol.rules import Period, pace_of
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store import steering
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.methods import build_method, with_defaults
+from sparseloco_jax.training.methods import build_method, unused, with_defaults
 from sparseloco_jax.training.schedule import continuing
 from sparseloco_jax.transforms import arguments
 
@@ -52,8 +51,10 @@ def _trainer(period: Period, changes: Mapping[str, Any]) -> dict[str, Any]:
             f"{fixed[0]} cannot be amended. These can: {', '.join(AMENDABLE)}, and the founder's "
             "rules."
         )
-    if "compress.k" in changed and new.method == "diloco":
-        raise UserError("diloco sends every entry, so it has no compress.k to amend.")
+    if idle := [name for name in unused(new) if name in changed]:
+        raise UserError(
+            f"{idle[0]} has no effect on {new.method} with the schedule {new.inner.schedule}."
+        )
     if weights is not None:
         if len(weights) != len(old.data.weights):
             raise UserError(
@@ -144,7 +145,7 @@ def amend(
       config: changes to `Exchange.config`; for the trainer, such as `{"steps": 2000}`.
     """
     revise = revision(settings, rounds, k, outer_learning_rate, config)
-    return steering.amend(open_charter(store), key_files.load(key), revise).start
+    return steering.amend(*open_as_founder(store, key), revise).start
 
 
 def rollback(store: Location, round: int, *, key: Location | None = None, **changes: Any) -> int:
@@ -154,5 +155,5 @@ def rollback(store: Location, round: int, *, key: Location | None = None, **chan
     end moves, so that it has as much left to do as it had at the milestone.
     """
     arguments.check_integer("round", round, 0)
-    charter, revise = open_charter(store), revision(**changes)
-    return steering.amend(charter, key_files.load(key), revise, back_to=round).start
+    revise = revision(**changes)
+    return steering.amend(*open_as_founder(store, key), revise, back_to=round).start

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
 import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from sparseloco_jax.errors import RunFailed, UserError, printable
 from sparseloco_jax.settings import flatten
@@ -44,7 +47,7 @@ def _prepare(config: Config, peers: int) -> Charter:
     return charter
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def as_flag(name: str, value: Any) -> list[str]:
     section, dot, field = name.replace("_", "-").rpartition(".")
     if isinstance(value, bool):
         return [f"--{section}{dot}{'no-' * (not value)}{field}"]
@@ -60,8 +63,8 @@ def _flags(config: Config, stored: Config, peer: int) -> list[str]:
         values["checkpoint.directory"] = f"{config.checkpoint.directory}/{name}"
     if peer:
         values["log.sample_tokens"] = 0
-    differing = (n for n, value in flatten(stored) if values[n] != value)
-    return [word for n in differing if not n.startswith(UNUSED) for word in _flag(n, values[n])]
+    differing = (n for n, value in flatten(stored) if values[n] != value or n == "data.path")
+    return [word for n in differing if not n.startswith(UNUSED) for word in as_flag(n, values[n])]
 
 
 def run(config: Config, peers: int, overlap: bool) -> int:
@@ -71,21 +74,26 @@ def run(config: Config, peers: int, overlap: bool) -> int:
     """
     if not 1 <= peers <= 64:
         raise UserError(f"--peers must be from 1 to 64, not {peers}.")
-    if ((out := Path(config.out)) / "store" / RUN).exists():
+    # The first process to start on an accelerator takes all of a TPU, or most of a GPU's memory.
+    jax.config.update("jax_platforms", "cpu")
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    if ((out := Path(config.out).expanduser()) / "store" / RUN).exists():
         config = config.inheriting(runs.config_of(open_charter(out / "store")))
     config = runs.resolved(config)
     charter = _prepare(config, peers)
     store = printable(shlex.quote(str(out / "store")))
-    print(f"Starting {peers} peers. Watch them with: sparseloco swarm status {store}")
+    print(f"Starting {peers} peers on the CPU. Watch them with: sparseloco swarm status {store}")
     sys.stdout.flush()
     with contextlib.ExitStack() as stack:
         signal, processes = stack.enter_context(stop_requests()), []
         for n in range(peers):
             name = f"peer-{n}"
             command = [*_JOIN, str(out / "store"), f"--key={out / 'keys' / name}.pem"]
+            command.append(f"--founder={charter.first_founder}")
             command += [*["--overlap"] * overlap, *_flags(config, runs.config_of(charter), n)]
             log = stack.enter_context((out / f"{name}.log").open("ab")) if n else None
-            processes.append(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log)))
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+            processes.append(stack.enter_context(process))
             stack.callback(processes[-1].terminate)
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
             if signal():

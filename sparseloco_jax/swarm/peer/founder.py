@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -28,11 +29,30 @@ from sparseloco_jax.transforms import arguments
 PATIENCE = 20
 """Seconds for which a one-off command tries a store that does not answer."""
 Location = Path | str
+_log = logging.getLogger(__name__)
 
 
 def open_charter(store: Location, founder: str | None = None, *, writes: bool = True) -> Charter:
     """For a one-off command."""
     return Charter(Store(Bucket(str(store)), patience=PATIENCE), founder, writes=writes)
+
+
+def open_as_founder(store: Location, key: Location | None) -> tuple[Charter, keys.Key]:
+    """A key that has been offered the swarm accepts it by acting as its founder."""
+    charter, signer = open_charter(store), key_files.load(key)
+    if signer.public == charter.offered_to:
+        accept(store, key=key)
+        _log.info("This key has accepted the swarm, and is its founder now.")
+        charter = open_charter(store)
+    charter.require_founder(signer)
+    return charter, signer
+
+
+def warn_if_stuck(charter: Charter) -> None:
+    """Of a change that is made all the same, as it may shut out a thief."""
+    admitted = [member for member in charter.members.table.values() if not member.revoked]
+    if not any(member.seals for member in admitted):
+        _log.warning("No peer may seal now, so the swarm waits. Admit one with --seals True.")
 
 
 def as_config(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,16 +156,31 @@ def admit(
     It only sends payloads, unless `seals=True` lets it also decide who counts in a round. One that
     is admitted already keeps what is not given.
     """
-    open_charter(store).admit(key_files.load(key), keys.parse_public(public_key), name, seals=seals)
+    peer = keys.parse_public(public_key)
+    charter, signer = open_as_founder(store, key)
+    charter.admit(signer, peer, name, seals=seals)
+    warn_if_stuck(charter)
 
 
 def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:
     """Shuts out a peer, given by name or public key. `key` is the founder's."""
-    open_charter(store).revoke(key_files.load(key), peer)
+    charter, signer = open_as_founder(store, key)
+    charter.revoke(signer, peer)
+    warn_if_stuck(charter)
 
 
 def hand_over(store: Location, public_key: str, *, key: Location | None = None) -> None:
-    """Gives the founder's rights to another key, for good. `key` is the present founder's."""
-    charter, new = open_charter(store), keys.parse_public(public_key)
+    """Offers the founder's rights to another key. `key` is the founder's, until that one accepts.
+
+    A later offer replaces this one, and one to the founder's own key withdraws it.
+    """
+    new = keys.parse_public(public_key)
+    charter, signer = open_as_founder(store, key)
+    charter.offer(signer, new)
+
+
+def accept(store: Location, *, key: Location | None = None) -> None:
+    """Takes the founder's rights, for good, with the key that they were offered to."""
+    charter = open_charter(store)
     frontier.open_round(charter)  # Puts an amendment that was cut short into the log, while it can.
-    charter.hand_over(key_files.load(key), new)
+    charter.accept(key_files.load(key))

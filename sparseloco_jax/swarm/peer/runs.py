@@ -2,6 +2,9 @@
 
 import dataclasses
 import logging
+import math
+import re
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +15,10 @@ from jax.sharding import Mesh, NamedSharding
 from sparseloco_jax import data, hosts, models
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.remote.cache import cache_folder
-from sparseloco_jax.errors import UserError
+from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models import sharding
 from sparseloco_jax.settings import Varies, flatten, nested, updated
-from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm.peer import key_files, local_paths, pins
 from sparseloco_jax.swarm.peer.founder import PATIENCE, establish, open_charter
 from sparseloco_jax.swarm.peer.homes import InCells
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
@@ -27,7 +30,7 @@ from sparseloco_jax.swarm.state.journal import DiskSpool
 from sparseloco_jax.swarm.state.on_disk import AnchorOnDisk
 from sparseloco_jax.swarm.state.sharded import ShardedAnchor
 from sparseloco_jax.swarm.state.spread import Spread
-from sparseloco_jax.swarm.store import founding
+from sparseloco_jax.swarm.store import founding, snapshots
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.charter import RUN, Charter
 from sparseloco_jax.swarm.store.depot import Depot
@@ -40,6 +43,7 @@ from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run
 
+_PLACES = "data.path", "data.tokenizer"
 _log = logging.getLogger(__name__)
 
 
@@ -74,7 +78,9 @@ def _amended(config: Config, founding: dict[str, Any], day: dict[str, Any]) -> C
         dict(flatten(Config.from_stored(values["trainer"]), without=Varies.BY_PEER))
         for values in (founding, day)
     )
-    return updated(config, nested(item for item in now.items() if item[1] != before[item[0]]))
+    # No amendment may lead a peer to other files than those that it has agreed to read.
+    changed = (x for x in now.items() if x[1] != before[x[0]] and x[0] not in _PLACES)
+    return updated(config, nested(changed))
 
 
 def resolved(config: Config) -> Config:
@@ -107,30 +113,39 @@ def init(
         key_files.load(key, make=True)
 
     step_tokens = config.data.batch_size * config.data.sequence_length
-    if (epochs := config.steps * step_tokens * settings.slots / corpus.train_tokens) > 1.5:
-        _log.warning(
-            f"The data is cut into {settings.slots} slots, so each peer will read its part "
-            f"{epochs:.1f} times. If fewer peers will ever join, lower --slots."
-        )
+    _tell_of_repeats(config.steps * step_tokens / corpus.train_tokens, settings)
     establish(
         url,
         key,
         _first_weights(config),
         methods,
-        {"trainer": _shared(config), "corpus": corpus.fingerprint},
+        {"trainer": _shared(local_paths.hidden(config)), "corpus": corpus.fingerprint},
         settings,
         sharded,
         over=config.outer.over,
         rounds=Pace(config.steps, config.sync_every).rounds_from(0, config.fragments),
         fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
-        files=corpus.tokenizer.files(),
+        files=local_paths.hidden_in(corpus.tokenizer.files()),
     )
-    return open_charter(url)
+    local_paths.remember(charter := open_charter(url), config.data.path)
+    return charter
+
+
+def _tell_of_repeats(share: float, settings: Settings) -> None:
+    """`share` is how much one peer reads in the whole run, in units of the data."""
+    peers = max(math.floor(1 / share) + 1, settings.quorum)
+    if peers <= min(settings.slots, settings.cap):
+        _log.log(
+            logging.WARNING if peers == settings.quorum else logging.INFO,
+            f"The data will repeat with {peers} or more peers. They read all of it before they "
+            f"repeat any, and {peers} read it {peers * share:.2f} times. To avoid that, give more "
+            "data or fewer --steps.",
+        )
 
 
 def config_of(charter: Charter) -> Config:
-    """The founder's settings, for one peer."""
+    """The founder's settings, for one peer. Only `join` decides which files that one reads."""
     if "trainer" not in charter.terms.config:
         raise UserError(
             "This swarm was made by sparseloco_jax.swarm.create, for a training loop of its "
@@ -142,65 +157,100 @@ def config_of(charter: Charter) -> Config:
     own = {"replicas": 1, "out": f"runs/swarm-{charter.terms.id[:8]}"}
     try:
         # Through `_shared` again, or a founder could choose where a peer writes.
-        return Config.from_dict(_shared(Config.from_stored(values)) | own)
+        config = Config.from_dict(_shared(Config.from_stored(values)) | own)
     except UserError as error:
         raise UserError(f"The swarm was made by another release. Install that. {error}") from None
+    return updated(config, {"data": {"path": local_paths.remembered(charter) or config.data.path}})
+
+
+def _data_of_peer(charter: Charter, config: Config) -> tuple[str, ...]:
+    """For a peer that names none. A local path in the store is never opened."""
+    theirs = Config.from_stored(charter.terms.config["trainer"]).data.path
+    if all(map(local_paths.is_url, theirs)):
+        return theirs
+    if resumed := folder.started_run(config.out):
+        return resumed.data.path
+    own_data = charter.history.period(NEVER).settings.own_data
+    if not own_data and (remembered := local_paths.remembered(charter)):
+        return remembered
+    raise UserError(
+        "The swarm's data lies on its founder's machine. Give --data.path a copy of it"
+        + (", or data of your own that you are willing to train on in public." if own_data else ".")
+    )
+
+
+def _tokenizer_of_peer(charter: Charter, config: Config) -> str:
+    name, stored = config.data.tokenizer, stored_tokenizer(charter)
+    if name == "bytes" and not (stored and charter.history.period(NEVER).settings.own_data):
+        return name  # The data's fingerprint vouches for its tokens.
+    if "data.tokenizer" in config.sources:
+        if stored and not data.load_tokenizer(name).agrees_with(data.load_tokenizer(stored)):
+            raise UserError("--data.tokenizer is not the swarm's tokenizer. Leave that flag out.")
+        return name
+    if not stored and not folder.started_run(config.out):
+        raise UserError(
+            f"The swarm holds only its tokenizer's name, {name!r:.200}. Give that, or a copy, "
+            "with --data.tokenizer."
+        )
+    return stored or str(Path(config.out, "tokenizer"))
 
 
 def _for_peer(charter: Charter, config: Config) -> Config:
-    """With the swarm's tokenizer. Refuses the flags that the founder does not leave to peers."""
-    founders, rules = config_of(charter), charter.history.period(NEVER).settings
-    ours, mixture = config.data, ("weights", "reweight", "names")
-    if rules.own_data and len(ours.path) != len(ours.weights) and ours.path != founders.data.path:
-        ours = updated(ours, dict.fromkeys(mixture, ()))
-    free = [*mixture, "validation_fraction"] * rules.own_data + [
-        "batch_size"
-    ] * rules.own_batch_size
-    allowed = updated(founders.data, {name: getattr(ours, name) for name in free})
-    config = dataclasses.replace(config, data=ours)
-    expected = dataclasses.replace(
-        founders, data=allowed, inner=updated(founders.inner, {"accumulate": 1})
-    )
-    if found := config.differences(expected):
-        raise UserError(
-            f"The swarm trains a different run: {'; '.join(found)}. Leave those flags out."
-        )
-    # Otherwise the data's fingerprint vouches for its tokens.
-    if (stored := stored_tokenizer(charter)) and (rules.own_data or ours.tokenizer != "bytes"):
-        if ours.tokenizer == founders.data.tokenizer:
-            return updated(config, {"data": {"tokenizer": stored}})
-        given, theirs = (data.load_tokenizer(name, ours.rules) for name in (ours.tokenizer, stored))
-        if not given.agrees_with(theirs):
-            raise UserError("--data.tokenizer is not the swarm's tokenizer. Leave that flag out.")
-    return config
-
-
-def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> int:
-    """Trains as a peer. Gives 0 when the swarm has finished, or the signal that stopped it."""
-    config, founding = _for_peer(charter, config), charter.terms.config
+    """With its data and tokenizer. Refuses the flags that the founder does not leave to peers."""
+    founders, today = config_of(charter), charter.history.period(NEVER)
+    rules, mixture = today.settings, ["data.weights", "data.reweight", "data.names"]
+    given = config.sources
+    free = [*mixture, "data.validation_fraction"] * rules.own_data
+    free += ["data.batch_size"] * rules.own_batch_size
+    ours, first = dict(flatten(config)), dict(flatten(founders))
+    now = dict(flatten(_amended(founders, charter.terms.config, today.config)))
+    fixed = [name for name, _ in flatten(founders, without=Varies.ON_RESUME) if name not in free]
+    if found := [n for n in fixed if ours[n] != (now if n in given else first)[n]]:
+        causes = "; ".join(f"{n} is {now[n]!r} there and {ours[n]!r} here" for n in found)
+        raise UserError(f"The swarm trains a different run: {causes}. Leave those flags out.")
     if config.replicas != 1 or config.mesh.offload:
         raise UserError(
             "A peer is one replica over all of its devices. Leave out --replicas and "
             "--mesh.offload."
         )
+    # A peer starts from the founding, and follows the amendments from there.
+    changes = {name: first[name] for name in fixed if name in given}
+    paths = config.data.path if "data.path" in given else _data_of_peer(charter, config)
+    if rules.own_data and len(paths) != len(founders.data.weights):
+        changes |= {name: () for name in mixture if name not in given}
+    tokenizer = _tokenizer_of_peer(charter, config)
+    changes |= {"data.path": paths, "data.tokenizer": tokenizer}
+    return updated(config, nested(changes.items()))
+
+
+def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> int:
+    """Trains as a peer. Gives 0 when the swarm has finished, or the signal that stopped it.
+
+    The settings that `config.sources` does not name have come from the store.
+    """
+    out, founding = Path(config.out).expanduser(), charter.terms.config
+    given, is_new = config.sources, not (out / DIRECTORY).exists()
+    if is_new and (out / folder.METRICS).exists():
+        raise UserError(f"{out} holds a run that is not a swarm's. Choose another --out.")
+    # The default --out is named by run.json, so a false one would find a folder with no pin.
+    for place in [out] if "out" in given else out.parent.glob("swarm-*"):
+        pins.check(place / DIRECTORY, charter, url, options.founder, own=place == out)
+    config = _for_peer(charter, config)
 
     def is_own(corpus: data.Corpus) -> bool:
         own = corpus.fingerprint != founding.get("corpus")
-        if own and not charter.history.period(NEVER).settings.own_data:
-            source = ", ".join(config_of(charter).data.path) or "their Python's standard library"
+        if own and not ("data.path" in given and charter.history.period(NEVER).settings.own_data):
+            ours = ", ".join(config.data.path) or "its Python's standard library"
             raise UserError(
-                f"This peer's data is not the founder's, which is {source}. Give --data.path a "
-                "copy of it."
+                f"This peer's data, {ours}, is not the founder's. Give --data.path a copy of that."
             )
         return own
 
-    out = Path(config.out).expanduser()
-    if not (out / DIRECTORY).exists():
-        if (out / folder.METRICS).exists():
-            raise UserError(f"{out} holds a run that is not a swarm's. Choose another --out.")
-        # Ahead of the loop, which would tie --out to the wrong data. Hosts must first meet there.
-        if config.cluster.processes is None:
-            is_own(data.open_corpus(config.data))
+    if is_new and not options.founder:
+        _log.info("This peer will trust the founder's key %s, and no other.", charter.founder)
+    # Ahead of the loop, which would tie --out to the wrong data. Hosts must first meet there.
+    if is_new and config.cluster.processes is None:
+        is_own(data.open_corpus(config.data))
 
     def connect(run: Run) -> Swarm:
         own_data = is_own(run.corpus)
@@ -210,10 +260,36 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
                 day = day | {"trainer": day["trainer"] | {"data": founding["trainer"]["data"]}}
             return _amended(run.config, founding, day)
 
-        pinned = dataclasses.replace(options, founder=charter.first_founder)
+        pinned = dataclasses.replace(options, founder=options.founder or charter.first_founder)
         return Swarm(run, url, of_the_day, pinned, own_data=own_data)
 
-    return loop.train(config, connect)
+    # The loop's advice is for `train`, and names flags that a peer cannot change.
+    try:
+        return loop.train(config, connect)
+    except Diverged as error:
+        cause = re.sub(r" Try .*", "", str(error))
+        raise Diverged(f"{cause} {_after_divergence(url, out)}") from None
+    except UserError as error:
+        cause, advised, _ = str(error).partition("These would fit:")
+        if not advised:
+            raise
+        raise UserError(
+            f"{cause}A peer is one replica on all the devices that it sees. Leave out --mesh.fsdp, "
+            "or show it fewer, as with CUDA_VISIBLE_DEVICES or --mesh.cpu-devices."
+        ) from None
+
+
+def _after_divergence(url: str, out: Path) -> str:
+    charter = open_charter(url, writes=False)
+    healthy = max((record["round"] for record in folder.read_metrics(out)), default=0)
+    today = _amended(config_of(charter), charter.terms.config, charter.history.period(NEVER).config)
+    rate = f"--inner.learning-rate {today.inner.learning_rate / 10:.3g}"
+    if not (kept := [round for round in snapshots.milestones(charter) if round <= healthy]):
+        return f"The swarm has no milestone from before, so its founder must start another: {rate}."
+    return (
+        "If other peers diverge too, join again after the founder has gone back, at a lower rate:\n"
+        f"  sparseloco swarm rollback {shlex.quote(url)} --round {kept[-1]} {rate}"
+    )
 
 
 def stored_tokenizer(charter: Charter) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import as_stored
@@ -78,10 +78,10 @@ class Charter:
         self.terms, self.first_founder = _open_terms(data)
         run = self.terms.id
         self.handovers: Log[Handover] = Log(
-            store, "founders", Handover, run, lambda _: self.founder, writes=writes
+            store, "founders", Handover, run, self._signers_of_handover, writes=writes
         )
         self.amendments: Log[Amendment] = Log(
-            store, "amendments", Amendment, run, self._signer_of_amendment, writes=writes
+            store, "amendments", Amendment, run, self._signers_of_amendment, writes=writes
         )
         self.held = {RUN: data}
         """The good bytes of run.json, and of the versions that have been read here."""
@@ -93,30 +93,46 @@ class Charter:
         self.handovers.refresh()
         if not self.refresh().version:
             raise Damaged([records.members_key(1)])
-        # Anyone can hand a swarm over to any key, so that alone proves nothing.
-        accepted = self.members.founded_by == self.first_founder
-        signer = self._signer("members", self.members.version) if accepted else None
-        if founder not in (None, self.first_founder, signer):
+        if founder not in (None, self.first_founder) and not self._took_over(founder):
             raise UserError(f"This swarm was founded by {self.first_founder}, not by {founder}.")
         self.amendments.refresh()
+
+    def _took_over(self, key: str | None) -> bool:
+        """Anyone can sign a run.json and copy a hand-over, so the key must have named the first."""
+        lasts = [*(h.members for h in self._in_force), self.members.version]
+        signed = (self.version(n) for n in lasts if self._signer("members", n) == key)
+        return any(members and members.founded_by == self.first_founder for members in signed)
+
+    @property
+    def _in_force(self) -> list[Handover]:
+        return [handover for handover in self.handovers.entries if not handover.offered]
 
     @property
     def founders(self) -> list[str]:
         """Each key that has had the founder's rights, in order."""
-        return [self.first_founder, *(handover.key for handover in self.handovers.entries)]
+        return [self.first_founder, *(handover.key for handover in self._in_force)]
 
     @property
     def founder(self) -> str:
         """The key that has them now."""
         return self.founders[-1]
 
+    @property
+    def offered_to(self) -> str | None:
+        """The key that may accept them."""
+        entries = self.handovers.entries
+        return entries[-1].key if entries and entries[-1].key != self.founder else None
+
     def _signer(self, log: Literal["members", "amendments"], number: int) -> str:
-        earlier = [h.key for h in self.handovers.entries if getattr(h, log) < number]
+        earlier = [h.key for h in self._in_force if getattr(h, log) < number]
         return earlier[-1] if earlier else self.first_founder
 
-    def _signer_of_amendment(self, number: int) -> str:
+    def _signers_of_handover(self, _: int) -> list[str]:
+        return [key for key in (self.founder, self.offered_to) if key]
+
+    def _signers_of_amendment(self, number: int) -> list[str]:
         self.handovers.refresh()
-        return self._signer("amendments", number)
+        return [self._signer("amendments", number)]
 
     def good_bytes(self, key: str) -> bytes | None:
         """Of an object of the founder's, or of its copy."""
@@ -248,24 +264,45 @@ class Charter:
     def require_founder(self, key: Key) -> None:
         self.handovers.refresh()
         if key.public != self.founder:
-            which = f"of {self.founder}" if self.handovers.entries else "that `init` used"
+            which = f"of {self.founder}" if self._in_force else "that `init` used"
             raise UserError(f"Only the founder can do that. Give --key the file {which}.")
 
-    def hand_over(self, key: Key, new: str) -> None:
-        """From now on, only `new` can admit, revoke, amend and hand over."""
-        log = self.handovers
+    def offer(self, key: Key, new: str) -> None:
+        """Lets `new` accept the founder's rights. The founder's own key withdraws an offer."""
         while True:
             self.require_founder(key)
-            if new == self.founder:
+            if new == self.founder and not self.offered_to:
                 raise UserError("That key is the founder's already.")
             self.shut_out_earlier_releases(key)
-            self.amendments.refresh()
-            last = self.refresh().version, self.amendments.last
-            handover = Handover(self.terms.id, log.free_number(), log.head, new, *last)
-            data = records.sign(handover, key)
-            if self.store.create(f"{log.folder}/{handover.number}", data, records.LARGEST) == data:
-                log.extend(handover, data)
+            if new == self.offered_to or self._hand_over(key, new, offered=True):
                 return
+
+    def accept(self, key: Key) -> None:
+        """From now on, only `key` can admit, revoke, amend and hand over."""
+        while key.public != self.founder:
+            if key.public != self.offered_to:
+                raise UserError(
+                    "The swarm is not offered to this key. Give --key the right file, or ask the "
+                    f"founder to hand over to {key.public}."
+                )
+            self._hand_over(key, key.public, offered=UNSET)
+        while not self._append(key, self.refresh().table):
+            pass
+
+    def _hand_over(self, key: Key, new: str, offered: Literal[True] | UnsetType) -> bool:
+        """False if another entry came first, so an offer is either accepted or withdrawn."""
+        log, previous = self.handovers, self.handovers.head
+        number = log.free_number()
+        self.amendments.refresh()
+        last = self.refresh().version, self.amendments.last
+        handover = Handover(self.terms.id, number, previous, new, *last, offered)
+        log.refresh()  # After the number is chosen, which must not pass over a valid entry.
+        if log.head == previous:
+            self.store.create(
+                f"{log.folder}/{number}", records.sign(handover, key), records.LARGEST
+            )
+            log.refresh()
+        return handover in log.entries
 
     def shut_out_earlier_releases(self, key: Key) -> None:
         """They would pass over amendments and handovers as junk, and train on apart.
@@ -303,9 +340,9 @@ class Charter:
 
     def _append(self, key: Key, table: dict[str, Member]) -> bool:
         """False if another change by the founder came first."""
-        if self.members.table == table:
-            return True
         version = self.members.version
+        if self.members.table == table and self._signer("members", version) == key.public:
+            return True
         while True:
             version += 1
             known = self.members.founded_by or self.handovers.entries

@@ -45,13 +45,13 @@ class Log(Generic[E]):
         folder: str,
         kind: type[E],
         run: str,
-        signer_of: Callable[[int], str],
+        signers_of: Callable[[int], list[str]],
         *,
         writes: bool,
     ) -> None:
         self._store, self.folder, self._run, self._writes = store, folder, run, writes
         self._kind: type[E] = kind
-        self._signer_of = signer_of
+        self._signers_of = signers_of
         self.entries: list[E] = []
         self.held: dict[str, bytes] = {}
         """The good bytes of each entry, by its name."""
@@ -79,13 +79,14 @@ class Log(Generic[E]):
                 self._read(number, copied=number in copied)
 
     def _read(self, number: int, *, copied: bool) -> None:
-        key, signer, remains = f"{self.folder}/{number}", self._signer_of(number), False
+        key, signers, remains = f"{self.folder}/{number}", self._signers_of(number), False
         for name in key, COPIES + key, key:  # The first download may be damaged.
             data = self._store.get(name, records.LARGEST) or b""
-            entry = founders_record(data, self._kind, signer)
-            if entry and entry.number == number and self.extend(entry, data):
-                return
-            remains |= bool(data) and records.remains_of(data, self._kind, signer)
+            for signer in signers:
+                entry = founders_record(data, self._kind, signer)
+                if entry and entry.number == number and self.extend(entry, data):
+                    return
+                remains |= bool(data) and records.remains_of(data, self._kind, signer)
         if remains and copied:
             raise Damaged([key], "The founder wrote it. Restore it or its copy from a backup.")
 

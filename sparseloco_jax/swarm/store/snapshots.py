@@ -13,6 +13,8 @@ from sparseloco_jax.swarm.store.depot import Upload, snapshot_part
 from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.retries import Store
 
+_STALLED = 10
+"""Seconds without a new part, after which a milestone is taken over if no later round will."""
 _PRUNED = re.compile(
     r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H))|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
         "H", "[0-9a-f]{64}"
@@ -158,8 +160,10 @@ class Publisher:
         self._charter, self._store, self._depots = charter, charter.store, depots
         self._wait: Callable[[], None] = lambda: None
         self._wanted = False
-        self._owed: tuple[_Frozen, int] | None = None
-        """A milestone that another peer is to write, and how much of it was last seen."""
+        self._owed: dict[int, _Frozen] = {}
+        """The milestones that this peer has passed, and that were not whole in the store."""
+        self._seen: dict[int, int] = {}
+        """How many objects each of them had there at the last look."""
 
     def wait(self) -> None:
         self._wait()
@@ -167,45 +171,74 @@ class Publisher:
     def passing(self, agreement: Agreement, attempt: int, *, sealed: bool) -> None:
         """Is told of the state before a round, which the round's manifest vouches for."""
         round, history = agreement.round, self._charter.history
-        milestone = history.is_milestone(round)
-        due = (
-            self._wanted or milestone or round % history.period(round).settings.snapshot_every == 0
-        )
+        if not (round and self._charter.writes):
+            return
+        milestone, stuck = history.is_milestone(round), self._look()
+        due = self._wanted or round % history.period(round).settings.snapshot_every == 0
         self._wanted = False
-        self._stand_in(sealed)
-        if sealed and due and round:
+        if sealed and (due or milestone):
             self._publish(self._freeze(agreement, attempt))
-        elif milestone and round and self._charter.writes and not self._owed:
-            self._owed = self._freeze(agreement, attempt), -1
+        elif sealed and stuck:
+            self._publish()
+        elif milestone and not self._is_stored(round):
+            self._owed[round] = self._freeze(agreement, attempt)
+        if history.rules(round + 1).finished and self._owed:
+            self._publish(patient=True)
 
-    def _stand_in(self, sealed: bool) -> None:
-        """No later snapshot makes up for a milestone, so a sealer finishes one that has stalled."""
-        if self._owed:
-            (frozen, before), round = self._owed, self._owed[0][0].round
-            keys, self._owed = self._store.keys(f"snapshots/{round}"), None
+    def _is_stored(self, round: int) -> bool:
+        return self._store.get(index_key(round), 0) is not None
+
+    def _look(self) -> bool:
+        """Forgets the milestones that have arrived. Says whether the upload of one has stalled."""
+        stuck = False
+        for round in list(self._owed):
+            keys = self._store.keys(f"snapshots/{round}")
             if index_key(round) in keys:
-                return
-            if sealed and len(keys) <= max(before, 0):
-                self._publish(frozen)
+                del self._owed[round]
             else:
-                self._owed = frozen, len(keys)
+                stuck |= len(keys) <= self._seen.get(round, 0)
+                self._seen[round] = len(keys)
+        return stuck
 
     def stalled(self, agreement: Agreement, attempt: int) -> None:
-        """The round may be waiting for the very peer that needs a snapshot."""
+        """The round may be waiting for the very peer that needs a snapshot, or was writing one."""
         if self._wanted and evidence.quorum_stands_at(self._charter, agreement):
             self._publish(self._freeze(agreement, attempt))
             self._wanted = False
+        elif self._owed:
+            self._publish(patient=True)
 
     def _freeze(self, agreement: Agreement, attempt: int) -> _Frozen:
         return agreement, attempt, self._depots.hashes(), self._depots.freeze()
 
-    def _publish(self, frozen: _Frozen) -> None:
+    def _publish(self, frozen: _Frozen | None = None, *, patient: bool = False) -> None:
+        """Writes the milestones that are owed, and only then a later snapshot.
+
+        So while one is missing, every joiner replays through it, and nothing before it is pruned.
+        """
+        owed, self._owed = self._owed, {}
+
         def publish() -> None:
-            if write(self._store, *frozen) and self._store.may_delete:
+            for round, milestone in sorted(owed.items()):
+                if patient:
+                    self._await_upload(round)
+                if not self._is_stored(round):
+                    write(self._store, *milestone)
+            if frozen and write(self._store, *frozen) and self._store.may_delete:
                 prune(self._charter, frozen[0].round, self._store.discard)
 
         self.wait()
         self._wait = self._store.clock.background(publish)
+
+    def _await_upload(self, round: int) -> None:
+        """For as long as another peer gets on with it, so that not all upload the same."""
+        clock, count = self._store.clock, -1
+        while index_key(round) not in (keys := self._store.keys(f"snapshots/{round}")):
+            if len(keys) > count:
+                count, since = len(keys), clock.now()
+            if (idle := clock.now() - since) >= _STALLED:
+                return
+            clock.sleep(max(idle / 4, 0.1))
 
     def make_up_for(self, lost: Iterable[str], agreement: Agreement) -> None:
         """Objects that nobody can put back are not needed once a snapshot comes after them."""

@@ -48,8 +48,10 @@ def _whole_milestone(charter: Charter, round: int) -> records.Snapshot:
         advice = (
             f"Its milestones are: {snapshots.in_words(kept)}."
             if kept
-            else "It has none. `sparseloco swarm amend --milestone-every N` keeps later ones."
+            else "It has none. `amend` with --milestone-every N keeps later ones."
         )
+        if charter.history.is_milestone(round):
+            advice += " A peer uploads this one after it has seen that round sealed."
         raise UserError(f"Round {round} is not a milestone of this swarm. {advice}")
     try:
         snapshot = snapshots.vouched_for(charter, round)

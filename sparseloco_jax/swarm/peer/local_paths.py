@@ -1,0 +1,69 @@
+"""The founder's local paths stay out of the store, on the machine that founded the swarm."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sparseloco_jax import buckets
+from sparseloco_jax.atomic import write_atomically
+from sparseloco_jax.data.remote.cache import cache_folder
+from sparseloco_jax.settings import updated
+from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.training.config import Config
+
+HIDDEN = "(a path on the founder's machine)"
+_NAMES_A_PLACE = re.compile(r".*_(file|files|path|dir)")
+
+
+def is_url(path: str) -> bool:
+    return path.startswith(tuple(f"{scheme}://" for scheme in (*buckets.SCHEMES, "hf")))
+
+
+def hidden(config: Config) -> Config:
+    """The settings as the store may hold them. The tokenizer's files are stored beside them."""
+    data = {"path": [path if is_url(path) else HIDDEN for path in config.data.path]}
+    tokenizer = {} if config.data.tokenizer == "bytes" else {"tokenizer": HIDDEN}
+    model = {"generation": config.model.generation and _without_places(config.model.generation)}
+    return updated(config, {"data": data | tokenizer, "model": model})
+
+
+def hidden_in(files: dict[str, bytes]) -> dict[str, bytes]:
+    """`transformers` notes in a tokenizer's settings where it has loaded each file from."""
+    return {
+        name: _without_places(data.decode()).encode() if name.endswith("config.json") else data
+        for name, data in files.items()
+    }
+
+
+def _without_places(text: str) -> str:
+    def kept(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if not _NAMES_A_PLACE.fullmatch(key)}
+
+    values = json.loads(text, object_hook=kept)
+    return text if values == json.loads(text) else json.dumps(values, indent=2)
+
+
+def _note(charter: Charter) -> Path:
+    """By the founder's key too, so that nobody else's run.json can lead to these files."""
+    return cache_folder() / "swarm-data" / f"{charter.first_founder}-{charter.terms.id}.json"
+
+
+def remember(charter: Charter, paths: Sequence[str]) -> None:
+    full = [p if is_url(p) else str(Path(os.path.expanduser(p)).absolute()) for p in paths]
+    with contextlib.suppress(OSError):  # `join` then asks for them.
+        _note(charter).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(_note(charter), json.dumps(full).encode())
+
+
+def remembered(charter: Charter) -> tuple[str, ...] | None:
+    """The paths of the swarm's data, if it was founded here."""
+    try:
+        return msgspec.json.decode(_note(charter).read_bytes(), type=tuple[str, ...])
+    except (OSError, msgspec.MsgspecError):
+        return None
