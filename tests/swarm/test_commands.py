@@ -130,7 +130,8 @@ def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_p
 
     command("init", swarm.url, *TINY, "--grace", 300, "--slots", 2, "--key", tmp_path / "a.pem")
     command("keygen", "--key", tmp_path / "b.pem")
-    command("admit", swarm.url, capfd.readouterr().out.split()[-1], "--key", tmp_path / "a.pem")
+    public = capfd.readouterr().out.split()[-1]
+    command("admit", swarm.url, public, "--seals", True, "--key", tmp_path / "a.pem")
     stopped = swarm.join("b")
     assert ended(swarm.join("a", fatal="rounds/1/payloads")) == -signal.SIGKILL
     wait_until(lambda: Bucket(swarm.url).keys("rounds/2/payloads"))
