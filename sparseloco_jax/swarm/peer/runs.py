@@ -37,7 +37,7 @@ from sparseloco_jax.swarm.store.depot import Depot
 from sparseloco_jax.swarm.store.depots import Depots
 from sparseloco_jax.swarm.store.ledger import Ledger
 from sparseloco_jax.swarm.store.retries import Store
-from sparseloco_jax.training import cluster, loop, origin
+from sparseloco_jax.training import cluster, lineage, loop, origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.storage import folder
@@ -101,7 +101,7 @@ def init(
     cluster.join(config.cluster)
     config = resolved(dataclasses.replace(config, checkpoint=Config().checkpoint))
     model, methods = models.build(config.model), _methods(config)
-    corpus = data.open_corpus(config.data)
+    corpus = lineage.opened(config)
     corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
     try:
         data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
@@ -126,7 +126,7 @@ def init(
         rounds=Pace(config.steps, config.sync_every).rounds_from(0, config.fragments),
         fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
-        files=local_paths.hidden_in(corpus.tokenizer.files()),
+        files=local_paths.hidden_in(corpus.tokenizer.files()) | lineage.for_peers(corpus),
     )
     local_paths.remember(charter := open_charter(url), config.data.path)
     return charter
@@ -235,10 +235,10 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
     # The default --out is named by run.json, so a false one would find a folder with no pin.
     for place in [out] if "out" in given else out.parent.glob("swarm-*"):
         pins.check(place / DIRECTORY, charter, url, options.founder, own=place == out)
-    config = _for_peer(charter, config)
+    config, known = _for_peer(charter, config), lineage.known_to_swarm(founding, charter.file)
 
     def is_own(corpus: data.Corpus) -> bool:
-        own = corpus.fingerprint != founding.get("corpus")
+        own = corpus.fingerprint != known.fingerprint
         if own and not ("data.path" in given and charter.history.period(NEVER).settings.own_data):
             ours = ", ".join(config.data.path) or "its Python's standard library"
             raise UserError(
@@ -250,7 +250,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
         _log.info("This peer will trust the founder's key %s, and no other.", charter.founder)
     # Ahead of the loop, which would tie --out to the wrong data. Hosts must first meet there.
     if is_new and config.cluster.processes is None:
-        is_own(data.open_corpus(config.data))
+        is_own(lineage.reopened(config.data, known))
 
     def connect(run: Run) -> Swarm:
         own_data = is_own(run.corpus)
@@ -265,7 +265,7 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
 
     # The loop's advice is for `train`, and names flags that a peer cannot change.
     try:
-        return loop.train(config, connect)
+        return loop.train(config, connect, known=known)
     except Diverged as error:
         cause = re.sub(r" Try .*", "", str(error))
         raise Diverged(f"{cause} {_after_divergence(url, out)}") from None
@@ -294,7 +294,7 @@ def _after_divergence(url: str, out: Path) -> str:
 
 def stored_tokenizer(charter: Charter) -> str | None:
     """A local copy of the founder's tokenizer. None for a swarm that stored only its name."""
-    if not (hashes := charter.file_hashes):
+    if not (hashes := {n: h for n, h in charter.file_hashes.items() if n != folder.USAGE}):
         return None
     place = cache_folder() / "swarm-tokenizers" / records.root(map("".join, sorted(hashes.items())))
     place.mkdir(parents=True, exist_ok=True)
