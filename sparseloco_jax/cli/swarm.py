@@ -114,6 +114,7 @@ def _init(argv: list[str]) -> None:
     store, argv = _store(argv, "init")
     base, flags = split_source(argv)
     about = f"Starts a swarm. {_TRAIN_FLAGS}, which all peers then follow."
+    flags = swarm_steering.with_values(flags, ["score"])
     own, flags = _own_flags(_Founding, flags, "init STORE [PRESET | FILE.toml]", about)
     values = dataclasses.asdict(own)
     key, sharded = values.pop("key"), values.pop("sharded")

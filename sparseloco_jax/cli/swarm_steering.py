@@ -1,6 +1,7 @@
 """The founder's commands for a swarm that has started."""
 
 import dataclasses
+import itertools
 import logging
 import re
 import shlex
@@ -20,6 +21,7 @@ from sparseloco_jax.training.config import Config
 
 _log = logging.getLogger(__name__)
 _RULES = [field.name for field in dataclasses.fields(swarm.Settings) if field.name != "slots"]
+_SWITCHES = [f.name for f in dataclasses.fields(swarm.Settings) if f.type in (bool, bool | None)]
 
 
 def _optional(kind: Any, names: list[str], prefix: str = "") -> list[Any]:
@@ -61,13 +63,10 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
     names = list(amendments.AMENDABLE)
     fields = _optional(swarm.Settings, _RULES) + _optional(Config, names)
     kind = dataclasses.make_dataclass("Flags", fields, bases=(base,), frozen=True)
-    switches = {
-        f"--{n.replace('_', '-')}" for n in _RULES if type(getattr(swarm.Settings, n)) is bool
-    }
     flags: Any
     flags, unknown = tyro.cli(
         kind,
-        args=_with_values(argv, switches),
+        args=with_values(argv, _SWITCHES),
         prog=f"sparseloco swarm {command}",
         description=base.__doc__,
         return_unknown_args=True,
@@ -89,10 +88,16 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
     _tell(charter, steering.amend(charter, key, revise, back_to=given.get("round")))
 
 
-def _with_values(argv: list[str], switches: set[str]) -> list[str]:
-    """Lets --score and --no-score be written as for `init`, though here they may be left unset."""
-    spelled = {s: f"{s}=True" for s in switches} | {f"--no-{s[2:]}": f"{s}=False" for s in switches}
-    return [spelled.get(word, word) for word in argv]
+def with_values(argv: list[str], switches: list[str]) -> list[str]:
+    """Lets --score and --no-score stand alone, though such settings may also be left unset."""
+    flags = [name.replace("_", "-") for name in switches]
+    spelled = {f"--{f}": f"--{f}=True" for f in flags} | {
+        f"--no-{f}": f"--{f}=False" for f in flags
+    }
+    return [
+        word if value in ("True", "False", "None") else spelled.get(word, word)
+        for word, value in itertools.pairwise([*argv, ""])
+    ]
 
 
 def _tell(charter: Charter, amendment: Amendment) -> None:

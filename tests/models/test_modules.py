@@ -56,8 +56,6 @@ def test_an_added_layer_keeps_its_state():
     config = small("llama")
     model = Decoder(config, random_params(config))
     dropouts = nnx.vmap(lambda rngs: nnx.Dropout(0.5, rngs=rngs))
-    model.blocks.ffn = nnx.Sequential(
-        model.blocks.ffn, dropouts(nnx.Rngs(0).split(config.layers))
-    )
+    model.blocks.ffn = nnx.Sequential(model.blocks.ffn, dropouts(nnx.Rngs(0).split(config.layers)))
     with jax.numpy_rank_promotion("allow"):
         assert not np.allclose(call(model), call(model))

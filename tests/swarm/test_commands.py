@@ -181,7 +181,6 @@ def test_mistakes_exit_with_2_name_the_cause_and_change_nothing(tmp_path, capsys
         (("init", store, *TINY, "--slots", 2), "holds a swarm already"),
         (("init", other, *TINY, "--quorum", 3, "--cap", 2), "could never be met"),
         (("init", other, *TINY, "--grace", "nan"), "grace must be a finite number"),
-        (("init", other, *TINY, "--slots", 999), "that number is --slots"),
         (("init", other, *TINY, "--method", "ddp"), "too often for a swarm"),
         (("init", other, *TINY, "--compress.selection", "random_k"), "cannot use random-k"),
         (("status", tmp_path), "holds no swarm"),

@@ -112,7 +112,7 @@ def test_a_mistyped_hand_over_costs_nothing_and_the_right_key_accepts(capsys, ac
 def test_own_data_and_batch_size_need_the_founders_leave(capsys, monkeypatch):
     found({"data": {"tokenizer": "/only/on/the/founders/machine"}})
     joined = []
-    monkeypatch.setattr(runs.loop, "train", lambda config, _: joined.append(config))
+    monkeypatch.setattr(runs.loop, "train", lambda config, *_, **__: joined.append(config))
     words = "join store --data.path text.txt --data.batch-size 4"
     assert "data.batch_size is 8 there" in refusal(capsys, words)
     command("amend store --key key.pem --own-batch-size")
@@ -127,7 +127,7 @@ def test_own_data_and_batch_size_need_the_founders_leave(capsys, monkeypatch):
 def test_only_a_peers_own_flag_imports_code_that_the_swarm_names(capsys, monkeypatch, flag):
     monkeypatch.setattr(named_code, "_allowed", set())
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(runs.loop, "train", lambda c, _: runs.build_method(c).inner.init({}))
+    monkeypatch.setattr(runs.loop, "train", lambda c, *_, **__: runs.build_method(c).inner.init({}))
     Path("theirs.py").write_text("open('imported', 'w').close()")
     section, name = flag.split(".")
     found({section: {name: "theirs:make"}}, own_data=True)

@@ -31,7 +31,7 @@ START = {"w": np.zeros((64, 64), np.float32)}
 def joined(monkeypatch):
     """The settings that each `join` would have trained with."""
     configs = []
-    monkeypatch.setattr(runs.loop, "train", lambda config, _: configs.append(config))
+    monkeypatch.setattr(runs.loop, "train", lambda config, *_, **__: configs.append(config))
     return configs
 
 

@@ -18,7 +18,7 @@ from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models import sharding
 from sparseloco_jax.settings import Varies, flatten, nested, updated
-from sparseloco_jax.swarm.peer import key_files, local_paths, pins
+from sparseloco_jax.swarm.peer import key_files, local_paths, pins, reading
 from sparseloco_jax.swarm.peer.founder import PATIENCE, establish, open_charter
 from sparseloco_jax.swarm.peer.homes import InCells
 from sparseloco_jax.swarm.peer.transport import DIRECTORY, PeerOptions, Swarm
@@ -103,10 +103,7 @@ def init(
     model, methods = models.build(config.model), _methods(config)
     corpus = lineage.opened(config)
     corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
-    try:
-        data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=settings.slots)
-    except UserError as error:
-        raise UserError(f"{error} In a swarm, that number is --slots.") from None
+    data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=1)
     if "://" in url or Path(url).expanduser().exists():  # Before the weights are loaded.
         founding.require_empty(Store(Bucket(url, make=True), patience=PATIENCE))
     if hosts.is_first():
@@ -126,6 +123,7 @@ def init(
         rounds=Pace(config.steps, config.sync_every).rounds_from(0, config.fragments),
         fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
+        portions=reading.portions(corpus, config, settings.slots),
         files=local_paths.hidden_in(corpus.tokenizer.files()) | lineage.for_peers(corpus),
     )
     local_paths.remember(charter := open_charter(url), config.data.path)

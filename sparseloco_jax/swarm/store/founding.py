@@ -1,5 +1,6 @@
 """Writing a new swarm into an empty store."""
 
+import functools
 import secrets
 import uuid
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from msgspec import UNSET
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.protocol.records import Agreement, Member, Members, Terms
+from sparseloco_jax.swarm.protocol.records import Agreement, Member, Members, Portion, Terms
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.protocol.shared_state import SharedState
 from sparseloco_jax.swarm.store import snapshots
@@ -47,10 +48,12 @@ def probe(store: Store) -> None:
         def race(number: int, key: str = key) -> bytes:
             return store.create(key, bytes([number]))
 
-        seen = {*store.clock.parallel(race, range(TRANSFERS)), race(TRANSFERS), store.get(key, 1)}
+        seen = {*store.clock.parallel(race, range(TRANSFERS)), store.get(key, 1)}
+        # A store that limits the rate of writes may have turned all the losers away untried.
+        again = store.insist(functools.partial(store.backend.create, key, b""))
         listed = key in store.keys("probes")
         store.discard(key)
-        if len(seen) != 1 or not listed:
+        if len(seen) != 1 or again or not listed:
             fault = "let several writers create one object" if listed else "lists new objects late"
             raise UserError(
                 f"This store {fault}, so peers could not agree through it. Use one that honours "
@@ -68,6 +71,7 @@ def found(
     rounds: int | None = None,
     round_tokens: int | None = None,
     fragments: int = 1,
+    portions: tuple[Portion, ...] = (Portion(),),
     config: dict[str, Any] | None = None,
     files: Mapping[str, bytes] | None = None,
     id: str | None = None,
@@ -80,7 +84,7 @@ def found(
     id, state = id or secrets.token_hex(32), records.root(depots.hashes())
     hashes = {name: records.sha256(data) for name, data in (files or {}).items()}
     config = (config or {}) | ({"files": hashes} if hashes else {})
-    later: Any = fragments if fragments > 1 else UNSET, 2 if shared.in_place else UNSET
+    later: Any = fragments if fragments > 1 else UNSET, 2 if shared.in_place else UNSET, portions
     terms = Terms(id, settings, over, rounds, round_tokens, shared.model, state, config, *later)
     members = Members(id, 1, {key.public: Member("founder", slot=0, seals=True)})
     objects = dict.fromkeys(["members/1", f"{COPIES}members/1"], records.sign(members, key))

@@ -64,6 +64,7 @@ def _whole_milestone(charter: Charter, round: int) -> records.Snapshot:
 def _rollback(charter: Charter, milestone: records.Snapshot) -> Rollback:
     position = milestone.position
     newest = next(snapshots.trusted(charter), milestone).position.round
+    members = charter.refresh().version
     return Rollback(
-        position.round, position.state, position.tokens, charter.refresh().version, newest
+        position.round, position.state, position.tokens, members, newest, position.deals
     )

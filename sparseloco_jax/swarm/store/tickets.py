@@ -10,10 +10,9 @@ import re
 
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Offer
+from sparseloco_jax.swarm.protocol.scoring import TICKET_TRIES
 from sparseloco_jax.swarm.store.retries import Store
 
-_TRIES = 64
-"""Two are enough among honest peers. Junk in every list must not keep a peer from sending."""
 _MOST = 8192
 _LARGEST = 33 * _MOST
 
@@ -36,7 +35,7 @@ def _short(ticket: tuple[str, str]) -> bytes:
 def take(store: Store, offer: Offer) -> None:
     ours, folder = (offer.peer, offer.content), _folder(offer.round)
     store.create(f"{folder}/{'-'.join(ours)}", b"")
-    for _ in range(_TRIES):
+    for _ in range(TICKET_TRIES):
         tickets, lists = _listed(store, offer.round)
         free = next(n for n in itertools.count() if n not in lists)
         data = b" ".join(map(_short, sorted({ours, *tickets[: _MOST - 1]})))
