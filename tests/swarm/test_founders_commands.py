@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sparseloco_jax import cli, named_code, swarm
+from sparseloco_jax import buckets, cli, named_code, swarm
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.swarm.peer import runs
 from sparseloco_jax.swarm.peer.founder import open_charter
@@ -22,6 +22,8 @@ from tests.swarm.simulation import Tally, key_of
 @pytest.fixture(autouse=True)
 def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # With no credentials, obstore would look for a machine's role.
+    monkeypatch.setattr(buckets, "open_bucket", lambda url, *_, **__: pytest.fail(f"Opened {url}."))
     monkeypatch.setenv("SPARSELOCO_CACHE", str(tmp_path / "cache"))
     Path("key.pem").write_bytes(key_of("sample").pem())
     Path("text.txt").write_text("Some text of a peer's own. " * 999)

@@ -102,12 +102,15 @@ def test_no_local_path_reaches_the_store_and_the_printed_command_joins(capsys, j
     places = {"name_or_path": str(home), "special_tokens_map_file": f"{home}/map.json"}
     (home / "tokenizer_config.json").write_text(json.dumps({"eos_token": "?", **places}))
     (home / "generation_config.json").write_text(json.dumps({"_name_or_path": str(home)}))
+    piece, trainer = b"\x0a\x03\x0a\x01a", b"\x0a\x09private-a\x18\x82\x01\x12\x09private-b"
+    (home / "tokenizer.model").write_bytes(piece + b"\x12%c" % len(trainer) + trainer)
     mixture = f"--data.path {text} private-home/*.txt --data.weights 1 2"
     command(f"{INIT} {mixture} --data.tokenizer {home} --out {home}/out")
     [printed] = re.findall("sparseloco swarm (join .*)", capsys.readouterr().out)
     command("amend store --key key.pem --data.weights 2 1")
     stored = [path.read_bytes() for path in Path("store").rglob("*") if path.is_file()]
     assert not any(b"private-" in content for content in stored)
+    assert open_charter("store").file("tokenizer.model") == piece + b"\x12\x03\x18\x82\x01"
 
     command("join store")
     assert joined[0].data.path == (str(text), f"{home}/*.txt")
@@ -122,7 +125,7 @@ def test_no_local_path_reaches_the_store_and_the_printed_command_joins(capsys, j
 @pytest.mark.parametrize("path", ["text.txt", "*", "file://text.txt"])
 def test_a_path_in_the_store_is_never_opened(capsys, monkeypatch, own_data, path):
     found({"data": {"path": [path]}}, own_data=own_data)
-    monkeypatch.setattr(data, "open_corpus", pytest.fail)
+    monkeypatch.setattr(runs.lineage, "reopened", lambda *_: pytest.fail("Opened."))
     assert "Give --data.path" in refusal(capsys, "join store")
 
 
@@ -131,7 +134,7 @@ def test_a_bucket_that_the_store_names_is_trained_on_only_if_it_is_the_founders_
 ):
     found({"data": {"path": ["s3://the-peers/private"]}}, own_data=True)
     private = data.open_corpus(data.DataConfig(path=("text.txt",)))
-    monkeypatch.setattr(data, "open_corpus", lambda _: private)
+    monkeypatch.setattr(runs.lineage, "reopened", lambda *_: private)
     assert "not the founder's" in refusal(capsys, "join store")
     command("join store --data.path s3://the-peers/private")
     assert len(joined) == 1

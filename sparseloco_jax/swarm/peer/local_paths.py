@@ -19,6 +19,9 @@ from sparseloco_jax.training.config import Config
 
 HIDDEN = "(a path on the founder's machine)"
 _NAMES_A_PLACE = re.compile(r".*_(file|files|path|dir)")
+_SENTENCEPIECE_PLACES = {2: {1: None, 2: None, 54: None}, 3: {6: None}, 5: {6: None}}
+"""The trainer's input, model_prefix and seed file, and each normalizer's file of rules."""
+_FIELD = re.compile(rb"([\x80-\xff]*[\0-\x7f])([\x80-\xff]*[\0-\x7f])?")
 
 
 def is_url(path: str) -> bool:
@@ -34,11 +37,33 @@ def hidden(config: Config) -> Config:
 
 
 def hidden_in(files: dict[str, bytes]) -> dict[str, bytes]:
-    """`transformers` notes in a tokenizer's settings where it has loaded each file from."""
-    return {
-        name: _without_places(data.decode()).encode() if name.endswith("config.json") else data
-        for name, data in files.items()
-    }
+    """`transformers` notes where it loaded a tokenizer from, and SentencePiece what it learnt."""
+    files = dict(files)
+    for name in filter(lambda name: name.endswith("config.json"), files):
+        files[name] = _without_places(files[name].decode()).encode()
+    with contextlib.suppress(KeyError, ValueError):  # tiktoken's text goes by this name too.
+        files["tokenizer.model"] = _without_fields(files["tokenizer.model"], _SENTENCEPIECE_PLACES)
+    return files
+
+
+def _without_fields(message: bytes, unwanted: dict[int, Any]) -> bytes:
+    """A protocol buffer, less the fields that `unwanted` numbers, or less some fields of those."""
+    kept, at = [], 0
+    while at < len(message):
+        if not (field := _FIELD.match(message, at)):
+            raise ValueError("not a protocol buffer")
+        tag, size = (sum((b & 127) << 7 * n for n, b in enumerate(x)) for x in field.groups(b""))
+        ends = {0: field.end(), 1: field.end(1) + 8, 2: field.end() + size, 5: field.end(1) + 4}
+        if (end := ends.get(tag & 7, len(message) + 1)) > len(message):
+            raise ValueError("not a protocol buffer")
+        if tag >> 3 not in unwanted:
+            kept.append(message[at:end])
+        elif inner := unwanted[tag >> 3]:
+            rest = _without_fields(message[field.end() : end], inner)
+            *first, last = (len(rest) >> n & 127 for n in range(0, len(rest).bit_length() or 1, 7))
+            kept += field[1], bytes([*(b | 128 for b in first), last]), rest
+        at = end
+    return b"".join(kept)
 
 
 def _without_places(text: str) -> str:
