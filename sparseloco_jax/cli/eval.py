@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
@@ -16,6 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from sparseloco_jax import models
+from sparseloco_jax.cli import stored_data
 from sparseloco_jax.cli.saved import Saved, load_saved, local_run
 from sparseloco_jax.data import Corpus, DataConfig, open_corpus
 from sparseloco_jax.data.config import SpecialTokens
@@ -24,7 +24,6 @@ from sparseloco_jax.data.rows import Row
 from sparseloco_jax.data.sequences import row_shape, validation_rows
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.training import lineage
-from sparseloco_jax.training.storage import folder
 
 _DATA_FLAGS = (
     "text_field",
@@ -78,15 +77,6 @@ class _Flags:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
 
 
-def _known(place: str) -> lineage.Known:
-    if not folder.is_swarm(place):
-        return lineage.known_in(Path(place).expanduser())
-    from sparseloco_jax.swarm.peer import founder  # Only a swarm needs the `swarm` extra.
-
-    charter = founder.open_charter(place, writes=False)
-    return lineage.known_to_swarm(charter.terms.config, charter.file)
-
-
 def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
     run, place, paths = saved.run, flags.model, flags.data
     if len(paths) == 1 and (other := local_run(paths[0])):
@@ -104,7 +94,7 @@ def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
     if split == "all" or run is None:
         corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
         return corpus, config, split
-    corpus = lineage.reopened(config, known := _known(place), saved.tokenizer)
+    corpus = lineage.reopened(config, known := stored_data.known(place), saved.tokenizer)
     if corpus.fingerprint != known.fingerprint:
         _log.warning("These tokens differ from the run's, so they may not have been held out.")
     return corpus, config, split

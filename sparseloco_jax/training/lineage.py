@@ -31,9 +31,14 @@ def known_in(out: Path) -> Known:
     return Known(identity["corpus"], identity["notes"])
 
 
+def usage_file(usage: Usage) -> dict[str, bytes]:
+    """By its name, for others to read. It holds digests and positions, and no path."""
+    return {folder.USAGE: json.dumps({"files": usage.without_places().stored()}).encode()}
+
+
 def for_peers(corpus: data.Corpus) -> dict[str, bytes]:
-    """The file that a swarm stores, so that a peer with any data keeps to the founder's split."""
-    return {folder.USAGE: json.dumps({"files": corpus.usage.without_places().stored()}).encode()}
+    """What a swarm stores, so that a peer with any data keeps to the founder's split."""
+    return usage_file(corpus.usage)
 
 
 def known_to_swarm(founded: Mapping[str, Any], file: Callable[[str], bytes]) -> Known:
@@ -59,16 +64,19 @@ def reopened(
 
 
 def _parent(config: Config) -> Path | None:
-    source = config.branch or config.init
-    return path if source and ((path := Path(source).expanduser()) / folder.RUN).is_file() else None
+    """A run, or a model that was exported from one."""
+    if not (source := config.branch or config.init):
+        return None
+    path = Path(source).expanduser()
+    return path if any((path / name).is_file() for name in (folder.RUN, folder.USAGE)) else None
 
 
 def opened(config: Config) -> data.Corpus:
     """The data of a new run."""
     if (source := _parent(config)) is None:
         return data.open_corpus(config.data)
-    parent, past = folder.read_config(source).data, _usage_of(source, config.data.path)
-    if config.branch and config.data.path == parent.path:
+    past = _usage_of(source, config.data.path)
+    if config.branch and config.data.path == (parent := folder.read_config(source).data).path:
         if config.data.validation_fraction != parent.validation_fraction:
             raise UserError(
                 f"A branch on the data of {source} keeps its validation split, since the rest has "

@@ -1,5 +1,6 @@
 """No stretch of a file that is validated on was ever trained on, by a run or by its parents."""
 
+import dataclasses
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from sparseloco_jax.cli import stored_data
 from sparseloco_jax.data import DataConfig, open_corpus, prepare, shards
 from sparseloco_jax.data.formats import layouts
 from sparseloco_jax.data.usage import Usage
@@ -148,6 +150,30 @@ def test_a_file_that_has_grown_keeps_its_split_and_one_that_has_changed_is_refus
     path.write_text(" ".join(reversed(marks("a", 300))))
     with pytest.raises(UserError, match=r"left to validate on.*earlier versions"):
         open_corpus(config, past=parent.usage)
+
+
+def test_an_exported_model_is_a_parent_too(root, tmp_path):
+    data = DataConfig((str(root / "all"),), sequence_length=8)
+    folder.describe(config := Config(str(tmp_path), data=data), parent := lineage.opened(config))
+    (export := tmp_path / "export").mkdir()
+    for name, content in stored_data.usage_file(str(tmp_path)).items():
+        (export / name).write_bytes(content)
+    data = dataclasses.replace(data, validation_fraction=0.3)
+    child = lineage.opened(Config(init=str(export), data=data))
+    assert marks_in(child.validation[:]) == marks_in(parent.validation[:])
+
+
+def test_a_peer_with_data_of_its_own_keeps_to_the_founders_split(root):
+    founders = opened(root / "all")
+    files = lineage.for_peers(founders)
+    known = lineage.known_to_swarm({"corpus": founders.fingerprint, "files": files}, files.get)
+    own = DataConfig(
+        (str(root / "all/more"), str(root / "set/train.jsonl")), validation_fraction=0.6
+    )
+    peers = lineage.reopened(own, known)
+    assert not marks_in(peers.train[:], founders.train[:]) & marks_in(
+        peers.validation[:], founders.validation[:]
+    )
 
 
 def test_records_that_are_kept_whole_are_held_out_whole(tmp_path):

@@ -87,6 +87,19 @@ def test_a_branch_cannot_move_the_steps_at_which_a_mixture_changes():
         check("--data.reweight", "29:1,2")
 
 
+def test_a_branch_on_other_data_reads_it_from_its_beginning(short, tmp_path, capsys):
+    (text := tmp_path / "other.txt").write_text("other words " * 100)
+    flags = f"train --out {tmp_path / 'branch'} --branch {short} --steps 18"
+    flags += " --inner.optimizer optax:lion"
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(f"{flags} --data.validation-fraction 0.3".split())
+    assert "keeps its validation split" in capsys.readouterr().err
+    cli.main(f"{flags} --data.path {text}".split())
+    # 3 steps of 8 replicas read 96 sequences, and 90% of the 1,201 tokens make 67.
+    assert tiny.metrics(tmp_path / "branch")[-1]["epoch"] == pytest.approx(96 / 67)
+    assert "will repeat the data: it reads it 1.43 times" in capsys.readouterr().err
+
+
 def test_a_branch_keeps_what_its_state_depends_on(short, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(f"train --out {tmp_path} --branch {short} --steps 30 --sync-every 4".split())
@@ -102,6 +115,8 @@ def test_init_takes_a_run_s_weights_and_the_defaults_for_tuning(short, tmp_path)
     cli.main(["train", *flags.split()])
     old, new = (tiny.saved(out)[0]["anchor-embedding"] for out in (short, tmp_path / "tuned"))
     assert 0 < np.abs(new - old).max() < 1e-5
+    # The parent held out 10%, where this run alone would hold out 2%.
+    assert folder.read_usage(tmp_path / "tuned").uses == folder.read_usage(short).uses
     shutil.rmtree(source)
     cli.main(["train", *flags.split(), "--steps", "2"])
     assert tiny.saved(tmp_path / "tuned")[1]["step"] == 2

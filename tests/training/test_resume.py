@@ -49,6 +49,7 @@ def test_a_run_leaves_metrics_checkpoints_and_a_plot(unbroken):
     assert [(r["round"], r["step"]) for r in records] == [(n, min(3 * n, 23)) for n in range(1, 9)]
     assert [r["round"] for r in records if "val_loss" in r] == [4, 8]
     assert records[-1]["val_loss"] < records[0]["train_loss"] - 1
+    assert records[-1]["epoch"] == pytest.approx(23 * 8 * 4 * 16 / (0.9 * 11_358), rel=0.01)
     assert records[-1]["tokens"] == 23 * 8 * 4 * 16
     # 13 full tiles, two halves for the keys and values, and three vectors.
     assert {r["bytes_sent"] for r in records} == {4 * (13 * 37 + 2 * 19 + 3 * 3)}

@@ -1,0 +1,26 @@
+"""What the run, swarm or exported model that a command names knows of its data."""
+
+from pathlib import Path
+
+from sparseloco_jax.data.usage import Usage
+from sparseloco_jax.training import lineage
+from sparseloco_jax.training.storage import folder
+
+
+def known(place: str) -> lineage.Known:
+    """Of a run or a swarm."""
+    if not folder.is_swarm(place):
+        return lineage.known_in(Path(place).expanduser())
+    from sparseloco_jax.swarm.peer import founder  # Only a swarm needs the `swarm` extra.
+
+    charter = founder.open_charter(place, writes=False)
+    return lineage.known_to_swarm(charter.terms.config, charter.file)
+
+
+def usage_file(place: str) -> dict[str, bytes]:
+    """For an export, so that a run which starts from it keeps to the same split."""
+    if folder.is_swarm(place):
+        usage: Usage | None = Usage.from_stored(known(place).notes.get("inherited", ()), place)
+    else:
+        usage = folder.read_usage(Path(place).expanduser())
+    return lineage.usage_file(usage) if usage and usage.uses else {}
