@@ -13,7 +13,7 @@ from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.config import DataConfig
 from sparseloco_jax.data.remote.streamed import Streamed
 from sparseloco_jax.data.sources import Opened, Source
-from sparseloco_jax.data.tokenizer import Tokenizer, load_tokenizer
+from sparseloco_jax.data.tokenizer import Tokenizer, as_rendered, load_tokenizer
 from sparseloco_jax.data.tokens import SCAN, Tokens
 from sparseloco_jax.data.usage import Split, Usage, Use, split
 from sparseloco_jax.errors import UserError
@@ -151,7 +151,9 @@ def open_corpus(
     every token a validation token.
     """
     sources = sources_of(config)
-    tokenizer = tokenizer or _tokenizer(config, [*sources.values()])
+    if tokenizer is None:
+        chats = (f.tokenizer() for s in sources.values() for f in s.prepared if f.index.masked)
+        tokenizer = as_rendered(_tokenizer(config, [*sources.values()]), chats)
     opened = [_opened(source, config, tokenizer) for source in sources.values()]
     splits, usage, notes = _splits(opened, config, Usage())
     if hold_out_all:
@@ -295,7 +297,7 @@ def _warn_of_documents(corpus: Corpus, name: str, config: DataConfig) -> None:
         lengths = np.diff(starts, append=len(corpus.train))
         if cut := np.count_nonzero(lengths > config.sequence_length + 1):
             _log.warning(
-                "%d of the %d records in %s are cut, so that their ends lose their beginnings. "
+                "%d of the %d records in %s are cut, so that their answers see less before them. "
                 "--data.sequence-length %d would hold the longest.",
                 *(cut, len(lengths), name, lengths.max() - 1),
             )

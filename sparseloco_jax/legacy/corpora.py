@@ -33,11 +33,12 @@ def reopened(
 ) -> Corpus:
     """It has `fingerprint` if it is that run's data. Its notes then spare the next migration."""
     earlier = notes[EARLIER]
+    tokenizer = tokenizer or tokenizer_of(config)  # Its shards may differ in their templates.
     if "tokens" in earlier:
         past = Usage.from_stored(notes.get("inherited", ()), "The run")
         corpus = open_corpus(config, tokenizer=tokenizer, past=past)
     else:
-        corpus, earlier = _migrated(config, fingerprint, earlier, tokenizer or tokenizer_of(config))
+        corpus, earlier = _migrated(config, fingerprint, earlier, tokenizer)
     if corpus.fingerprint != earlier.get("tokens"):
         return corpus
     if earlier["rules"] == 1 and corpus.fingerprint == fingerprint:

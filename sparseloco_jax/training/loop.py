@@ -12,6 +12,7 @@ import jax
 
 from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import Diverged
+from sparseloco_jax.models.hugging_face.source import keep_source_files
 from sparseloco_jax.training import cluster, compile_cache, lineage, origin
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
@@ -61,6 +62,8 @@ def train(
             place.directory(config)
             if hosts.is_first():
                 stack.enter_context(folder.claim(config, corpus))
+                if not stored:
+                    keep_source_files(pretrained, Path(config.out, "tokenizer"))
         stack.enter_context(place.claim(config))
         signal = stack.enter_context(stop_requests())
         run = Run(config, corpus, engine, signal)

@@ -169,9 +169,7 @@ def describe(config: Config, corpus: Corpus) -> None:
     write_atomically(Path(config.out, RUN), text.encode())
     usage = (read_usage(Path(config.out)) or Usage()) | corpus.usage
     write_atomically(Path(config.out, USAGE), json.dumps({"files": usage.stored()}).encode())
-    corpus.tokenizer.save(Path(config.out, "tokenizer"))
-    if "generation_config.json" not in corpus.tokenizer.files():  # Left by an attempt that failed.
-        Path(config.out, "tokenizer", "generation_config.json").unlink(missing_ok=True)
+    corpus.tokenizer.save(Path(config.out, "tokenizer"), alone=True)
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
