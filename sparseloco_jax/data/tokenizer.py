@@ -94,6 +94,10 @@ class Tokenizer(abc.ABC):
         """Whether each token means the same to both."""
         return self.fingerprint == other.fingerprint
 
+    def shares_vocabulary(self, other: "Tokenizer") -> bool:
+        """`agrees_with`, but for the end token: a chat model's is seldom that of its base model."""
+        return self.agrees_with(other)
+
     @property
     def base_size(self) -> int:
         """The vocabulary without the added tokens at its end, which an embedding may lack."""
@@ -182,6 +186,9 @@ class HuggingFaceTokenizer(Tokenizer):
         markup = [n for n, token in self._added.items() if token.content.strip()]
         return np.isin(np.arange(self.vocab_size), markup)
 
+    def shares_vocabulary(self, other: Tokenizer) -> bool:
+        return self._meaning(other.end_token) == other.fingerprint
+
     @property
     def base_size(self) -> int:
         return next((n + 1 for n in reversed(range(self.vocab_size)) if n not in self._added), 0)
@@ -236,8 +243,11 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def fingerprint(self) -> str:  # type: ignore[override]
+        return self._meaning(self.end_token)
+
+    def _meaning(self, end_token: int | None) -> str:
         vocabulary = list(map(self._inner.id_to_token, range(self.vocab_size)))
-        meaning = json.dumps([vocabulary, self.start_tokens, self.end_token])
+        meaning = json.dumps([vocabulary, self.start_tokens, end_token])
         return hashlib.sha256(meaning.encode()).hexdigest()
 
 
@@ -246,17 +256,18 @@ def as_rendered(tokenizer: Tokenizer, prepared: Iterable[Tokenizer]) -> Tokenize
 
     A model must be asked, and exported, with the template that it was trained with.
     """
-    used = [one for one in prepared if one.templates and one.agrees_with(tokenizer)]
+    used = [one for one in prepared if one.templates and one.shares_vocabulary(tokenizer)]
     for other in used[1:]:
         if other.templates != used[0].templates:
             raise UserError(
                 f"{used[0].name} and {other.name} were prepared with different chat templates, and "
                 "a model has only one. Prepare both with the same --tokenizer."
             )
-    return used[0] if used and used[0].templates != tokenizer.templates else tokenizer
+    alike = all(one.templates == tokenizer.templates and one.agrees_with(tokenizer) for one in used)
+    return tokenizer if alike else used[0]
 
 
-def load_tokenizer(name: str | Path, rules: int = 2) -> Tokenizer:
+def load_tokenizer(name: str | Path) -> Tokenizer:
     """Opens "bytes", a `tokenizer.json`, a folder that holds one, or a Hugging Face model's."""
     if name == "bytes":
         return ByteTokenizer()

@@ -87,6 +87,12 @@ def test_a_model_takes_the_one_template_that_its_data_was_prepared_with(tmp_path
     )
     assert as_rendered(own, [same, none]) is own
     assert as_rendered(own, [none, other]) is other
+    tuned = load_tokenizer(
+        tokenizer_in(tmp_path / "tuned", chat_template="a", eos_token="<|stop|>")
+    )
+    assert as_rendered(own, [tuned]) is tuned
+    wider = load_tokenizer(tokenizer_in(tmp_path / "wider", chat_template="b", pad_token="<pad>"))
+    assert as_rendered(own, [wider]) is own
     with pytest.raises(UserError, match="different chat templates"):
         as_rendered(own, [same, other])
 

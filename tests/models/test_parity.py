@@ -18,6 +18,7 @@ from sparseloco_jax.models import (
     pretrained_config,
     save_pretrained,
 )
+from sparseloco_jax.models.hugging_face.source import source_files
 from tests.models.weights import random_params, small
 
 pytestmark = pytest.mark.parity
@@ -107,6 +108,11 @@ def test_import_gives_their_logits_and_gradients(tmp_path, model_type, settings)
     params = load_pretrained(tmp_path / "model", config)
     check_logits(config, params, theirs)
     check_gradients(config, params, theirs, tmp_path / "gradients")
+    # With the source's other settings, an export is still the same network.
+    save_pretrained(tmp_path / "out", config, params, other_files=source_files(tmp_path / "model"))
+    check_logits(
+        config, params, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    )
 
 
 @pytest.mark.parametrize("original_format", [True, False])
