@@ -8,6 +8,7 @@ from typing import Literal
 import jax
 import tyro
 
+from sparseloco_jax.cli import stored_data
 from sparseloco_jax.cli.saved import load_decoder
 from sparseloco_jax.errors import UserError, require
 from sparseloco_jax.models.hugging_face.save import check_destination, save_pretrained
@@ -44,6 +45,7 @@ def _export(
     saved = load_decoder(run, tokenizer, "export", round=round, scratch=beside)
     model, files = saved.model, saved.tokenizer.files()
     files |= source_files(saved.kept) if saved.kept else {}
+    files |= stored_data.usage_file(run)
     if as_mistral:
         if model.family not in ("llama", "mistral"):
             raise UserError(f"--as-mistral is for a Llama, and this is a {model.family}.")
