@@ -251,6 +251,7 @@ def main(argv: list[str]) -> None:
     if command in with_train_flags:
         with_train_flags[command](rest)
     elif function := next((f for f in plain if f.__name__ == command), None):
+        rest = swarm_steering.with_values(rest, ["seals"])
         tyro.cli(function, args=rest, prog=f"sparseloco swarm {command}")
     elif command in ("-h", "--help"):
         print(USAGE)

@@ -76,6 +76,12 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
         raise UserError(f"{unknown[0].partition('=')[0]} cannot be amended. These can: {can}.")
     given = {n.replace("__", "."): v for n, v in vars(flags).items() if v is not None}
     rules = {name: given[name] for name in _RULES if name in given}
+    # tyro reads None as a flag that was left out.
+    for flag in re.findall(r"(?:^| )--(\S+)[ =]None(?= |$)", " ".join(argv)):
+        if (name := flag.replace("-", "_")) in _RULES:
+            rules[name] = None
+        elif name != "key":
+            raise UserError(f"--{flag} needs a value.")
     trainer = {name: given[name] for name in names if name in given}
     charter, key = founder.open_as_founder(flags.store, flags.key)
     chains = trainer.pop("compress.k", None), trainer.pop("outer.learning_rate", None)

@@ -87,7 +87,7 @@ def test_a_file_of_keys_is_admitted_whole_or_not_at_all(capsys, encoding):
 def test_a_peer_seals_only_if_that_is_asked_for(capsys):
     found()
     peer = "ab" * 32
-    for words, seals in ("", False), ("--seals True", True), ("--name ann", True):
+    for words, seals in ("", False), ("--seals", True), ("--name ann", True):
         command(f"admit store {peer} {words} --key key.pem")
         assert open_charter("store").members.table[peer].seals == seals
     command("revoke store ann --key key.pem")
@@ -95,6 +95,14 @@ def test_a_peer_seals_only_if_that_is_asked_for(capsys):
     assert not open_charter("store").members.table[peer].seals
     command("revoke store founder --key key.pem")
     assert "No peer may seal" in capsys.readouterr().err
+
+
+def test_a_rule_is_amended_back_to_its_default_and_no_other_flag_takes_none(capsys):
+    found(score=False, milestone_every=5)
+    assert "needs a value" in refusal(capsys, "amend store --key key.pem --cap 9 --steps None")
+    assert "an integer" in refusal(capsys, "amend store --key key.pem --cap None")
+    command("amend store --key key.pem --score None --milestone-every=None")
+    assert open_charter("store").rules(1).settings == Settings()
 
 
 @pytest.mark.parametrize("accepting", ["accept store", "amend store --steps 10"])

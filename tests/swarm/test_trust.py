@@ -101,7 +101,7 @@ def test_no_local_path_reaches_the_store_and_the_printed_command_joins(capsys, j
     )
     places = {"name_or_path": str(home), "special_tokens_map_file": f"{home}/map.json"}
     (home / "tokenizer_config.json").write_text(json.dumps({"eos_token": "?", **places}))
-    (home / "generation_config.json").write_text(json.dumps({"_name_or_path": str(home)}))
+    (home / "generation_config.json").write_text(json.dumps({"draft": {"model": str(home)}}))
     piece, trainer = b"\x0a\x03\x0a\x01a", b"\x0a\x09private-a\x18\x82\x01\x12\x09private-b"
     (home / "tokenizer.model").write_bytes(piece + b"\x12%c" % len(trainer) + trainer)
     mixture = f"--data.path {text} private-home/*.txt --data.weights 1 2"

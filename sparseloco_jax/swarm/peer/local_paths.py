@@ -67,8 +67,12 @@ def _without_fields(message: bytes, unwanted: dict[int, Any]) -> bytes:
 
 
 def _without_places(text: str) -> str:
+    def is_place(key: str, value: Any) -> bool:
+        lies_here = isinstance(value, str) and re.match("/.+/", value) and os.path.exists(value)
+        return bool(lies_here or _NAMES_A_PLACE.fullmatch(key))
+
     def kept(table: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in table.items() if not _NAMES_A_PLACE.fullmatch(key)}
+        return {key: value for key, value in table.items() if not is_place(key, value)}
 
     values = json.loads(text, object_hook=kept)
     return text if values == json.loads(text) else json.dumps(values, indent=2)

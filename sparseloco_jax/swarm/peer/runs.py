@@ -17,6 +17,7 @@ from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.models import sharding
+from sparseloco_jax.models.hugging_face.source import source_files
 from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm.peer import key_files, local_paths, pins, reading
 from sparseloco_jax.swarm.peer.founder import PATIENCE, establish, open_charter
@@ -52,11 +53,6 @@ def _shared(config: Config) -> dict[str, Any]:
 
 
 def _methods(config: Config) -> MethodOf:
-    if build_method(config).every_step:
-        raise UserError(
-            f"{config.method} exchanges at every step, which is too often for a swarm. Use "
-            "--method sparseloco or diloco."
-        )
     founding = {"trainer": _shared(config)}
     return lambda day: build_method(_amended(config, founding, day))
 
@@ -87,6 +83,11 @@ def resolved(config: Config) -> Config:
     """With nothing left unset. A run that happens to lie in `out` has no say in that."""
     if config.branch or config.branch_round:
         raise UserError("A swarm cannot be a branch. To start from a run's weights, use --init.")
+    if config.method in ("ddp", "demo"):
+        raise UserError(
+            f"{config.method} exchanges at every step, which is too often for a swarm. Use "
+            "--method sparseloco or diloco."
+        )
     return origin.resolved(config)
 
 
@@ -102,7 +103,8 @@ def init(
     config = resolved(dataclasses.replace(config, checkpoint=Config().checkpoint))
     model, methods = models.build(config.model), _methods(config)
     corpus = lineage.opened(config)
-    corpus.check_model(model.vocab_size, pretrained=origin.tokenizer_of(config))
+    corpus.check_model(model.vocab_size, pretrained=(source := origin.tokenizer_of(config)))
+    files = corpus.tokenizer.files() | (source_files(source) if source else {})
     data.replica_sequences(corpus, config.data, seed=0, replica=0, replicas=1)
     if "://" in url or Path(url).expanduser().exists():  # Before the weights are loaded.
         founding.require_empty(Store(Bucket(url, make=True), patience=PATIENCE))
@@ -124,7 +126,7 @@ def init(
         fragments=config.fragments,
         round_tokens=config.sync_every * step_tokens,
         portions=reading.portions(corpus, config, settings.slots),
-        files=local_paths.hidden_in(corpus.tokenizer.files()) | lineage.for_peers(corpus),
+        files=local_paths.hidden_in(files) | lineage.for_peers(corpus),
     )
     local_paths.remember(charter := open_charter(url), config.data.path)
     return charter
@@ -241,6 +243,12 @@ def join(url: str, charter: Charter, config: Config, options: PeerOptions) -> in
             ours = ", ".join(config.data.path) or "its Python's standard library"
             raise UserError(
                 f"This peer's data, {ours}, is not the founder's. Give --data.path a copy of that."
+            )
+        stored = own and corpus.masked and stored_tokenizer(charter)
+        if stored and data.load_tokenizer(stored).templates != corpus.tokenizer.templates:
+            raise UserError(
+                "This peer's conversations go through another chat template than the swarm's. "
+                f"Leave out --data.tokenizer, or prepare them with --tokenizer {stored}."
             )
         return own
 
