@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from sparseloco_jax.swarm.store import leases, snapshots
+from sparseloco_jax.swarm.store.retries import Store
 from tests.swarm.simulation import Crash, Direct, Tally, World, depots, key_of
 
 
@@ -108,13 +109,13 @@ def test_peers_say_that_the_only_sealer_is_away_and_go_on_when_it_comes():
         assert "waits for a peer that may seal it: p0 (away)." in "".join(guest.said)
 
 
-def test_a_store_that_takes_one_write_a_second_to_a_key_delays_no_round():
-    def seconds(gap):
-        world, _ = swarm(20, rounds=2, snapshot_every=100)
-        world.write_gap = gap
-        return world.run().check().now
-
-    assert seconds(1.0) < seconds(0.0) + 2
+def test_20_sealers_learn_the_winner_at_once_from_a_store_that_takes_one_write_a_second():
+    world, seen = World(), set()
+    world.write_gap = 1.0
+    for node in (world.add(f"p{n}", admit=False) for n in range(20)):
+        node.live = lambda n=node: seen.add(Store(n, n).create("manifest", n.name.encode(), 9))
+    assert world.run().now < 1
+    assert len(seen) == 1
 
 
 def test_renaming_a_peer_keeps_its_rights():
