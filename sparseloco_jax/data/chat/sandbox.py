@@ -94,7 +94,9 @@ def _replies(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         signal.setitimer(signal.ITIMER_PROF, request["seconds"])
         reply: dict[str, Any]
         try:
-            if request["prompts"]:
+            if (asks := request.get("verbatim")) is not None:
+                reply = {"rendered": render(messages, variables, asks)}
+            elif request["prompts"]:
                 reply = {"text": rendering.prompt(render, source, messages, variables)}
             else:
                 reply = {"documents": [*rendering.documents(render, source, messages, variables)]}

@@ -71,6 +71,10 @@ class ChatEncoder:
             raise self._no_template(asked)
         return self._tokenizer.encode_batch([self._render([asked], prompts=True)[0]["text"]])[0]
 
+    def verbatim(self, conversation: Conversation, prompt: bool) -> tuple[str, list[Any]]:
+        """What the template alone makes of it, and the parts that it tags."""
+        return self._render([conversation], verbatim=prompt)[0]["rendered"]
+
     def turn_ends(self) -> list[int]:
         ends, inner = list[int](), set[int]()
         for messages in _PROBES if "default" in self._templates else ():
@@ -114,14 +118,16 @@ class ChatEncoder:
         counted = np.arange(len(tokens)) >= len(start) + shared
         return Tokenized(conversation.where, np.array(tokens, np.int64), counted)
 
-    def _render(self, conversations: Sequence[Conversation], prompts: bool = False) -> list[Any]:
+    def _render(
+        self, conversations: Sequence[Conversation], prompts: bool = False, **more: bool
+    ) -> list[Any]:
         assert isinstance(self._tokenizer, HuggingFaceTokenizer)
         with_tools = "tool_use" if "tool_use" in self._templates else "default"
         jobs = [
             (with_tools if "tools" in c.variables else "default", c.messages, c.variables, c.size)
             for c in conversations
         ]
-        request = {"templates": self._templates, "variables": self._tokenizer.named_tokens}
+        request = {"templates": self._templates, "variables": self._tokenizer.named_tokens, **more}
         with self._lock:
             return self._ask(request | {"conversations": jobs, "prompts": prompts}, conversations)
 
