@@ -9,7 +9,9 @@ import pytest
 import tokenizers
 
 from sparseloco_jax import cli, models
+from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.training.storage.folder import read_metrics
+from tests.data.samples import chat, write_records
 from tests.models.weights import random_params, small
 from tests.training.tiny import SETTINGS, TEXT
 
@@ -81,6 +83,35 @@ def test_a_shape_that_transformers_refuses_is_exported_only_as_a_mistral(run, co
     run(*export, "--as-mistral")
     stored = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (stored["model_type"], stored["sliding_window"]) == ("mistral", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["run", "swarm"])
+def test_a_base_model_that_is_tuned_on_chats_ships_with_their_template(
+    run, counter, tmp_path, kind
+):
+    (counter / "tokenizer_config.json").write_text('{"eos_token": "w0", "sep_token": "w7"}')
+    (counter / "LICENSE").write_text("terms")
+    mine, shards, out = (tmp_path / name for name in ("mine", "shards", "out"))
+    load_tokenizer(counter).save(mine)
+    (mine / "chat_template.jinja").write_text(TURNS)
+    chats = write_records(tmp_path / "chats.jsonl", [chat("w1", "w6")] * 200)
+    run("prepare", chats, "--tokenizer", mine, "--out", shards)
+    flags = "--init", counter, "--data.path", shards, "--data.sequence-length", 8
+    if kind == "run":
+        run("train", *flags, "--replicas", 1, "--steps", 1, "--out", tmp_path / kind)
+    else:
+        flags += "--slots", 1, "--quorum", 1, "--key", tmp_path / "key.pem"
+        run("swarm", "init", tmp_path / kind, *flags)
+    counter.rename(tmp_path / "moved")
+    assert run("generate", tmp_path / kind, "--temperature", 0, "--chat", "--prompt", "w1") == "w6"
+    assert "template" in run(
+        "export", tmp_path / kind, "--out", out, "--tokenizer", tmp_path / "moved"
+    )
+    run("export", tmp_path / kind, "--out", out)
+    assert load_tokenizer(out).templates == {"default": TURNS}
+    assert models.pretrained_config(out).generation_settings["eos_token_id"] == [0, 4, 7]
+    assert (out / "LICENSE").read_text() == "terms"
 
 
 @pytest.mark.slow
