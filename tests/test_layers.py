@@ -10,6 +10,7 @@ LAYERS = [
     "settings hosts hub buckets named_code legacy",
     "compress",
     "transforms wire models data",
+    "legacy.conversations",
     "legacy.reading",
     "legacy.corpora",
     "training",

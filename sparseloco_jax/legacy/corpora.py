@@ -10,7 +10,6 @@ import dataclasses
 import importlib
 import logging
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 from sparseloco_jax.data import DataConfig, Tokenizer, order, spans, tokenizer_of
@@ -18,7 +17,7 @@ from sparseloco_jax.data import corpus as corpora
 from sparseloco_jax.data.corpus import Corpus, open_corpus
 from sparseloco_jax.data.documents import Job, token_batches
 from sparseloco_jax.data.files import kind, places
-from sparseloco_jax.data.sources import Opened, Source
+from sparseloco_jax.data.sources import Source
 from sparseloco_jax.data.spans import Spans
 from sparseloco_jax.data.usage import Usage, Use
 from sparseloco_jax.errors import UserError
@@ -54,46 +53,34 @@ def _migrated(
     with contextlib.suppress(UserError):  # Today's own split may be too short, and is not needed.
         if (corpus := open_corpus(config, tokenizer=tokenizer)).fingerprint == fingerprint:
             return corpus, earlier | {"tokens": fingerprint}
-    first = earlier["rules"] == 1
-    then = corpora.sources_of(config, reading.FirstTokens if first else reading.SecondFiles)
-    opened = [source.open(tokenizer) for source in then.values()]
+    kinds = reading.FirstTokens, reading.FirstFiles
+    as_then, as_now = (
+        kinds if earlier["rules"] == 1 else (reading.SecondTokens, reading.SecondFiles)
+    )
+    sources = corpora.sources_of(config, as_then).values()
+    try:
+        opened = [source.open(tokenizer) for source in sources]
+    except UserError:
+        opened = []
     splits = [corpora.own_split(one, config) for one in opened]
     each = [corpora.fingerprint(*pair, config) for pair in zip(opened, splits, strict=True)]
-    exact = fingerprint == (corpora.digest(each) if config.weights else each[0])
-    # The earlier tokens of conversations cannot be made again, so only their names vouch for them.
-    unsure = [
-        not (exact or s.prepared) and one.tokens.masked
-        for s, one in zip(then.values(), opened, strict=True)
-    ]
-    names = ([PurePath(path).name for path in paths] for paths in (config.path, earlier["path"]))
-    if not exact and (first or not any(unsure) or next(names) != next(names)):
+    if [fingerprint] != ([corpora.digest(each)] if config.weights else each):
         return open_corpus(config, tokenizer=tokenizer), earlier
 
     past = Usage()
-    for source, one, split, is_unsure in zip(then.values(), opened, splits, unsure, strict=True):
-        if first and not source.prepared:
-            past |= _in_todays_tokens(source, one, Use(split.train, split.held), tokenizer)
-        else:
-            widen = is_unsure and split.validation[0][0] < len(one.tokens) - one.held_out
-            margins = _widened(split.validation, len(one.tokens)) if widen else ()
-            past |= Usage.of(one.origins, Use(split.train, spans.union(split.held, margins)))
+    for source, one, split in zip(sources, opened, splits, strict=True):
+        usage = Usage.of(one.origins, Use(split.train, split.held))
+        now = as_now(source.paths, config)
+        past |= usage if source.prepared else _in_todays_tokens(usage, source, now, tokenizer)
     corpus = open_corpus(config, tokenizer=tokenizer, past=_without_leaks(past))
     _log.warning(
         "Today's release reads %s differently from the one that began this run. The run goes on "
-        "from the same share of the data with today's tokens, and what it held out stays held "
-        "out.%s",
+        "from the same share of the data with today's tokens, and what it held out stays held out.",
         ", ".join(config.path) or "the standard library",
-        "" if exact else " It cannot check that the conversations are the same as they were.",
     )
-    known = exact and not config.weights and not corpus.streamed
+    known = not config.weights and not corpus.streamed
     scale = len(corpus.train) / spans.size(splits[0].train) if known else 1
     return corpus, earlier | {"tokens": corpus.fingerprint, "scale": scale}
-
-
-def _widened(held: Spans, count: int) -> Spans:
-    """With a margin, since the same share of other tokens is not quite the same text."""
-    margin = min(spans.size(held), (count - spans.size(held)) // 8) // len(held)
-    return spans.union((max(start - margin, 0), stop + margin) for start, stop in held)
 
 
 def _without_leaks(past: Usage) -> Usage:
@@ -112,13 +99,13 @@ def _without_leaks(past: Usage) -> Usage:
     )
 
 
-def _in_todays_tokens(then: Source, old: Opened, use: Use, tokenizer: Tokenizer) -> Usage:
-    """The use of the files of rules 1, whose tokens may have changed."""
-    now = reading.FirstFiles(then.paths, then.config)
-    files, today = now.files_by_split()[0], now.open(tokenizer).origins
+def _in_todays_tokens(usage: Usage, then: Source, now: Source, tokenizer: Tokenizer) -> Usage:
+    """`then` and `now` read the same files."""
+    files = [file for some in now.files_by_split() for file in some]
+    today = now.open(tokenizer).origins
     by_place = dict(zip(places(files), files, strict=True))
     found, origins = [], {origin.place: origin for origin in today}
-    for origin, (trained, held) in Usage.of(old.origins, use).uses.items():
+    for origin, (trained, held) in usage.uses.items():
         if (new := origins.get(origin.place)) is None:
             continue
         if new != origin and trained and held:

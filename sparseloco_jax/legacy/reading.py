@@ -1,6 +1,6 @@
 """Enough of how ed5219e (rules 1) and 0783f1b (rules 2) read files to find what a run held out.
 
-Nothing is trained on what is read here. Conversations are read by today's rules.
+Nothing is trained on what is read here.
 """
 
 import copy
@@ -8,15 +8,18 @@ import dataclasses
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from sparseloco_jax.data import files, flat
 from sparseloco_jax.data.documents import Job
 from sparseloco_jax.data.formats.tokenizer_files import TokenizerFiles
+from sparseloco_jax.data.records import Record
 from sparseloco_jax.data.sources import Source
 from sparseloco_jax.data.text import File
 from sparseloco_jax.data.tokenizer import HuggingFaceTokenizer, Tokenizer
 from sparseloco_jax.data.tokens import Tokens
+from sparseloco_jax.legacy import conversations
 
 _SPLITS = {"train": "train", "validation": "val|valid|validation", "test": "test"}
 
@@ -60,9 +63,26 @@ class FirstFiles(SecondFiles):
         return self._once(), []
 
 
-class _FirstJob(Job):
+class _Job(Job):
+    @classmethod
+    def like(cls, job: Job) -> "_Job":
+        return cls(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
+
+    def records(self, file: File) -> Iterator[Record] | None:
+        if (kind := files.kind(file)) in files.RECORDS:
+            return conversations.read(file, kind, self.text_field, self.tokenizer)
+        return super().records(file)
+
     def digest(self, files: int | None = None) -> str:
-        return hashlib.sha256(f"{super().digest(files)} by rules 1".encode()).hexdigest()
+        return hashlib.sha256(f"{super().digest(files)} as before".encode()).hexdigest()
+
+
+class SecondTokens(SecondFiles):
+    """Also the tokens of rules 2."""
+
+    def job(self, train: list[File], held_out: list[File], tokenizer: Tokenizer) -> Job:
+        then = _Job.like(now := super().job(train, held_out, tokenizer))
+        return then if then.masked or now.masked else now
 
 
 class FirstTokens(FirstFiles):
@@ -76,10 +96,7 @@ class FirstTokens(FirstFiles):
             tokenizer = HuggingFaceTokenizer(tokenizer.name, bare)
         tokenizer = copy.copy(tokenizer)
         tokenizer.special_in = lambda tokens, text: []  # type: ignore[method-assign]
-        job = super().job(train, held_out, tokenizer)
-        return _FirstJob(
-            **{field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
-        )
+        return _Job.like(super().job(train, held_out, tokenizer))
 
     def flat_file(self, path: Path, tokenizer: Tokenizer) -> tuple[Tokens, str]:
         """A header was taken for tokens."""

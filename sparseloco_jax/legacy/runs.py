@@ -22,7 +22,7 @@ def data_notes(values: Mapping[str, Any]) -> dict[str, Any]:
     """The notes on the data of a run with these stored settings. Empty if they are today's."""
     data = values.get("data", {})
     rules = data.get("reading") if "special_tokens" in data else 1
-    return {EARLIER: {"rules": rules, "path": list(data.get("path", ()))}} if rules else {}
+    return {EARLIER: {"rules": rules}} if rules else {}
 
 
 def identity(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
-"""Inputs that the first and the second reading rules read differently."""
+"""Inputs that earlier releases read differently."""
 
 import json
 import os
 
 import numpy as np
+import pyarrow.parquet
 
-from tests.data.samples import spelling_tokenizer
+from tests.data.samples import chat, spelling_tokenizer, write_records
 
 
 def write(root):
@@ -39,3 +40,31 @@ def write(root):
         name: {"path": (str(root / path),), "tokenizer": tokenizer, "sequence_length": 7}
         for name, (path, tokenizer) in cases.items()
     }
+
+
+_BODY = "{{ m.content }}{{ m.reasoning_content if loop.last }}"
+_BODY += "{{ m.tool_calls | tojson if m.tool_calls }}<|stop|>"
+_TURNS = "{% for m in messages %}{{ m.role }}<|user|>BODY{% endfor %}"
+_ASKS = "{% if add_generation_prompt %}assistant<|user|>{% endif %}"
+_TAGGED = (
+    "{% if m.role == 'assistant' %}{% generation %}BODY{% endgeneration %}{% else %}BODY{% endif %}"
+)
+
+
+def conversations(root, suffix, tagged):
+    """Gives the path and the tokenizer. Record n says #n#, and only the early ones have changed."""
+    template = _TURNS.replace("BODY", _TAGGED if tagged else "BODY").replace("BODY", _BODY) + _ASKS
+    records = [chat(f"#{n}#", "yes", "and", "more " * (n % 9)) for n in range(300)]
+    for n, record in enumerate(records):
+        record["system"] = "Be brief. " * 9 * (n < 100)
+        if n < 150 and n % 3 == 0:
+            record["messages"][1]["reasoning_content"] = "thought"
+        if n < 150 and n % 4 == 0:
+            function = {"name": "f", "arguments": '{"a": 1}'}
+            record["messages"][3]["tool_calls"] = [
+                {"id": "1" if n % 8 else None, "function": function}
+            ]
+    path = write_records(root / "a.jsonl", records)
+    if suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path := root / "a.parquet")
+    return str(path), spelling_tokenizer(root / "t", chat_template=template)

@@ -6,6 +6,7 @@ Those releases computed every fingerprint and digest here.
 import hashlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -28,16 +29,12 @@ from tests.data import changed
 from tests.data.samples import (
     BOT,
     STOP,
-    TEMPLATE,
     USER,
     S,
     as_bytes,
-    chat,
     json_lines,
     opened,
     spelled,
-    spelling_tokenizer,
-    write_records,
 )
 from tests.data.test_held_out import marks_in, write
 
@@ -180,18 +177,20 @@ def test_a_mixture_that_trained_on_its_validation_text_stops_that(tmp_path):
     assert not marks_in(corpus.validation[:]) & marks_in(corpus.train[:])
 
 
-def test_conversations_whose_tokens_have_changed_keep_a_margin_around_their_validation(tmp_path):
-    tokenizer = spelling_tokenizer(tmp_path / "t", chat_template=TEMPLATE)
-    path = write_records(tmp_path / "a.jsonl", [chat(f"{n:03}", "b") for n in range(200)])
-    config = DataConfig((str(path),), tokenizer, sequence_length=16)
-    corpus = resumed(config, 2, "of other tokens")
-    assert corpus.fingerprint == "of other tokens"
-    assert (len(corpus.train.starts), len(corpus.validation.starts)) == (192, 4)
-    other = DataConfig(
-        (str(shutil.copy(path, tmp_path / "b.jsonl")),), tokenizer, sequence_length=16
+@pytest.mark.parametrize(("suffix", "tagged"), [(".jsonl", False), (".parquet", True)])
+def test_conversations_that_give_other_tokens_keep_their_split(
+    tmp_path, suffix, tagged
+):
+    path, tokenizer = changed.conversations(tmp_path, suffix, tagged)
+    config = DataConfig((path,), tokenizer, sequence_length=256, validation_fraction=0.5)
+    fingerprint = "6d8cd60823f4a4aba22fc80c99d9d74d80a8bd9b898d01898fa15336ed95e6c7"
+    corpus = resumed(config, 2, fingerprint)
+    train, held = (
+        set(map(int, re.findall(r"#(\d+)#", corpus.tokenizer.decode(tokens[:]))))
+        for tokens in (corpus.train, corpus.validation)
     )
-    known = lineage.Known("of other tokens", {runs.EARLIER: {"rules": 2, "path": config.path}})
-    assert lineage.reopened(other, known).fingerprint != "of other tokens"
+    assert corpus.fingerprint == fingerprint != open_corpus(config).fingerprint
+    assert (held, train) == ({*range(67, 134), *range(215, 300)}, {*range(67), *range(134, 215)})
 
 
 def as_version_1(folder, **changes):
