@@ -62,7 +62,8 @@ class Corpus:
         """Refuses a model that these tokens do not fit. `pretrained` names where it came from."""
         tokenizer = self.tokenizer
         has_own = pretrained is not None and model_file(pretrained, "tokenizer.json")
-        if has_own and not load_tokenizer(str(pretrained)).agrees_with(tokenizer):
+        fits = tokenizer.shares_vocabulary if self.masked else tokenizer.agrees_with
+        if has_own and not fits(load_tokenizer(str(pretrained))):
             raise UserError(
                 f"The data uses the tokenizer {tokenizer.name!r}, which is not that of "
                 f"the model. Prepare it with --tokenizer {pretrained}, or give raw files with "

@@ -101,7 +101,7 @@ def _warn_of_repeats(batches: Batches, transport: Transport) -> None:
     end = now.after(config.steps - now.step, config.data)
     epochs = batches.epochs(end.sequences, end.resizes, end.step, end.changes)
     for key, epoch in epochs.items():
-        if epoch > 1 and (key != "epoch" or len(epochs) == 1):
+        if epoch > 1 and not transport.finished and (key != "epoch" or len(epochs) == 1):
             name = key.partition("/")[2] or "the data"
             _log.warning("This run will repeat %s: it reads it %.2f times.", name, epoch)
 

@@ -178,9 +178,7 @@ def test_a_mixture_that_trained_on_its_validation_text_stops_that(tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "tagged"), [(".jsonl", False), (".parquet", True)])
-def test_conversations_that_give_other_tokens_keep_their_split(
-    tmp_path, suffix, tagged
-):
+def test_conversations_that_give_other_tokens_keep_their_split(tmp_path, suffix, tagged):
     path, tokenizer = changed.conversations(tmp_path, suffix, tagged)
     config = DataConfig((path,), tokenizer, sequence_length=256, validation_fraction=0.5)
     fingerprint = "6d8cd60823f4a4aba22fc80c99d9d74d80a8bd9b898d01898fa15336ed95e6c7"

@@ -5,7 +5,19 @@ import pytest
 from sparseloco_jax.data import load_tokenizer, prepare
 from sparseloco_jax.data.tokenizer import as_rendered
 from sparseloco_jax.errors import UserError
-from tests.data.samples import END, STOP, USER, S, json_lines, opened, read, spelled
+from tests.data.samples import (
+    END,
+    STOP,
+    TEMPLATE,
+    USER,
+    S,
+    chat,
+    json_lines,
+    opened,
+    read,
+    spelled,
+    write_records,
+)
 from tests.data.samples import spelling_tokenizer as tokenizer_in
 
 
@@ -95,6 +107,19 @@ def test_a_model_takes_the_one_template_that_its_data_was_prepared_with(tmp_path
     assert as_rendered(own, [wider]) is own
     with pytest.raises(UserError, match="different chat templates"):
         as_rendered(own, [same, other])
+
+
+def test_a_base_model_takes_its_chat_models_tokenizer_for_conversations(tmp_path):
+    base = tokenizer_in(tmp_path / "base")
+    tuned = tokenizer_in(tmp_path / "tuned", chat_template=TEMPLATE, eos_token="<|stop|>")
+    raw = write_records(tmp_path / "a.jsonl", [chat("a", "b")] * 99)
+    prepare([raw], tmp_path / "shards", tokenizer=tuned)
+    for corpus in (opened(raw, tokenizer=tuned), opened(tmp_path / "shards", tokenizer=base)):
+        corpus.check_model(261, pretrained=base)
+        assert corpus.tokenizer.end_token == STOP
+    write_records(raw, [{"text": "some text"}] * 99)
+    with pytest.raises(UserError, match="not that of the model"):
+        opened(raw, tokenizer=tuned).check_model(261, pretrained=base)
 
 
 @pytest.mark.parametrize("prepared", [False, True])
