@@ -14,6 +14,8 @@ from sparseloco_jax.transforms.local_steps import local_steps, synced_params
 from sparseloco_jax.transforms.payloads import decode, payload_bytes
 from sparseloco_jax.transforms.per_shard import per_shard
 from sparseloco_jax.transforms.presets import diloco, sparseloco
+from sparseloco_jax.transforms.replicas import replicate, stacked
+from sparseloco_jax.transforms.traffic import link_bytes
 
 if TYPE_CHECKING:
     from sparseloco_jax.models import Batch, Label, Model
@@ -27,12 +29,15 @@ __all__ = [
     "decode",
     "diloco",
     "error_feedback",
+    "link_bytes",
     "local_steps",
     "payload_bytes",
     "per_shard",
     "quantize",
     "random_k",
+    "replicate",
     "sparseloco",
+    "stacked",
     "synced_params",
 ]
 

@@ -46,9 +46,11 @@ def _select(
     if format.indices == "dense":
         indices, values = None, x_NxS
     else:
+        small = math.prod(format.shape) <= SMALL_LEAF
         if seed is not None:
             indices = selection.seeded(seed, band, first_chunk)
-        elif math.prod(format.shape) <= SMALL_LEAF and target.platform() == "cpu":
+        # The compiler cannot partition a sort's top-k, and would gather the dense leaf for it.
+        elif small and target.platform() == "cpu" and not target.open_mesh(x_NxS):
             indices = selection.top_k_by_sorting(x_NxS, band.keep, send)
         else:
             indices = selection.top_k(x_NxS, band.keep, send)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
 # A mesh being traced names its card and no more, which must do when the card is on another machine.
 _CAPABILITIES = {"A100": 8.0, "H100": 9.0, "H200": 9.0, "GH200": 9.0, "B200": 10.0, "GB200": 10.0}
@@ -18,6 +19,12 @@ def platform() -> str:
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
     name = getattr(device, "platform", device) or jax.default_backend()
     return "gpu" if name in ("cuda", "rocm") else str(name)
+
+
+def open_mesh(*trees: Any) -> AbstractMesh | None:
+    """The mesh over which it is left to the compiler to spread these arrays, if there is one."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(trees))
+    return next((m for m in meshes if any(m.shape[axis] > 1 for axis in m.auto_axes)), None)
 
 
 def on_no_device() -> AbstractContextManager[Any]:

@@ -20,6 +20,8 @@ class Context(NamedTuple):
     """From `local_steps`, whose replicas must each have parameters of their own."""
     shard_chunk: int | None = None
     """From `per_shard`: the chunk size whose tiles its shards leave whole."""
+    unsplit: tuple[str, ...] = ()
+    """From `per_shard`: the mesh axes along which it gave every device the same."""
 
     def sends(self, updates: Any = ()) -> jax.Array:
         """What was said, or else whether `updates` are finite."""

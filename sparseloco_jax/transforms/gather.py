@@ -1,5 +1,6 @@
 """The one collective between replicas."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
 
-from sparseloco_jax.compress import leaves
+from sparseloco_jax.compress import leaves, target
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.compress.varying import varying_axes
@@ -19,6 +21,21 @@ from sparseloco_jax.transforms.context import context
 AxisName = Hashable | tuple[Hashable, ...] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class SameDevice:
+    """Names the `vmap` over the replicas that `replicate` puts at one place of a mesh axis."""
+
+    axis: Hashable
+
+
+def _is_bound(axis: Hashable) -> bool:
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
 def is_tracked(axis: Hashable) -> bool:
     """Whether this runs inside a `shard_map` that checks what varies over the axis."""
     return bool(varying_axes(lax.axis_index(axis)))
@@ -26,17 +43,28 @@ def is_tracked(axis: Hashable) -> bool:
 
 def _check_bound(axes: tuple[Hashable, ...]) -> None:
     for axis in axes:
-        try:
-            lax.axis_size(axis)
-        except NameError as error:
+        if not _is_bound(axis):
             raise NameError(
-                f"No axis is named {axis!r} here. Call update inside jax.shard_map or "
-                f"jax.vmap(..., axis_name={axis!r}), or pass axis_name=None for one replica."
-            ) from error
+                f"No axis is named {axis!r} here. Use sl.replicate or sl.stacked, call update "
+                f"inside jax.shard_map or jax.vmap(..., axis_name={axis!r}), or pass "
+                "axis_name=None for one replica."
+            )
         if is_tracked(axis) and axis not in jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(
                 f"JAX cannot gather over the vmap axis {axis!r} inside a checked shard_map. Pass "
                 "check_vma=False to jax.shard_map."
+            )
+
+
+def _check_sparse(axes: tuple[Hashable, ...], unsplit: tuple[str, ...]) -> None:
+    """Refuses a `vmap` over replicas that may lie along a mesh axis, where JAX cannot keep them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    for axis in axes:
+        mapped = axis not in mesh.manual_axes and not set(axes) & set(mesh.manual_axes)
+        if axis in unsplit or (mapped and unsplit):
+            raise ValueError(
+                f"Under vmap on this mesh, dense arrays would cross {axis!r} in place of payloads. "
+                f"Leave out the vmap around update, and use sl.stacked(tx, mesh, {axis!r})."
             )
 
 
@@ -50,7 +78,9 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
             )
 
 
-def _gather(words: list[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Array]:
+def _gather(
+    words: list[jax.Array], axes: tuple[Hashable, ...], mesh: AbstractMesh | None
+) -> list[jax.Array]:
     """Every replica's copy of each vector of words, exchanged as one flat buffer.
 
     Where `shard_map` tracks it, whole leaves travel apart from sharded ones, to stay replicated.
@@ -62,6 +92,9 @@ def _gather(words: list[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Arra
         for axis in reversed(axes) if buffer_RxW.size else ():
             to = "invarying" if axis in kind else "varying"
             buffer_RxW = lax.all_gather(buffer_RxW, axis, tiled=True, to=to)
+        if mesh and not mesh.manual_axes:
+            # Under `vmap` nothing has moved yet. The compiler would decode first, and move that.
+            buffer_RxW = lax.with_sharding_constraint(buffer_RxW, NamedSharding(mesh, jax.P()))
         pieces = lax.split(buffer_RxW, [len(words[i]) for i in members], axis=1)
         for i, piece in zip(members, pieces, strict=True):
             words[i] = piece
@@ -89,12 +122,14 @@ def all_gather_average(
     arguments.check_choice("over", over, ("senders", "replicas"))
     if isinstance(axis_name, list):
         raise TypeError(f"axis_name must be a name, a tuple of names or None, not {axis_name!r}.")
-    axes = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
+    named = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         if context(extra_args).defer:
             raise TypeError("sl.all_gather_average goes after sl.error_feedback, not inside it.")
-        _check_bound(axes)
+        _check_bound(named)
+        _check_sparse(named, context(extra_args).unsplit)
+        axes = (*named, *filter(_is_bound, map(SameDevice, named)))
         if context(extra_args).after_local_steps and jax.tree.leaves(params):
             _check_private(params, axes)
         flat, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
@@ -106,7 +141,7 @@ def all_gather_average(
         # A scalar collective, which the compiler drops when only senders are counted.
         replicas = jnp.maximum(total(send.astype(jnp.float32)), 1)
         payloads = [leaf for leaf in flat if is_compressed(leaf)]
-        gather = functools.partial(_gather, axes=axes)
+        gather = functools.partial(_gather, axes=axes, mesh=target.open_mesh(updates, params))
         averages = iter(leaves.average_all(payloads, gather, over, replicas))
 
         def average(leaf: Any) -> jax.Array:

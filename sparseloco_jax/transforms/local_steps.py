@@ -1,6 +1,7 @@
 """Local steps, and a sync after every so many of them."""
 
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +18,12 @@ from sparseloco_jax.transforms.method import (
     Method,
     difference,
     is_masked,
+    map_states,
     rounded,
     states_of,
     widened,
 )
+from sparseloco_jax.transforms.replicas import StackedState, unstacked
 
 
 class LocalStepsState(NamedTuple):
@@ -44,6 +47,11 @@ def _same_everywhere(count: jax.Array) -> jax.Array:
 
 @_same_everywhere.def_vmap
 def _first(size: int, batched: list[bool], count: jax.Array) -> tuple[jax.Array, bool]:
+    if batched[0] and any(jax.typeof(count).sharding.spec):
+        raise ValueError(
+            "JAX cannot exchange payloads under a vmap over an explicit mesh axis. Leave out the "
+            "vmap around update, and use sl.stacked(tx, mesh, axis_name)."
+        )
     return _same_everywhere(count[0] if batched[0] else count), False
 
 
@@ -106,9 +114,9 @@ def local_steps(
                 "sl.local_steps needs the parameters: tx.update(grads, state, params)."
             )
         params = jax.tree.map(jnp.asarray, params)
+        steps = _same_everywhere(jnp.minimum(state.steps_since_sync + 1, sync_every))
         updates, inner_state, finite = method.step(updates, state.inner, params, **extra_args)
         updates = jax.tree.map(widened, updates)
-        steps = _same_everywhere(jnp.minimum(state.steps_since_sync + 1, sync_every))
         synced = steps * fragments // sync_every
         due, number = synced > (steps - 1) * fragments // sync_every, jnp.maximum(synced - 1, 0)
         health = state.healthy & finite
@@ -163,6 +171,15 @@ def _warn_of(missed: Any) -> None:
         )
 
 
+def _one_anchor(state: StackedState) -> Any:
+    ((axis_name, inside),) = state.by_axis.items()
+
+    def change(ours: LocalStepsState) -> LocalStepsState:
+        return ours._replace(anchor=jax.tree.map(partial(unstacked, axis_name), ours.anchor))
+
+    return map_states(LocalStepsState, change, inside)
+
+
 def synced_params(state: optax.OptState, params: Any = None) -> Any:
     """The anchor in the state of `local_steps`, or of a chain or wrapper around it.
 
@@ -180,7 +197,7 @@ def synced_params(state: optax.OptState, params: Any = None) -> Any:
         raise ValueError("Some leaves have no anchor. Call sl.synced_params(state, params).")
 
     anchors = []
-    for ours in states_of(LocalStepsState, state):
+    for ours in states_of(LocalStepsState, map_states(StackedState, _one_anchor, state)):
         anchors.append(ours.anchor)
         _warn_of(ours.missed_rounds)
     if not anchors:

@@ -111,16 +111,17 @@ def per_shard(
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty:
             raise ValueError("param_specs needs a mesh. Call update under jax.set_mesh(mesh).")
+        given = _specs_of_leaves(param_specs, updates)
         specs = jax.tree.map(
-            lambda spec, leaf: aligned_spec(spec, jnp.shape(leaf), mesh, chunk_size),
-            _specs_of_leaves(param_specs, updates),
-            updates,
+            lambda spec, leaf: aligned_spec(spec, jnp.shape(leaf), mesh, chunk_size), given, updates
         )
+        used = {*mesh.manual_axes, *jax.tree.leaves([tuple(s) for s in jax.tree.leaves(given)])}
+        unsplit = tuple(name for name, size in mesh.shape.items() if size > 1 and name not in used)
         # Whether to send is one decision for the whole replica, not one for each shard.
         send = context(extra_args).sends(updates)
 
         def on_shard(updates: Any, state: Any, params: Any, send: jax.Array) -> tuple[Any, Any]:
-            ours = telling(extra_args, healthy=send, shard_chunk=chunk_size)
+            ours = telling(extra_args, healthy=send, shard_chunk=chunk_size, unsplit=unsplit)
             result = inner.update(updates, state, params, **ours)
             if any(map(is_compressed, jax.tree.leaves(result[0], is_leaf=is_compressed))):
                 raise TypeError(MISPLACED)
