@@ -180,7 +180,7 @@ def test_the_advice_to_a_diverged_peer_and_to_one_whose_devices_do_not_fit_works
         words = f"join store --key key.pem --out a {flags}"
         return processes.ended(processes.start(join_noting, words)), Path("said").read_text()
 
-    command(f"{INIT} --data.path text.txt --inner.learning-rate 1")
+    command(f"{INIT} --data.path text.txt --inner.learning-rate 5")
     status, said = join("--mesh.cpu-devices 8")
     assert (status, "show it fewer" in said, "--replicas" in said) == (2, True, False), said
     status, said = join("--mesh.cpu-devices 1")
