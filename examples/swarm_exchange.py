@@ -35,7 +35,7 @@ def train(store: Path, key: Path, directory: Path) -> tuple[str, float]:
     with swarm.Exchange(store, START, key=key, directory=directory) as exchange:
         params, state = exchange.join(inner.init(START))
         while not exchange.finished:
-            data = np.random.default_rng([exchange.slot, exchange.round])
+            data = np.random.default_rng(exchange.part)
             steps = 0
             while steps < STEPS and not (steps and exchange.hurried()):
                 params, state = step(params, state, data.normal(size=(BATCH, 64)))
