@@ -19,7 +19,7 @@ from sparseloco_jax.data.passes import Dealer, Lane, Stretch
 from sparseloco_jax.data.remote.cache import Blocks, Cache, cache_folder
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
 from sparseloco_jax.data.rows import Row, Rows, Shape
-from sparseloco_jax.data.shards import in_blocks
+from sparseloco_jax.data.shards import VERSION, in_blocks
 from sparseloco_jax.data.text import File
 from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.data.usage import Origin, Usage, Use, origins
@@ -57,7 +57,13 @@ class _Parcel:
 
     @functools.cached_property
     def name(self) -> str:
-        return hashlib.sha256(f"{self._job.digest()} by file".encode()).hexdigest()
+        # The job's own digest asks what kind of records it has, which would fetch the files.
+        facts = [
+            VERSION,
+            dataclasses.replace(self._job, files=[]).digest(),
+            stamps(self._job.files),
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def tokens(self) -> Tokens:
         with self._lock:
