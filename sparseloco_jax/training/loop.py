@@ -78,7 +78,7 @@ def train(
         with contextlib.ExitStack() as open_files:
             with hosts.together():
                 trackers = _open_trackers(run, transport, open_files) if hosts.is_first() else []
-            stopped, val_loss = _rounds(run, transport, batches, validate, trackers, signal)
+            stopped, val_loss = _rounds(run, transport, validate, trackers, signal)
         transport.save()
         if not stopped:
             summarize(run, transport, validate()["val_loss"] if val_loss is None else val_loss)
@@ -103,7 +103,8 @@ def _warn_of_repeats(batches: Batches, transport: Transport) -> None:
     for key, epoch in epochs.items():
         if epoch > 1 and not transport.finished and (key != "epoch" or len(epochs) == 1):
             name = key.partition("/")[2] or "the data"
-            _log.warning("This run will repeat %s: it reads it %.2f times.", name, epoch)
+            # A swarm's peer can count only its own reading.
+            _log.warning("This run will repeat %s: it reads it at least %.2f times.", name, epoch)
 
 
 def _open_trackers(run: Run, transport: Transport, stack: contextlib.ExitStack) -> list[Tracker]:
@@ -126,7 +127,6 @@ def _rate(config: Config, step: int) -> float:
 def _rounds(
     run: Run,
     transport: Transport,
-    batches: Batches,
     validate: Callable[[], dict[str, float]],
     trackers: list[Tracker],
     signal: Callable[[], int],
@@ -149,9 +149,6 @@ def _rounds(
             continue
         position, config = transport.position, transport.config
         record = {"step": position.step, "round": position.round, "tokens": position.tokens}
-        if "epoch" not in metrics:
-            read = position.tokens // (config.data.sequence_length * config.replicas)
-            record |= batches.epochs(read, step=position.step)
         record |= {"seconds": time.perf_counter() - start, **metrics}
         steps = record.get("steps_taken", position.step - before.step)
         record["learning_rate"] = _rate(config, position.step - 1)

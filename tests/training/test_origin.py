@@ -97,7 +97,7 @@ def test_a_branch_on_other_data_reads_it_from_its_beginning(short, tmp_path, cap
     cli.main(f"{flags} --data.path {text}".split())
     # 3 steps of 8 replicas read 96 sequences, and 90% of the 1,201 tokens make 67.
     assert tiny.metrics(tmp_path / "branch")[-1]["epoch"] == pytest.approx(96 / 67)
-    assert "will repeat the data: it reads it 1.43 times" in capsys.readouterr().err
+    assert "will repeat the data: it reads it at least 1.43 times" in capsys.readouterr().err
 
 
 def test_a_branch_keeps_what_its_state_depends_on(short, tmp_path, capsys):
