@@ -53,9 +53,6 @@ class DataConfig:
         DEFAULT_CACHE_GB, 0, above=True, varies=_NAMES | Varies.BY_HOST | Varies.BY_PEER
     )
     """The most that data from a bucket or the hub takes on this machine's disk, in gigabytes."""
-    reading: int | None = setting(None, varies=Varies.ON_RESUME | Varies.BY_PEER)
-    """Has no effect."""
-    rules = 2
 
     def __post_init__(self) -> None:
         settings.check(self, "data.")

@@ -279,7 +279,7 @@ def _grouped(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _batches(job: Job, start: tuple[int, int]) -> Iterator[Batch]:
-    chat = ChatEncoder(job.tokenizer, job.literal)
+    chat = ChatEncoder(job.tokenizer, job.special_tokens)
     # Two batches in flight keep the tokenizer's own threads busy while Python reads and writes.
     with contextlib.closing(chat), ThreadPoolExecutor(2) as pool:
         waiting: collections.deque[Future[Batch]] = collections.deque()

@@ -27,7 +27,7 @@ _EXTRAS = ("tools", "chat_template_kwargs", *records._OF_TOKENS)
 def read(path: File, kind: str, field: str, tokenizer: Tokenizer) -> Iterator[Record]:
     asked = [field, *field.split(",")]
     layouts = [(name,) for name in asked] + _IN_PLACE_OF_TEXT * ("text" in asked)
-    with contextlib.closing(ChatEncoder(tokenizer, tokenizer.splits_special)) as encoder:
+    with contextlib.closing(ChatEncoder(tokenizer)) as encoder:
         for row in _rows(path, kind, {*sum(layouts, ()), *_EXTRAS}):
             try:
                 yield _record(row, layouts, encoder, tokenizer) if isinstance(row, dict) else row

@@ -10,6 +10,7 @@ from sparseloco_jax import settings
 from sparseloco_jax.compress import codes
 from sparseloco_jax.data import DataConfig
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.legacy import runs as legacy
 from sparseloco_jax.models import ModelConfig
 from sparseloco_jax.settings import Varies, setting
 
@@ -88,7 +89,7 @@ class OuterConfig:
     """Default: 1; 0.6 for diloco."""
     momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
-    step_ahead: float | None = setting(None, 0, 1, formerly=0.0)
+    step_ahead: float | None = setting(None, 0, 1)
     """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0,
     or what `plan` suggests for a run of this length."""
     local_momentum: bool = False
@@ -248,7 +249,7 @@ class Config:
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "Config":
         """The settings that a run or a swarm stored, in any release."""
-        return cls.from_dict(settings.as_stored(cls, values))
+        return cls.from_dict(legacy.settings(values))
 
     def differences(self, other: "Config", but: Varies = Varies.ON_RESUME) -> list[str]:
         """How `other` is a different run, one line for each setting."""

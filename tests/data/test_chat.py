@@ -259,8 +259,15 @@ def test_a_turn_ends_with_what_is_learnt_after_its_last_word(tmp_path, source, e
     assert template.turn_ends(tokenizer) == ends
 
 
-def test_a_special_token_in_a_message_is_text_if_that_is_asked_for(tmp_path):
-    tokens, counted = encoded(tmp_path, [chat("<s>", "a<|stop|>b")], special_tokens="text")
+def test_an_answer_keeps_a_token_that_marks_no_turn_and_any_message_if_asked(tmp_path):
+    assert encoded(tmp_path, [chat("a", "b<|end|>")])[1] == spelled("b", "<|end|>", STOP)
+    counted = encoded(tmp_path, [chat("a", "b<|stop|>c")], special_tokens="tokens")[1]
+    assert counted == spelled("b", STOP, "c", STOP)
+
+
+@pytest.mark.parametrize("mode", ["auto", "text"])
+def test_a_special_token_in_a_message_is_text(tmp_path, mode):
+    tokens, counted = encoded(tmp_path, [chat("<s>", "a<|stop|>b")], special_tokens=mode)
     assert tokens == spelled(S, USER, "<s>", STOP, BOT, "a<|stop|>b", STOP)
     assert counted == spelled("a<|stop|>b", STOP)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloco_jax.data.chat.messages import Json
+from sparseloco_jax.data.config import SpecialTokens
 from sparseloco_jax.data.tokenizer import HuggingFaceTokenizer
 
 
@@ -14,7 +15,7 @@ class Encoded(NamedTuple):
     tokens: np.ndarray
     counted: np.ndarray
     spelled: np.ndarray
-    """The places of the special tokens that the messages spell, and not the template."""
+    """The places of the special tokens that the messages spell, and that stayed tokens."""
     answers: list[tuple[list[int], list[int]]]
     """Of each, the added tokens before its last word, and those that close it."""
 
@@ -24,7 +25,7 @@ def encoded(
     document: Json,
     tokens: np.ndarray,
     offsets: np.ndarray,
-    literal: bool,
+    mode: SpecialTokens,
 ) -> Encoded:
     """`document` is from `rendering.documents`, and `offsets` are its tokens' places in it."""
     text, (starts, ends) = document["text"], offsets.T
@@ -57,6 +58,12 @@ def encoded(
     for span in document["results"]:
         counted[within(*span)] = False
     spelled = [n for n in np.flatnonzero(said & special) if _spells(tokenizer, tokens[n], text)]
+    # An answer may use a token such as a tool's tag, or be closed already. A token that marks out
+    # the turns is text anywhere else, or a message could end itself and speak as another.
+    marks = {*tokens[special & ~said].tolist(), tokenizer.end_token}
+    is_last = ~np.append(said[1:], False)
+    meant = [n for n in spelled if counted[n] and (tokens[n] not in marks or is_last[n])]
+    kept = {"tokens": spelled, "auto": meant, "text": []}[mode]
     if (
         not closing
         and (end := tokenizer.end_token) is not None
@@ -64,12 +71,11 @@ def encoded(
     ):
         # Without this, a model would never learn to stop.
         tokens, counted = np.append(tokens[:stop], end), np.append(counted[:stop], True)
-    spelled = [n for n in spelled if n < len(tokens)]
-    for n in reversed(spelled) if literal else ():
+    for n in (n for n in reversed(spelled) if n < len(tokens) and n not in kept):
         letters = tokenizer.encode_literally([tokenizer.special[int(tokens[n])]])[0]
         tokens = np.concatenate([tokens[:n], letters, tokens[n + 1 :]])
         counted = np.insert(counted, n, np.repeat(counted[n], len(letters) - 1))
-    return Encoded(tokens, counted, np.array([] if literal else spelled), answers)
+    return Encoded(tokens, counted, np.array(kept), answers)
 
 
 def _spells(tokenizer: HuggingFaceTokenizer, token: int, text: str) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from sparseloco_jax.data.chat import answers
 from sparseloco_jax.data.chat.messages import Json
+from sparseloco_jax.data.config import SpecialTokens
 from sparseloco_jax.data.records import Conversation, Tokenized
 from sparseloco_jax.data.tokenizer import HuggingFaceTokenizer, Tokenizer
 from sparseloco_jax.errors import UserError, require
@@ -39,11 +40,12 @@ _PROBES: list[list[Json]] = [
 class ChatEncoder:
     """Starts the sandbox's process when it is first needed. Threads may share it.
 
-    With `literal`, the spelling of a special token in a message is text.
+    `mode` says what the spelling of a special token is in a message.
     """
 
-    def __init__(self, tokenizer: Tokenizer, literal: bool = False) -> None:
-        self._tokenizer, self._templates, self._literal = tokenizer, tokenizer.templates, literal
+    def __init__(self, tokenizer: Tokenizer, mode: SpecialTokens = "auto") -> None:
+        self._tokenizer, self._templates = tokenizer, tokenizer.templates
+        self._mode: SpecialTokens = "text" if mode == "auto" and tokenizer.splits_special else mode
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -92,7 +94,7 @@ class ChatEncoder:
         assert isinstance(tokenizer, HuggingFaceTokenizer)
         encodings = tokenizer.encode_with_offsets([document["text"] for document in documents])
         return [
-            answers.encoded(tokenizer, document, *encoding, self._literal)
+            answers.encoded(tokenizer, document, *encoding, self._mode)
             for document, encoding in zip(documents, encodings, strict=True)
         ]
 
@@ -109,7 +111,7 @@ class ChatEncoder:
         if not conversation.plain:
             raise self._no_template(conversation)
         prompt, completion = (message["content"] for message in conversation.messages)
-        encode = tokenizer.encode_literally if self._literal else tokenizer.encode_batch
+        encode = tokenizer.encode_literally if self._mode == "text" else tokenizer.encode_batch
         asked, whole = (tokens.tolist() for tokens in encode([prompt, prompt + completion]))
         start, end = list(tokenizer.start_tokens), tokenizer.end_token
         start = [] if whole[: len(start)] == start else start
