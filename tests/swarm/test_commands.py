@@ -151,7 +151,7 @@ def peer_whose_data_stalls(arguments):
         os.kill(os.getpid(), signal.SIGTERM)
         threading.Event().wait()
 
-    data.open_corpus = lambda config: dataclasses.replace(open_corpus(config), remote=True)
+    data.open_corpus = lambda *a, **k: dataclasses.replace(open_corpus(*a, **k), remote=True)
     Stream.row = stalling
     command("join", *arguments)
 
