@@ -1,8 +1,10 @@
+import contextlib
 import dataclasses
 import json
 import math
 import multiprocessing
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,20 +13,22 @@ import jax
 import numpy as np
 import pytest
 
-from scripts.experiments import design, in_memory, tables, tuning
+from scripts.experiments import design, tables, tuning
 from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
+from scripts.experiments.late import Late
 from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
 from sparseloco_jax import data, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import rule
-from sparseloco_jax.training.batches import Batches, HeldOut
+from sparseloco_jax.training.batches import HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config
+from sparseloco_jax.training.transport import Run
 from tests import restatement
 from tests.training import tiny
 
@@ -203,44 +207,27 @@ def test_cosines_match_numpy():
     assert found["cosine_local_averaged"] == pytest.approx(1, abs=1e-5)
 
 
-def tiny_run(**changes):
-    changes |= {"data": {"path": tiny.TEXT}, "out": "unused"}
-    config = resolved(settings.updated(load_config(tiny.SETTINGS), changes))
-    return config, data.open_corpus(config.data)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
-def test_a_run_in_memory_is_the_trainers(fragments):
-    """On most seeds. Now and then a rounding changes a code, and the two runs then drift apart."""
-    config, corpus = tiny_run(fragments=fragments, outer={"step_ahead": 0.6})
-    engine, gaps = Engine(config, build_mesh(config, jax.devices()[:1])), []
-    held_out = HeldOut(corpus, engine)
-    for seed in range(5):
-        run, sent = dataclasses.replace(config, seed=seed), 0
-        state, batches = engine.random_state(seed), Batches(corpus, run, engine.mesh)
-        for step in range(0, 23, 3):
-            count, last = min(3, 23 - step), step == 21
-            state, _ = engine.round(state, batches.read(4 * step, 3), np.int32(count), last)
-            syncs = range(engine.syncs(count, last))
-            sent += sum(engine.exchange_bytes(n % fragments) for n in syncs)
-        loss, counted = in_memory.train(run, corpus)
-        assert counted == sent
-        gaps.append(abs(loss - held_out.metrics(state.anchor)["val_loss"]))
-    assert np.median(gaps) < 1e-5
-    assert max(gaps) < 0.01
+def test_a_late_result_loses_no_step_and_counts_none_twice(tmp_path, fragments):
+    def loss(connect, rate):
+        out = tempfile.mkdtemp(dir=tmp_path)
+        changes = {"method": "diloco", "outer": {"momentum": 0, "learning_rate": rate}}
+        changes |= {"replicas": 1, "fragments": fragments, "out": out, "steps": 11}
+        changes["data"] = {"path": tiny.TEXT}
+        config = resolved(settings.updated(load_config(tiny.SETTINGS), changes))
+        engine = Engine(config, build_mesh(config, jax.devices()[:1]))
+        run = Run(config, data.open_corpus(config.data), engine, int)
+        with contextlib.closing(connect(run)) as transport:
+            while not transport.finished:
+                transport.round()
+        return HeldOut(run.corpus, engine).metrics(transport.anchor)["val_loss"]
 
-
-@pytest.mark.slow
-def test_a_late_result_loses_no_step_and_counts_none_twice():
     # A lone replica that sends everything gets its own weights back, however late.
-    dense = {"method": "diloco", "fragments": 2, "outer": {"momentum": 0, "learning_rate": 1}}
-    alone = tiny_run(replicas=1, **dense)
-    prompt = in_memory.train(*alone)
-    assert in_memory.train(*alone, late=2) == pytest.approx(prompt, abs=1e-4)
-    dense["outer"]["learning_rate"] = 0.5
-    damped = tiny_run(replicas=1, **dense)
-    assert abs(in_memory.train(*damped, late=2)[0] - in_memory.train(*damped)[0]) > 1e-3
+    assert loss(partial(Late, late=2), 1) == pytest.approx(loss(Collective, 1), abs=1e-4)
+    prompt = loss(Collective, 0.5)
+    assert loss(partial(Late, late=0), 0.5) == pytest.approx(prompt, abs=1e-4)
+    assert abs(loss(partial(Late, late=2), 0.5) - prompt) > 1e-3
 
 
 @pytest.mark.slow

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import filelock
 
-from scripts.experiments import in_memory
 from scripts.experiments.cosines import WithCosines
+from scripts.experiments.late import Late
 from scripts.experiments.programs import SweepEngine
 from scripts.experiments.store import VERSION, Job, Result, Store
 from sparseloco_jax import data, hosts, models, settings
 from sparseloco_jax.errors import Diverged, UserError
-from sparseloco_jax.training import cluster, compile_cache
+from sparseloco_jax.training import cluster
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.loop import train
@@ -55,18 +55,7 @@ class Runs:
             if stored := hosts.from_all(self.store.all().get(job.key))[0]:
                 return stored
             print(f"Run {name}: {job.key}", flush=True)
-            if job.late or (in_memory.suits(job.config) and not job.cosines):
-                return self._trained_in_memory(job)
             return self._trained(job, name)
-
-    def _trained_in_memory(self, job: Job) -> Result:
-        start, config = time.process_time(), resolved(job.config)
-        compile_cache.use(config.compile_cache)
-        corpus = data.open_corpus(config.data)
-        corpus.check_model(models.build(config.model).vocab_size)
-        result = _result(job, corpus, *in_memory.train(config, corpus, job.late), start)
-        self.store.add([result])
-        return result
 
     def _trained(self, job: Job, name: str) -> Result:
         out, diverged, start = self.work / name, False, time.process_time()
@@ -76,6 +65,8 @@ class Runs:
 
         def connect(run: Run) -> Transport:
             runs.append(run)
+            if job.late:
+                return Late(run, job.late)
             return WithCosines(run) if job.cosines else Collective(run)
 
         try:
