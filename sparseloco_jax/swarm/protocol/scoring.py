@@ -150,7 +150,7 @@ class Scorer:
         peers, trusted = [_name(d)[0] for d in kept], _most_trusted(members, kept)
         contributors = [members.table[peer] for peer in peers]
         most = weighing.most_dropped(rules, contributors) if self._gains_of else 0
-        if most and len(kept) == 2:
+        if len(kept) == 2 and self._gains_of and rules.settings.score is not False:
             trusted = self._by_merit(rules, kept, trusted)
         weights, clips, _ = _weighed(rules, kept, (), trusted)
         for peer, weight, clip in zip(peers, weights, clips, strict=True):

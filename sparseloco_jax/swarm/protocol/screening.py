@@ -3,12 +3,11 @@
 Only the peer that seals a round screens it, so none of this is needed to replay one.
 """
 
-import bisect
-import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from sparseloco_jax.swarm.protocol import weighing
 from sparseloco_jax.swarm.protocol.shared_state import SKETCH, Measure
@@ -17,8 +16,6 @@ _FEWEST = SKETCH // 4
 """Smaller payloads can be alike by chance."""
 CONCENTRATED = 20
 """Times fewer weights than the median payload."""
-_as_dict = functools.lru_cache(64)(dict[int, float])
-"""Each payload of a round meets every other."""
 
 
 class Likeness(NamedTuple):
@@ -27,7 +24,7 @@ class Likeness(NamedTuple):
     indices: float = 0.0
     """The share of the smaller one's that the other has too."""
     values: float = 0.0
-    """The cosine between their values there, without its sign."""
+    """The cosine between their values there, without its sign and the twentieth that fit worst."""
 
     def reaches(self, threshold: "Likeness") -> bool:
         return self.indices >= threshold.indices and self.values >= threshold.values
@@ -40,17 +37,21 @@ _WITHOUT_A_BASELINE = Likeness(0.9, 0.998)
 
 def likeness(first: Measure, second: Measure) -> Likeness:
     """From their samples."""
-    sketches = first.sketch, second.sketch
-    # Above the end of a full sketch, nothing is known of that payload.
-    end = min((sketch[-1][0] for sketch in sketches if len(sketch) == SKETCH), default=2**64)
-    fewer = min(bisect.bisect_right(sketch, (end, math.inf)) for sketch in sketches)
-    if fewer < _FEWEST:
+    ours, theirs = sketches = first.entries, second.entries
+    if min(len(ours), len(theirs)) < _FEWEST:
         return Likeness()
-    ours, theirs = map(_as_dict, sketches)
-    both = ours.keys() & theirs.keys()
-    x, y = [ours[index] for index in both], [theirs[index] for index in both]
-    product, norms = sum(map(float.__mul__, x, y)), math.hypot(*x) * math.hypot(*y)
-    return Likeness(len(both) / fewer, round(abs(product) / norms, 9) if norms else 0.0)
+    # Above the end of a full sketch, nothing is known of that payload.
+    end = min((x["hash"][-1] for x in sketches if len(x) == SKETCH), default=np.uint64(2**64 - 1))
+    if (fewer := min(int(x["hash"].searchsorted(end, "right")) for x in sketches)) < _FEWEST:
+        return Likeness()
+    places = theirs["hash"].searchsorted(ours["hash"]) % len(theirs)
+    both = theirs["hash"][places] == ours["hash"]
+    x, y = ours["value"][both], theirs["value"][places[both]]
+    if not len(x):
+        return Likeness()
+    fitting = np.argsort(abs(x * (x @ y) - y * (x @ x)))[: len(x) - len(x) // 20]
+    share, x, y = len(x) / fewer, x[fitting], y[fitting]
+    return Likeness(share, round(float(abs(x @ y) / np.linalg.norm(x) / np.linalg.norm(y)), 9))
 
 
 def copy_threshold(measures: Sequence[Measure]) -> Likeness:
@@ -60,7 +61,7 @@ def copy_threshold(measures: Sequence[Measure]) -> Likeness:
     honest pair's figure even where most payloads are copies of one. But one payload of noise
     would pull it down, so it is taken without each payload in turn, and the highest counts.
     """
-    sketched = [measure for measure in measures if len(measure.sketch) >= _FEWEST][:32]
+    sketched = [measure for measure in measures if len(measure.entries) >= _FEWEST][:32]
     pairs = {
         (m, n): likeness(sketched[m], sketched[n])
         for m, n in itertools.combinations(range(len(sketched)), 2)

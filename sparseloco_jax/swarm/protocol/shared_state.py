@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from sparseloco_jax.swarm.protocol.rules import Rules
 
 ONE = 2**16
@@ -10,8 +12,15 @@ ONE = 2**16
 Read = Callable[[int], bytes]
 """Gives a part, by its number."""
 SKETCH = 1024
+ENTRY = np.dtype([("hash", "<u8"), ("value", "<f8")])
 SCORE_STEP = 0.25
 """The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
+
+
+def sampled(entries: np.ndarray) -> bytes:
+    if len(entries) > SKETCH:
+        entries = entries[np.argpartition(entries["hash"], SKETCH)[:SKETCH]]
+    return entries[np.argsort(entries["hash"])].tobytes()
 
 
 class Measure(NamedTuple):
@@ -23,8 +32,12 @@ class Measure(NamedTuple):
     """The largest magnitude in each strip."""
     fourths: int = 0
     """The sum of fourth powers, in the square of that unit."""
-    sketch: tuple[tuple[int, float], ...] = ()
-    """A sample of its entries: the `SKETCH` smallest hashes of indices, in order, with values."""
+    sketch: bytes = b""
+    """A sample of its entries: those whose indices have the `SKETCH` smallest hashes, in order."""
+
+    @property
+    def entries(self) -> np.ndarray:
+        return np.frombuffer(self.sketch, ENTRY)
 
     @classmethod
     def joined(cls, parts: Sequence["Measure"]) -> "Measure":
@@ -32,7 +45,7 @@ class Measure(NamedTuple):
             sum(part.squares for part in parts),
             tuple(peak for part in parts for peak in part.peaks),
             sum(part.fourths for part in parts),
-            tuple(sorted(entry for part in parts for entry in part.sketch)[:SKETCH]),
+            sampled(np.frombuffer(b"".join(part.sketch for part in parts), ENTRY)),
         )
 
 

@@ -45,7 +45,7 @@ def weigh(
     weights, clips = [0] * len(measures), [ONE] * len(measures)
     if norms and rules.round_tokens != 0:
         claims, bound = {n: tokens[n] for n in norms}, Fraction(rules.settings.clip) ** 2
-        most = rules.round_tokens or MOST_TOKENS * usual(claims, trusted)
+        most = rules.round_tokens or MOST_TOKENS * statistics.median_low(claims.values())
         claims = {n: min(claim, most) for n, claim in claims.items()}
         most = max(claims.values())
         # A short round gives a small norm, which is scaled up so as not to clip the others.

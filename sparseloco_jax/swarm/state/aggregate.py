@@ -18,7 +18,7 @@ import numpy as np
 
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.swarm.protocol.records import Invalid
-from sparseloco_jax.swarm.protocol.shared_state import ONE, SKETCH, Measure
+from sparseloco_jax.swarm.protocol.shared_state import ENTRY, ONE, Measure, sampled
 from sparseloco_jax.swarm.state import strips
 
 PRECISION = 24
@@ -55,15 +55,14 @@ def _measure(strip: Any, first_index: int) -> Measure:
     )
 
 
-def sketch(
-    indices: np.ndarray, values: np.ndarray, first: int, salt: int = SALT
-) -> tuple[tuple[int, float], ...]:
+def sketch(indices: np.ndarray, values: np.ndarray, first: int, salt: int = SALT) -> bytes:
     hashes = (indices.astype(np.uint64) + np.uint64(first)) ^ np.uint64(salt)
     for _ in range(2):
         hashes *= np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(32)
-    kept = np.argpartition(hashes, SKETCH)[:SKETCH] if len(hashes) > SKETCH else slice(None)
-    return tuple(sorted(zip(hashes[kept].tolist(), values[kept].tolist(), strict=True)))
+    entries = np.empty(len(hashes), ENTRY)
+    entries["hash"], entries["value"] = hashes, values
+    return sampled(entries)
 
 
 def average(

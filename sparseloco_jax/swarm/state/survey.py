@@ -125,7 +125,7 @@ class Survey:
         sketch = (
             aggregate.sketch(np.concatenate(marks), np.concatenate(values), part << 48, salt)
             if marks
-            else ()
+            else b""
         )
         return Measure(squares, tuple(largest.tolist()), fourths, sketch)
 

@@ -67,7 +67,7 @@ class Claims:
             if sum(needed in figures for figures in heard.values()) == VOICES:
                 break
         # Of fewer voices, a liar's would be half the median or all of it. A sealer is trusted.
-        table, point = self._charter.members.table, {}
+        table, point = self._charter.members.table, Figures()
         sealers = sorted((p for p in heard if table[p].seals), key=lambda p: table[p].slot)
         for name in {name for figures in heard.values() for name in figures}:
             values = [figures[name] for figures in heard.values() if name in figures]
