@@ -6,6 +6,7 @@ import optax
 import pytest
 
 from sparseloco_jax import cli
+from sparseloco_jax.data.sequences import Stream
 from sparseloco_jax.swarm.peer.transport import Swarm
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import load_anchor
@@ -50,8 +51,12 @@ def test_a_peer_that_is_stopped_in_mid_cycle_ends_where_the_collective_does(
     assert optax.tree.norm(optax.tree.sub(ours, theirs)) < 0.05 * moved
 
 
-def test_with_overlap_every_step_is_taken_once(join, tmp_path):
+def test_with_overlap_every_step_is_taken_and_every_row_read_once(join, tmp_path, monkeypatch):
+    read, row = [], Stream.row
+    monkeypatch.setattr(Stream, "row", lambda self, n: read.append(n) or row(self, n))
     join("--overlap")
+    assert read == list(range(8 * 8))
     records = folder.read_metrics(tmp_path / "peer")
     assert [record["steps_taken"] for record in records] == [2, 1, 2, 1, 2, 0, 0, 0]
+    assert 0 < records[0]["epoch"] == pytest.approx(records[-1]["epoch"] * 2 / 8)
     assert records[-1]["val_loss"] < records[0]["train_loss"] - 0.3

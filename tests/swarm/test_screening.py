@@ -182,6 +182,15 @@ def test_payloads_are_scored_by_default_if_a_peer_that_may_not_seal_sends(sealer
     assert sealer.judge(a=goal, b=-update(1, goal, 0.5, copied=True))[1] == counted
 
 
+def test_an_unlucky_score_does_not_let_a_tiny_payload_clip_the_founders():
+    sealer, goal = Sealer(goal=update(0)), update(0)
+    for round, luck in enumerate([0.6, 0.3, 0.7, 0.3, 0.6, 0]):
+        tiny = update(50 + round, goal, 0.5, copied=True) / 100
+        sealer.judge(a=update(10 + round) + luck * goal, b=tiny)
+        assert sealer.last["a"].clip == ONE
+    assert sealer.last["a"].score < 0 < sealer.last["b"].score
+
+
 def doubted(*rounds):
     scores = Scores()
     owed = dict.fromkeys("abcde", 1)

@@ -24,6 +24,13 @@ class Scores:
     def __init__(self) -> None:
         self._past: list[_Scoring] = []
 
+    @property
+    def chance(self) -> float:
+        """How far a gain may fall short by luck alone. No peer but the trusted one has a say."""
+        # Gains shrink as training goes on, so only their rises are chance.
+        rises = [max(b.trusted - a.trusted, 0) for a, b in itertools.pairwise(self._past)]
+        return 5 * statistics.fmean(rises or [0])
+
     def doubted(
         self, round: int, gains: Mapping[str, float], owed: Mapping[str, float], trusted: str
     ) -> list[str]:
@@ -38,9 +45,7 @@ class Scores:
         low = (p for p, gain in gains.items() if gain < min(owed[p] * usual / 5, 1.5 * usual))
         now = _Scoring(round, gains, own, usual, frozenset(low))
         self._past = [*(past for past in self._past[1 - _KEPT :] if past.round < round), now]
-        # Gains shrink as training goes on, so only their rises are chance. No other peer has a say.
-        rises = [max(b.trusted - a.trusted, 0) for a, b in itertools.pairwise(self._past)]
-        chance = 5 * statistics.fmean(rises or [0])
+        chance = self.chance
 
         def is_bad(peer: str) -> bool:
             record = [past for past in self._past if peer in past.gains][-_RECORD:]

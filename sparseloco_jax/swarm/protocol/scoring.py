@@ -136,7 +136,7 @@ class Scorer:
             return other if whole > max(cut, 0) else trusted
         if clips_if_not[trusted] < ONE:
             ours, theirs = self._gains((pair[trusted], ONE), (pair[other], ONE))
-            return other if ours < 0 < theirs else trusted
+            return other if ours + self._scores[rules.fragment].chance < 0 < theirs else trusted
         return trusted
 
     def assess(self, rules: Rules, members: Members, deliveries: Sequence[Delivery]) -> Assessment:
