@@ -215,7 +215,7 @@ def test_a_good_record_excuses_a_low_score_but_no_harmful_one_and_no_run_of_them
 
     assert left_out(-0.1, -0.1) == [True, True]
     assert left_out(1, 1, -0.1, 1, -2) == [False, False, False, False, True]
-    assert left_out(*[1] * 9, *[-0.1] * 4)[-4:] == [False, False, False, True]
+    assert left_out(*[1] * 9, *[-0.1] * 4)[-4:] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("peers", [2, 3, 5])

@@ -23,6 +23,7 @@ class _Scoring(NamedTuple):
 class Scores:
     def __init__(self) -> None:
         self._past: list[_Scoring] = []
+        self._out: set[str] = set()
 
     @property
     def chance(self) -> float:
@@ -42,7 +43,9 @@ class Scores:
         median = statistics.median_high(gains.values())
         own = gains.get(trusted, median)
         usual = own if len(gains) == 2 else median
-        low = (p for p, gain in gains.items() if gain < min(owed[p] * usual / 5, 1.5 * usual))
+        # A peer that was left out must then do about as well as the others.
+        bars = {peer: owed[peer] * usual * (0.7 if peer in self._out else 0.2) for peer in gains}
+        low = (peer for peer, gain in gains.items() if gain < min(bars[peer], 1.5 * usual))
         now = _Scoring(round, gains, own, usual, frozenset(low))
         self._past = [*(past for past in self._past[1 - _KEPT :] if past.round < round), now]
         chance = self.chance
@@ -51,9 +54,11 @@ class Scores:
             record = [past for past in self._past if peer in past.gains][-_RECORD:]
             size = statistics.fmean(abs(past.usual) for past in record)
             behind = [past.usual - past.gains[peer] for past in record]
-            often = sum(peer in past.low for past in record) > 0.6 * len(record)
+            often = sum(peer in past.low for past in record) > len(record) / 2
             steadily = statistics.fmean(behind) > chance / math.sqrt(len(record))
             plainly = behind[-1] > max(2 * size, 1.5 * chance)
             return plainly or (steadily and often)
 
-        return sorted(filter(is_bad, now.low), key=lambda peer: (gains[peer], peer))
+        bad = set(filter(is_bad, now.low))
+        self._out = self._out - gains.keys() | bad
+        return sorted(bad, key=lambda peer: (gains[peer], peer))
