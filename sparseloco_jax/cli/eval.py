@@ -1,5 +1,6 @@
 """`sparseloco eval`."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -17,9 +18,9 @@ from rich.progress import track
 from sparseloco_jax import models
 from sparseloco_jax.cli import stored_data
 from sparseloco_jax.cli.saved import Saved, load_saved, local_run
-from sparseloco_jax.data import Corpus, DataConfig, open_corpus
+from sparseloco_jax.data import Corpus, DataConfig, Tokenizer, open_corpus
 from sparseloco_jax.data.config import SpecialTokens
-from sparseloco_jax.data.corpus import is_prepared
+from sparseloco_jax.data.corpus import sources_of
 from sparseloco_jax.data.rows import Row
 from sparseloco_jax.data.sequences import row_shape, validation_rows
 from sparseloco_jax.errors import UserError, printable
@@ -85,19 +86,46 @@ def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
         raise UserError(f"{flags.model} is no run, so it has no data of its own. Give --data.")
     length = min(saved.model.context or 1024, 1024)
     config = run.data if run else DataConfig(sequence_length=length)
-    if paths and paths != config.path:
+    moved = flags.split == "validation" and len(paths) == len(config.weights)
+    if paths and paths != config.path and not moved:
         # Other files than the run's are one corpus.
-        config = dataclasses.replace(config, path=paths, weights=(), reweight=(), names=())
-    given = {name: getattr(flags, name) for name in _DATA_FLAGS}
-    config = dataclasses.replace(config, **{k: v for k, v in given.items() if v is not None})
-    split = flags.split or ("validation" if not paths or is_prepared(config) else "all")
-    if split == "all" or run is None:
-        corpus = open_corpus(config, tokenizer=saved.tokenizer, hold_out_all=split == "all")
-        return corpus, config, split
-    corpus = lineage.reopened(config, known := stored_data.known(place), saved.tokenizer)
-    if corpus.fingerprint != known.fingerprint:
-        _log.warning("These tokens differ from the run's, so they may not have been held out.")
+        config = dataclasses.replace(config, weights=(), reweight=(), names=())
+    config = dataclasses.replace(config, path=paths or config.path)
+    given = {name: x for name in _DATA_FLAGS if (x := getattr(flags, name)) is not None}
+    config = dataclasses.replace(config, **given)
+    try:
+        sources = sources_of(config).values()
+    except UserError as error:
+        if paths:
+            raise
+        raise UserError(
+            f"{error} For the data of {place}, give --data PATH --split validation."
+        ) from None
+    split = flags.split or (
+        "all" if paths and not all(s.prepared for s in sources) else "validation"
+    )
+    corpus = _stored_split(config, place, saved.tokenizer) if run and split != "all" else None
+    corpus = corpus or open_corpus(
+        config,
+        tokenizer=saved.tokenizer,
+        hold_out_all=split == "all",
+        past=None if split == "all" else stored_data.usage(flags.model, config.path),
+        trains=False,
+    )
+    for name in given.keys() & corpus.unheeded:
+        flag = name.replace("_", "-")
+        raise UserError(f"--{flag} cannot be honoured: {lineage.UNHEEDED}. Leave it out.")
     return corpus, config, split
+
+
+def _stored_split(config: DataConfig, place: str, tokenizer: Tokenizer) -> Corpus | None:
+    """None unless these are the tokens of the run at `place`."""
+    known = stored_data.known(place)
+    with contextlib.suppress(UserError):  # Other data need not suit that run's training.
+        if (corpus := lineage.reopened(config, known, tokenizer)).fingerprint == known.fingerprint:
+            return corpus
+    _log.info("These are not the tokens that %s had, so neither is the split.", place)
+    return None
 
 
 def _measure(loss: Callable[[models.Batch], Any], rows: Row, size: int) -> tuple[float, int]:
@@ -123,7 +151,7 @@ def main(argv: list[str]) -> None:
         return scalars.get("loss", total)
 
     losses, tokens = {}, 0
-    for name, part in (corpus.mixed or {"": corpus}).items():
+    for name, part in corpus.parts.items():
         rows = validation_rows(part, shape, flags.sequences)
         corpus.check_token(int(rows.tokens.max()), model.vocab_size, pretrained=True)
         with saved.on_mesh():

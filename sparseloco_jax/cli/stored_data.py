@@ -17,10 +17,12 @@ def known(place: str) -> lineage.Known:
     return lineage.known_to_swarm(charter.terms.config, charter.file)
 
 
+def usage(place: str, elsewhere: tuple[str, ...] = ()) -> Usage:
+    if folder.is_swarm(place):
+        return Usage.from_stored(known(place).notes.get("inherited", ()), place)
+    return lineage.usage_of(place, elsewhere)
+
+
 def usage_file(place: str) -> dict[str, bytes]:
     """For an export, so that a run which starts from it keeps to the same split."""
-    if folder.is_swarm(place):
-        usage: Usage | None = Usage.from_stored(known(place).notes.get("inherited", ()), place)
-    else:
-        usage = folder.read_usage(Path(place).expanduser())
-    return lineage.usage_file(usage) if usage and usage.uses else {}
+    return lineage.usage_file(found) if (found := usage(place)).uses else {}

@@ -12,7 +12,7 @@ import numpy as np
 from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.config import DataConfig
 from sparseloco_jax.data.remote.streamed import Streamed
-from sparseloco_jax.data.sources import Opened, Source
+from sparseloco_jax.data.sources import READING, Opened, Source
 from sparseloco_jax.data.tokenizer import Tokenizer, as_rendered, load_tokenizer
 from sparseloco_jax.data.tokens import SCAN, Tokens
 from sparseloco_jax.data.usage import Split, Usage, Use, split
@@ -45,6 +45,15 @@ class Corpus:
     """What is trained on and held out, by this corpus and by the runs before it."""
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """What a run must store to open the same corpus again, beside its settings."""
+    unheeded: tuple[str, ...] = ()
+    """The settings that ask for other tokens than these."""
+    checksums: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Of its shards' blocks, which the fingerprint does not cover. See `Index.checksums`."""
+
+    @property
+    def parts(self) -> Mapping[str, "Corpus"]:
+        """The corpora of a mixture, or else this one under an empty name."""
+        return self.mixed or {"": self}
 
     @property
     def masked(self) -> bool:
@@ -77,7 +86,7 @@ class Corpus:
             )
         # Many a tokenizer has a padding token that its model lacks, and that no text uses.
         if vocab_size < tokenizer.vocab_size:
-            for corpus in self.mixed.values() or [self]:
+            for corpus in self.parts.values():
                 self.check_token(corpus._largest(), vocab_size, pretrained is not None)
 
     def check_token(self, token: int, vocab_size: int, pretrained: bool) -> None:
@@ -134,22 +143,19 @@ def tokenizer_of(config: DataConfig) -> Tokenizer:
     return _tokenizer(config, [*sources_of(config).values()] if config.tokenizer == "bytes" else [])
 
 
-def is_prepared(config: DataConfig) -> bool:
-    return all(source.prepared for source in sources_of(config).values())
-
-
 def open_corpus(
     config: DataConfig,
     *,
     tokenizer: Tokenizer | None = None,
     hold_out_all: bool = False,
     past: Usage | None = None,
+    trains: bool = True,
 ) -> Corpus:
     """Opens the corpus. It writes to the cache folder only.
 
     No stretch of a file that it validates on is trained on by any corpus of a mixture, nor was in
-    the `past`. For evaluating a model, `tokenizer` replaces the config's, and `hold_out_all` makes
-    every token a validation token.
+    the `past`. For evaluating a model, `tokenizer` replaces the config's, `hold_out_all` makes
+    every token a validation token, and without `trains` none need be left to train on.
     """
     sources = sources_of(config)
     if tokenizer is None:
@@ -166,10 +172,22 @@ def open_corpus(
     for (name, source), one, its in zip(sources.items(), opened, splits, strict=True):
         corpora[name] = _corpus(source, one, its, config, tokenizer)
         if not hold_out_all:
-            _check_length(corpora[name], source.name, one, config)
+            _check_length(corpora[name], source.name, one, config, trains)
         _warn_of_documents(corpora[name], source.name, config)
-    if not config.weights:
-        return dataclasses.replace(corpora[""], usage=usage, notes=notes)
+    unheeded = [name for name in READING if not any(s.heeds(name) for s in sources.values())]
+    if config.tokenizer == "bytes" and tokenizer.name != "bytes":
+        unheeded.append("tokenizer")
+    indexes = [folder.index for source in sources.values() for folder in source.prepared]
+    return dataclasses.replace(
+        _mixture(corpora, tokenizer) if config.weights else corpora[""],
+        usage=usage,
+        notes=notes,
+        unheeded=tuple(unheeded),
+        checksums={whole: sums for index in indexes for whole, sums in index.checksums().items()},
+    )
+
+
+def _mixture(corpora: Mapping[str, Corpus], tokenizer: Tokenizer) -> Corpus:
     parts = corpora.values()
     return Corpus(
         Tokens.joined(part.train for part in parts),
@@ -178,8 +196,6 @@ def open_corpus(
         digest([part.fingerprint for part in parts]),
         mixed=corpora,
         remote=any(part.remote for part in parts),
-        usage=usage,
-        notes=notes,
     )
 
 
@@ -271,7 +287,9 @@ def _corpus(
     )
 
 
-def _check_length(corpus: Corpus, name: str, opened: Opened, config: DataConfig) -> None:
+def _check_length(
+    corpus: Corpus, name: str, opened: Opened, config: DataConfig, trains: bool
+) -> None:
     needed, alone = _needed(opened.tokens, config), own_split(opened, config)
     train, validation = len(corpus.train), len(corpus.validation)
     if validation <= needed < spans.size(alone.validation):
@@ -279,13 +297,15 @@ def _check_length(corpus: Corpus, name: str, opened: Opened, config: DataConfig)
             f"Nothing of {name} is left to validate on: the run that this one comes from trained "
             "on it, or on earlier versions of its files. Add a file of other text that is named "
             "like validation.jsonl or validation.txt. If all of a file's text is new, rename it."
+            + " Or measure on all of it, with --split all."
+            * (not trains)
         )
-    if train <= needed < spans.size(alone.train):
+    if trains and train <= needed < spans.size(alone.train):
         raise UserError(
             f"Nothing of {name} is left to train on: it is the validation data of another path, "
             "or of the run that this one comes from. Leave it out."
         )
-    if min(train, validation) <= needed:
+    if validation <= needed or (trains and train <= needed):
         raise UserError(
             f"{name} is too short: {train:,} training and {validation:,} validation tokens, where "
             f"each needs more than data.sequence_length ({config.sequence_length}). "

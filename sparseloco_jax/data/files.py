@@ -35,6 +35,10 @@ def kind(path: File) -> str:
     return _KINDS.get(suffix, "other")
 
 
+def has_records(files: Sequence[File]) -> bool:
+    return any(kind(file) in RECORDS for file in files)
+
+
 def standard_library() -> list[Path]:
     """The source files of this Python, without its tests and the files made by its build."""
     files = []
@@ -75,7 +79,7 @@ def listed(found: Sequence[Found], ignore: Path | None = None) -> tuple[list[Fil
             if prepared := [file for file in path if file.name == INDEX]:
                 raise _prepared_already(str(prepared[0]).rpartition("/")[0])
             # Only fetching a file could tell that it is binary.
-            records = any(kind(file) in RECORDS for file in path)
+            records = has_records(path)
             for one in path:
                 (skipped if records and kind(one) == "other" else files).append(one)
         elif path.is_dir():

@@ -16,7 +16,15 @@ from sparseloco_jax.data.config import (
     SpecialTokens,
 )
 from sparseloco_jax.data.documents import Batch, Job, token_batches
-from sparseloco_jax.data.files import by_split, expand, find_files, places, size_of, stamps
+from sparseloco_jax.data.files import (
+    by_split,
+    expand,
+    find_files,
+    has_records,
+    places,
+    size_of,
+    stamps,
+)
 from sparseloco_jax.data.remote.cache import Cache
 from sparseloco_jax.data.shards import INDEX, Index, in_blocks, open_shards, shard_name
 from sparseloco_jax.data.tokenizer import load_tokenizer
@@ -60,6 +68,10 @@ def prepare(
         raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
     files = find_files(inputs, ignore=out, found=expand(inputs, Cache(cache_gb)))
     train, held_out = by_split(files)
+    if text_field != "text" and not has_records(files) and not (out / INDEX).exists():
+        raise UserError(
+            "--text-field cannot be honoured: these files are plain text. Leave it out."
+        )
     loaded = load_tokenizer(tokenizer)
     job = Job(train + held_out, loaded, text_field, special_tokens, len(held_out))
     return write_shards(job, out, validation_fraction, shard_tokens, on_progress)
@@ -107,6 +119,7 @@ def _resume(out: Path, job: Job, validation_fraction: float) -> Index:
             inputs=job.digest(),
             next_piece=[0, 0],
             masked=job.masked,
+            settings={"text_field": job.text_field, "special_tokens": job.special_tokens},
         )
     read = job.files[: None if index.next_piece is None else index.next_piece[0] + 1]
     earlier = legacy.inputs_digest(stamps(read), job.text_field, job.tokenizer.files())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -60,7 +59,7 @@ class Stream:
         if not 0 <= replica < replicas:
             raise ValueError(f"replica must be from 0 to {replicas - 1}, not {replica}.")
         self._seed, self._replica, self._replicas = seed, replica, replicas
-        self._shape, self._corpora = row_shape(corpus, config), corpus.mixed or {"": corpus}
+        self._shape, self._corpora = row_shape(corpus, config), corpus.parts
         self._dealers = [
             _dealer(f"The corpus {name}".strip(), part, config, self._shape, seed, replicas)
             for name, part in self._corpora.items()
@@ -161,14 +160,12 @@ def _dealer(
 def replica_sequences(
     corpus: Corpus, config: DataConfig, *, seed: int, replica: int, replicas: int
 ) -> Any:
-    """One replica's endless stream. Item i is int32[sequence_length + 1], at random access.
+    """One replica's `Stream`, as a `grain.MapDataset`. Item i is int32[sequence_length + 1]."""
+    import grain  # It has no build for the newest Python, on which the trainer must still run.
 
-    It is a `grain.MapDataset` wherever grain is installed.
-    """
-    stream = Stream(corpus, config, seed=seed, replica=replica, replicas=replicas)
-    if importlib.util.find_spec("grain") is None:
-        return stream
-    return importlib.import_module("grain").MapDataset.source(stream)
+    return grain.MapDataset.source(
+        Stream(corpus, config, seed=seed, replica=replica, replicas=replicas)
+    )
 
 
 def validation_rows(corpus: Corpus, shape: Shape, count: int) -> Row:

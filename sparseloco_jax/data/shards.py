@@ -55,6 +55,13 @@ class Index:
     """How many are from each input file so far."""
     file_names: list[str] = dataclasses.field(default_factory=list)
     """Once the folder is complete, each input file's `Origin`, as DIGEST:PLACE."""
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those of `DataConfig` with which the input files were read."""
+
+    def checksums(self) -> dict[str, str]:
+        """That of each shard's blocks' checksums, by the shard's own."""
+        names = {shard_name(n, "sums"): whole for n, whole in enumerate(self.shard_sha256)}
+        return {names[name]: sums for name, sums in self.other_sha256.items() if name in names}
 
     def origins(self) -> list[Origin]:
         pairs = zip(self.file_names, self.file_tokens, strict=False)
@@ -91,6 +98,7 @@ class Index:
                 and all(type(count) is int and count > 0 for count in numbers)
                 and index.held_out_tokens <= sum(index.shard_tokens)
                 and isinstance(index.other_sha256, dict)
+                and isinstance(index.settings, dict)
                 and all(isinstance(name, str) for name in index.file_names)
                 and (
                     not index.file_names

@@ -19,6 +19,7 @@ from sparseloco_jax.data.files import (
     by_split,
     expand,
     find_files,
+    has_records,
     kind,
     places,
     size_of,
@@ -37,6 +38,8 @@ from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.data.usage import Origin, origins
 from sparseloco_jax.errors import UserError
 
+READING = ("text_field", "special_tokens", "token_dtype")
+"""The settings that apply only to some kinds of file."""
 IN_MEMORY_BYTES = 2**25
 """Raw files up to this total are tokenized at each start; more only once, into the cache."""
 
@@ -109,6 +112,20 @@ class Source:
     @functools.cached_property
     def _holds_tokens(self) -> bool:
         return {kind(file) for file in self.files} == {"tokens"}
+
+    def heeds(self, name: str) -> bool:
+        """Whether the tokens are as this setting asks, one of `READING`."""
+        value, default = getattr(self.config, name), getattr(DataConfig(), name)
+        if self.prepared and name == "token_dtype":
+            return all(value in (default, folder.index.dtype) for folder in self.prepared)
+        if self.prepared:
+            return all(value == f.index.settings.get(name, default) for f in self.prepared)
+        applies = {
+            "text_field": has_records(self.files),
+            "special_tokens": not self._holds_tokens,
+            "token_dtype": self._holds_tokens,
+        }
+        return applies[name] or value == default
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one that the data brings with it."""

@@ -1,11 +1,12 @@
 """Which stretches of which files a run trains on, and which it holds out.
 
 A file is known by its tokens, so that it stays the same file through a link, in a bucket or in
-prepared shards. Its place tells that it has changed.
+prepared shards. Its beginning finds it once it has grown, and its place tells that it has changed.
 """
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,16 +20,22 @@ from sparseloco_jax.errors import UserError
 _SAMPLE = 256
 _ENDING = 4
 """So many tokens at a file's end may change when text is added to it."""
+_HEAD, _ALIKE = 32, 32
+"""Of the files whose first `_HEAD` tokens are equal, the `_ALIKE` longest are found by them."""
 
 
 class Origin(NamedTuple):
     """The file that some tokens are from."""
 
     digest: str
-    """Of samples of its tokens. Empty for a file that has not been read."""
+    """HEAD.SAMPLES, each of some of its tokens. Empty for a file that has not been read."""
     place: str
     """A digest of its path or URL. Empty if that is not known."""
     tokens: int
+
+    @property
+    def head(self) -> str:
+        return self.digest.partition(".")[0]
 
 
 def place_digest(place: str) -> str:
@@ -39,7 +46,8 @@ def _digest(tokens: Tokens, start: int, count: int) -> str:
     digest, stop = hashlib.sha256(b"%d" % count), start + count - min(_ENDING, count // 2)
     for at in sorted({start, (start + stop) // 2, max(stop - _SAMPLE, start)}):
         digest.update(tokens[at : min(at + _SAMPLE, stop)].astype("<i4").data)
-    return digest.hexdigest()[:16]
+    head = hashlib.sha256(tokens[start : min(start + _HEAD, stop)].astype("<i4").data)
+    return f"{head.hexdigest()[:8]}.{digest.hexdigest()[:16]}"
 
 
 def origins(tokens: Tokens, places: Sequence[str], counts: Sequence[int]) -> list[Origin]:
@@ -103,6 +111,13 @@ class Usage:
             uses.append(Use(*(spans.moved(spans.within(x, 0, file.tokens), start) for x in use)))
         return _together(uses)
 
+    @functools.cached_property
+    def _by_head(self) -> dict[str, list[Origin]]:
+        found = collections.defaultdict(list)
+        for file in sorted(self.uses, key=lambda file: -file.tokens):
+            found[file.head].append(file)
+        return found
+
     def _of_file(self, file: Origin, tokens: Tokens, start: int) -> Use:
         def has_grown_from(old: Origin) -> bool:
             shorter = old.digest and old.tokens <= file.tokens
@@ -110,7 +125,11 @@ class Usage:
 
         there = self._named.get(file.place, [])
         same = self._named.get(file.digest, [])
-        if known := same + [old for old in there if old not in same and has_grown_from(old)]:
+        # An export and a swarm hold no places, and a file may have been moved.
+        alike = [] if same else self._by_head.get(file.head, [])[:_ALIKE]
+        if known := same + [
+            old for old in there + alike if old not in same and has_grown_from(old)
+        ]:
             # A streamed file is held out by its place alone.
             whole = [Use(held=self.uses[old].held) for old in there if not old.digest]
             return _together([*(self.uses[old] for old in known), *whole])

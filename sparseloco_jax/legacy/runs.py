@@ -1,7 +1,7 @@
 """The settings, identity and position that ed5219e and 0783f1b stored for a run or a swarm."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 EARLIER = "earlier"
@@ -41,3 +41,12 @@ def position(record: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, A
     scale = notes.get(EARLIER, {}).get("scale", 1)
     sequences = math.ceil(record["position"]["sequences"] * scale)
     return {**record["position"], "sequences": sequences, "resizes": ()}
+
+
+def traffic(
+    position: Mapping[str, Any], every_step: bool, size: Callable[[], int]
+) -> dict[str, Any]:
+    """With the bytes sent, of which version 1 kept no count. `size` gives those of one exchange."""
+    if "bytes_sent" in position:
+        return dict(position)
+    return {**position, "bytes_sent": position["step" if every_step else "round"] * size()}

@@ -159,7 +159,7 @@ class HeldOut:
 
     def __init__(self, corpus: data.Corpus, engine: Engine) -> None:
         self._engine, config = engine, engine.config
-        shape, parts = row_shape(corpus, config.data), corpus.mixed or {"": corpus}
+        shape, parts = row_shape(corpus, config.data), corpus.parts
         self._dealt = {
             name: _dealt(part, shape, config, engine.mesh) for name, part in parts.items()
         }
@@ -200,15 +200,14 @@ def _placed(array: Any, mesh: Mesh, spec: P) -> jax.Array:
 def _dealt(corpus: data.Corpus, shape: Shape, config: Config, mesh: Mesh) -> tuple[Batch, Any]:
     """Held-out batches dealt out to the replicas, and how many predictions of each count."""
     size = config.data.batch_size
-    rows = validation_rows(corpus, shape, max(config.log.eval_sequences, size))
-    batches = max(1, len(rows.tokens) // size) * config.inner.accumulate
+    rows = validation_rows(corpus, shape, max(config.log.eval_sequences // size, 1) * size)
+    batches = -(-len(rows.tokens) // size) * config.inner.accumulate
     dealt = (config.replicas, -(-batches // config.replicas), config.microbatch)
-    # `resize` repeats rows, to fill one batch from a tiny split and to pad the last deal.
+    # `resize` repeats rows, to fill the last batch and the last deal. Those do not count.
     batch = jax.tree.map(lambda x: np.resize(x, (*dealt, x.shape[1])), Batch(*rows))
-    number = np.arange(np.prod(dealt)).reshape(*dealt, 1)
-    counted = number < batches * config.microbatch
-    if batch.counted is not None:
-        counted = counted & (number < len(rows.tokens)) & batch.counted
+    counted = np.arange(np.prod(dealt)).reshape(*dealt, 1) < len(rows.tokens)
+    counted = counted & (np.ones(shape.length, bool) if batch.counted is None else batch.counted)
+    if batch.counted is not None or len(rows.tokens) % config.microbatch:
         batch = batch._replace(counted=counted)
     placed = jax.tree.map(lambda x: _placed(x, mesh, P("replica", None, "fsdp")), batch)
     return placed, counted.sum(axis=(2, 3))

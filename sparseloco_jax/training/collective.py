@@ -29,13 +29,9 @@ class Collective(Transport):
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
         self._sync_seconds = self._time_a_sync()
-        self.state, position = self._checkpoints.restore() or origin.first_state(
-            run.engine, run.corpus
-        )
-        # Version 1 kept no count. Only the last round can be short.
-        exchanges = position.step if run.engine.method.every_step else position.round
-        sent = position.bytes_sent or exchanges * self._bytes[0]
-        self.position = self._saved = dataclasses.replace(position, bytes_sent=sent)
+        found = self._checkpoints.restore() or origin.first_state(run.engine, run.corpus)
+        self.state, self.position = found
+        self._saved = self.position
         self._next: Batch | Exception | None = self._read(self.position)
         self._batches.given_up = run.stop_requested
 

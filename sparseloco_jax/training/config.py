@@ -1,6 +1,7 @@
 """Every setting of a run. The docstrings are the command line's help."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from sparseloco_jax.legacy import runs as legacy
 from sparseloco_jax.models import ModelConfig
 from sparseloco_jax.settings import Varies, setting
 
+_log = logging.getLogger(__name__)
 _OWN = Varies.ON_RESUME | Varies.BY_PEER
 _BRANCH = Varies.ON_BRANCH
 Source = Literal["flag", "tuning"]
@@ -155,7 +157,7 @@ class LogConfig:
     eval_every: int = setting(10, 0)
     """Rounds between validations. 0: only at the end."""
     eval_sequences: int = setting(512, 1)
-    """Held-out sequences in each validation, rounded down to whole batches."""
+    """Held-out sequences in each validation, rounded down to whole batches; or all there are."""
     sample_tokens: int = setting(200, 0)
     """The length of the text generated at the end."""
     max_loss: float | None = setting(None, 0, above=True)
@@ -259,6 +261,17 @@ class Config:
             for (name, ours), (_, theirs) in pairs
             if ours != theirs
         ]
+
+    def overrule(self, name: str, reason: str, stored: "Config | None" = None) -> None:
+        """Refuses a flag, which is meant for this run. A preset or a file may serve many.
+
+        The `stored` run may hold the same value, and then needs it again to be the same run.
+        """
+        value = name, dict(settings.flatten(self))[name]
+        if self.sources.get(name) == "flag" and not (stored and value in settings.flatten(stored)):
+            flag = name.replace("_", "-")
+            raise UserError(f"--{flag} cannot be honoured: {reason}. Leave it out.")
+        _log.warning("%s is ignored: %s.", name, reason)
 
     def inheriting(self, stored: "Config") -> "Config":
         """With a stored run's settings for those that are unset here."""

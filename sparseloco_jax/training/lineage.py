@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from sparseloco_jax import data
 from sparseloco_jax.data.usage import Usage
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.hub import model_file
 from sparseloco_jax.legacy import corpora as legacy
 from sparseloco_jax.legacy.runs import EARLIER, data_notes
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
 
+UNHEEDED = "the data was tokenized otherwise, or is of a kind that it does not apply to"
 _log = logging.getLogger(__name__)
 
 
@@ -31,14 +33,14 @@ def known_in(out: Path) -> Known:
     return Known(identity["corpus"], identity["notes"])
 
 
-def usage_file(usage: Usage) -> dict[str, bytes]:
+def usage_file(usage: Usage, **more: Any) -> dict[str, bytes]:
     """By its name, for others to read. It holds digests and positions, and no path."""
-    return {folder.USAGE: json.dumps({"files": usage.without_places().stored()}).encode()}
+    return {folder.USAGE: json.dumps({"files": usage.without_places().stored(), **more}).encode()}
 
 
 def for_peers(corpus: data.Corpus) -> dict[str, bytes]:
     """What a swarm stores, so that a peer with any data keeps to the founder's split."""
-    return usage_file(corpus.usage)
+    return usage_file(corpus.usage, checksums=corpus.checksums)
 
 
 def known_to_swarm(founded: Mapping[str, Any], file: Callable[[str], bytes]) -> Known:
@@ -46,7 +48,9 @@ def known_to_swarm(founded: Mapping[str, Any], file: Callable[[str], bytes]) -> 
     if folder.USAGE not in founded.get("files", ()):
         return Known(founded.get("corpus", ""), data_notes(founded["trainer"]))
     try:
-        return Known(founded["corpus"], {"inherited": json.loads(file(folder.USAGE))["files"]})
+        stored = json.loads(file(folder.USAGE))
+        notes = {"inherited": stored["files"], "checksums": dict(stored["checksums"])}
+        return Known(founded["corpus"], notes)
     except UserError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError):
@@ -60,30 +64,38 @@ def reopened(
     if EARLIER in known.notes:
         return legacy.reopened(config, *known, tokenizer)
     past = Usage.from_stored(known.notes.get("inherited", ()), "The run")
-    return data.open_corpus(config, tokenizer=tokenizer, past=past)
+    corpus = data.open_corpus(config, tokenizer=tokenizer, past=past)
+    theirs = known.notes.get("checksums", {})
+    if any(theirs.get(shard, sums) != sums for shard, sums in corpus.checksums.items()):
+        raise UserError(
+            f"{', '.join(config.path)} is altered: the checksums of its shards are not the "
+            "founder's. Copy it again."
+        )
+    return corpus
 
 
-def _parent(config: Config) -> Path | None:
-    """A run, or a model that was exported from one."""
-    if not (source := config.branch or config.init):
-        return None
-    path = Path(source).expanduser()
-    return path if any((path / name).is_file() for name in (folder.RUN, folder.USAGE)) else None
+def opened(config: Config, known: Known | None = None, stored: Config | None = None) -> data.Corpus:
+    """The data of a new run, or of one that is `known`. One that resumes has `stored` settings."""
+    corpus = reopened(config.data, known) if known else _of_new_run(config)
+    for name in corpus.unheeded:
+        changed = getattr(config.data, name) != getattr(data.DataConfig(), name)
+        if changed or f"data.{name}" in config.sources:
+            config.overrule(f"data.{name}", UNHEEDED, stored)
+    return corpus
 
 
-def opened(config: Config) -> data.Corpus:
-    """The data of a new run."""
-    if (source := _parent(config)) is None:
-        return data.open_corpus(config.data)
-    past = _usage_of(source, config.data.path)
-    if config.branch and config.data.path == (parent := folder.read_config(source).data).path:
+def _of_new_run(config: Config) -> data.Corpus:
+    source = config.branch or config.init
+    past = usage_of(source, config.data.path)
+    out = Path(source or "").expanduser()
+    if config.branch and config.data.path == (parent := folder.read_config(out).data).path:
         if config.data.validation_fraction != parent.validation_fraction:
             raise UserError(
                 f"A branch on the data of {source} keeps its validation split, since the rest has "
                 "been trained on. Leave out --data.validation-fraction."
             )
         with contextlib.suppress(UserError):  # Its files may have changed.
-            corpus = reopened(config.data, known := known_in(source))
+            corpus = reopened(config.data, known := known_in(out))
             if corpus.fingerprint == known.fingerprint:
                 return dataclasses.replace(corpus, usage=past | corpus.usage)
     if (corpus := data.open_corpus(config.data, past=past)).notes:
@@ -94,22 +106,31 @@ def opened(config: Config) -> data.Corpus:
     return corpus
 
 
-def _usage_of(out: Path, elsewhere: tuple[str, ...], seen: tuple[Path, ...] = ()) -> Usage:
-    """That of a run and its parents. If it has no list, its data is opened, here or `elsewhere`."""
-    if (usage := folder.read_usage(out)) is not None:
-        return usage
+def usage_of(
+    source: str | None, elsewhere: tuple[str, ...] = (), seen: tuple[str, ...] = ()
+) -> Usage:
+    """That of a run and its parents, or of a model that was exported from one, here or on the hub.
+
+    If a run has no list, its data is opened, where it was or `elsewhere`.
+    """
+    if not source or source in seen:
+        return Usage()
+    if path := model_file(source, folder.USAGE):
+        return folder.read_usage(path)
+    if not ((out := Path(source).expanduser()) / folder.RUN).is_file():
+        return Usage()
     config, known, usage = folder.read_config(out), known_in(out), Usage()
-    if (source := _parent(config)) and source.resolve() not in seen:
-        usage = _usage_of(source, elsewhere, (*seen, source.resolve()))
-    for path in dict.fromkeys([config.data.path, elsewhere]):
+    if (parent := config.branch or config.init) and Path(parent).expanduser().is_dir():
+        usage = usage_of(parent, elsewhere, (*seen, source))
+    for paths in dict.fromkeys([config.data.path, elsewhere or config.data.path]):
         with contextlib.suppress(UserError):
             own = data.load_tokenizer(out / "tokenizer")
-            corpus = reopened(dataclasses.replace(config.data, path=path), known, own)
+            corpus = reopened(dataclasses.replace(config.data, path=paths), known, own)
             if corpus.fingerprint == known.fingerprint:
                 return usage | corpus.usage
     _log.warning(
-        "%s has no %s, and its data is gone or has changed. So nothing tells whether it trained on "
-        "what this run validates on.",
+        "%s has no %s, and its data is gone or has changed. So nothing tells what it trained on, "
+        "and some of that may be validated on.",
         *(out, folder.USAGE),
     )
     return usage

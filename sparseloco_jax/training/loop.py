@@ -48,8 +48,7 @@ def train(
     stored, its_own = origin.stored_run(config)
     with hosts.together():
         config = origin.resolved(config, stored)
-        known = its_own or known
-        corpus = lineage.reopened(config.data, known) if known else lineage.opened(config)
+        corpus = lineage.opened(config, its_own or known, stored)
         pretrained = None if stored else origin.tokenizer_of(config)
         corpus.check_model(models.build(config.model).vocab_size, pretrained=pretrained)
     cluster.check_alike(config, corpus.fingerprint)

@@ -8,7 +8,7 @@ import jax
 import optax
 
 import sparseloco_jax as sl
-from sparseloco_jax import models, settings
+from sparseloco_jax import models, named_code, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import optimizers, rule
 from sparseloco_jax.training.config import Config
@@ -48,18 +48,34 @@ _UNUSED = {
         "compress.decay",
         "outer.step",
     ),
-    "demo": ("fragments", "outer.learning", "outer.momentum", "outer.step", "outer.local"),
+    "demo": (
+        "fragments",
+        "outer.learning",
+        "outer.momentum",
+        "outer.step",
+        "outer.local",
+        "inner.optimizer",
+        "inner.b",
+    ),
     "ddp": ("fragments", "compress.", "outer."),
 }
 
 
 def unused(config: Config) -> list[str]:
     """The settings that were given, and that the run has no use for."""
-    pairs = zip(settings.flatten(config), settings.flatten(Config()), strict=True)
-    given = (name for (name, value), (_, default) in pairs if value and value != default)
-    idle = list(_UNUSED[config.method])
-    if ":" in config.inner.optimizer:
+    defaults, idle = dict(settings.flatten(Config())), list(_UNUSED[config.method])
+
+    def is_given(name: str, value: Any) -> bool:
+        if name.startswith("inner."):  # Another optimizer has other defaults.
+            return value != defaults[name] or config.sources.get(name) == "flag"
+        return bool(value) and value != defaults[name]
+
+    given = [name for name, value in settings.flatten(config) if is_given(name, value)]
+    if named_code.is_name(config.inner.optimizer) and config.method != "demo":
         idle += ["inner.b1", "inner.b2"]
+        asked = "inner.weight_decay" in given and config.inner.weight_decay
+        if asked and "weight_decay" not in optimizers.named.parameters(config.inner):
+            idle.append("inner.weight_decay")
     if config.inner.schedule != "wsd":
         idle.append("inner.decay_steps")
     if with_defaults(config).compress.bits in (16, 32):

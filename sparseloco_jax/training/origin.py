@@ -60,8 +60,7 @@ def stored_run(config: Config) -> tuple[Config, Known] | tuple[None, None]:
 def resolved(config: Config, stored: Config | None = None) -> Config:
     """With nothing left unset: from the stored run, from `init`, and last from the defaults."""
     for name in unused(config):
-        # A stored run may hold the setting, and then needs it again to be the same run.
-        _overrule(config, name, f"this {config.method} run has no use for it", bool(stored))
+        config.overrule(name, f"this {config.method} run has no use for it", stored)
     config = dataclasses.replace(config, out=str(Path(config.out).expanduser()))
     if config.checkpoint.directory:
         absolute = str(place.directory(config))
@@ -74,13 +73,6 @@ def resolved(config: Config, stored: Config | None = None) -> Config:
         parent = folder.read_config(Path(config.branch).expanduser())
         return continuing(config, parent, checkpoints.saved_step(parent, config.branch_round))
     return config
-
-
-def _overrule(config: Config, name: str, reason: str, excused: bool = False) -> None:
-    """A flag is meant for this run. A preset or a file may serve many."""
-    if config.sources.get(name) == "flag" and not excused:
-        raise UserError(f"--{name.replace('_', '-')} cannot be honoured: {reason}. Leave it out.")
-    _log.warning("%s is ignored: %s.", name, reason)
 
 
 def _names_tokenizer(config: Config) -> bool:
@@ -126,7 +118,7 @@ def _shaped(config: Config, source: models.ModelConfig) -> Config:
     for name, value in settings.flatten(config.model):
         meant = f"model.{name}" in config.sources or value != getattr(models.ModelConfig(), name)
         if meant and value != getattr(model, name):
-            _overrule(config, f"model.{name}", f"{config.init} has {getattr(model, name)!r}")
+            config.overrule(f"model.{name}", f"{config.init} has {getattr(model, name)!r}")
     return dataclasses.replace(config, model=model)
 
 

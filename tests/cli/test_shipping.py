@@ -98,11 +98,29 @@ def test_eval_gives_the_runs_validation_loss_also_from_the_export(job, printed):
     assert result("export", "--data", job / "text.jsonl")["split"] == "all"
 
 
-def test_eval_warns_when_the_split_is_not_the_runs(job, tmp_path, capsys):
-    (tmp_path / "part.jsonl").write_text(json_lines(prose(100)))
-    flags = ("--data", tmp_path / "part.jsonl", "--split", "validation", "--sequences", 1)
-    run("eval", job / "run", *flags)
-    assert "may not have been held out" in capsys.readouterr().err
+def test_eval_holds_out_only_what_the_model_has_not_trained_on(job, tmp_path, capsys):
+    def held_out(model, *flags):
+        capsys.readouterr()
+        run("eval", job / model, "--sequences", 1, "--sequence-length", 16, *flags)
+        return capsys.readouterr().out.splitlines()[-1]
+
+    flags = "--tokenizer", job / "base", "--out", tmp_path, "--validation-fraction", 0.5
+    run("prepare", job / "text.jsonl", *flags)
+    own = held_out("run")
+    assert held_out("run", "--data", tmp_path) == held_out("export", "--data", tmp_path) == own
+    assert held_out("base", "--data", tmp_path) != own
+    with pytest.raises(SystemExit, match="2"):
+        held_out("run", "--text-field", "body")
+    assert "--text-field cannot be honoured" in capsys.readouterr().err
+
+
+def test_eval_asks_for_data_that_is_not_where_it_was(job, tmp_path, capsys):
+    stored = json.loads((job / "run/run.json").read_text())
+    stored["config"]["data"]["path"] = [str(tmp_path / "gone")]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    with pytest.raises(SystemExit, match="2"):
+        run("eval", job / "export", "--data", tmp_path)
+    assert "give --data PATH --split validation" in capsys.readouterr().err
 
 
 def test_generate_continues_the_prompt_alike_from_run_and_export(job, printed):

@@ -7,7 +7,7 @@ import sys
 import filelock
 import pytest
 
-from sparseloco_jax import cli, settings
+from sparseloco_jax import cli, named_code, settings
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.methods import unused
@@ -114,6 +114,20 @@ def test_a_setting_that_the_method_has_no_use_for_is_named():
     assert set(unused(config)) == {"inner.b2", "inner.decay_steps", "outer.local_momentum"}
 
 
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--inner.optimizer optax:sgd --inner.weight-decay 0.1", ["inner.weight_decay"]),
+        ("--inner.optimizer optax:sgd --inner.weight-decay 0", []),
+        ("--inner.optimizer optax:lion --inner.weight-decay 0.2 --inner.b2 0.95", ["inner.b2"]),
+        ("--method demo --inner.optimizer muon --inner.b1 0", ["inner.optimizer", "inner.b1"]),
+    ],
+)
+def test_a_setting_that_the_optimizer_has_no_use_for_is_named(flags, idle):
+    named_code.allow(*flags.split())
+    assert unused(parse_config(flags.split(), "train")) == idle
+
+
 def test_unknown_presets_and_commands_list_the_known_ones(refused):
     assert "llama-512m" in refused("train", "llama-1t")
     assert "train" in refused("trian")
@@ -172,7 +186,7 @@ def test_a_flag_that_would_have_no_effect_is_refused_and_a_presets_setting_is_no
     assert started("half-bytes --method diloco").method == "diloco"
 
     first = settings.updated(load_config(), {"model": {"width": 32}})
-    (tmp_path / "run.json").write_text(json.dumps(folder.identity(first, "")))
+    (tmp_path / "run.json").write_text(json.dumps(folder.identity(first, "", {})))
     assert started(f"llama-512m --init {tmp_path}").model.width == 32
     with pytest.raises(UserError, match=r"--model\.width cannot be honoured: .* has 32"):
         started(f"--init {tmp_path} --model.width 64")

@@ -163,6 +163,35 @@ def test_an_exported_model_is_a_parent_too(root, tmp_path):
     assert marks_in(child.validation[:]) == marks_in(parent.validation[:])
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+@pytest.mark.parametrize("more", [10, 300])
+def test_a_file_that_has_grown_is_known_without_its_place(tmp_path, suffix, more):
+    write(first := tmp_path / f"a{suffix}", "a")
+    write(grown := tmp_path / f"b{suffix}", "a", 300 + more)
+    parent = opened(first, validation_fraction=0.1)
+    config = DataConfig((str(grown),), sequence_length=8, validation_fraction=0.3)
+    child = open_corpus(config, past=parent.usage.without_places())
+    assert not marks_in(child.validation[:]) & marks_in(parent.train[:], child.train[:])
+    assert not marks_in(child.train[:]) & marks_in(parent.validation[:])
+
+
+def test_a_model_on_the_hub_is_a_parent_too(root, tmp_path, monkeypatch):
+    data = DataConfig((str(root / "all"),), sequence_length=8)
+    content = lineage.usage_file((parent := open_corpus(data)).usage)[folder.USAGE]
+    (path := tmp_path / "fetched").write_bytes(content)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda model, name: path)
+    data = dataclasses.replace(data, validation_fraction=0.3)
+    child = lineage.opened(Config(init="someone/tuned", data=data))
+    assert marks_in(child.validation[:]) == marks_in(parent.validation[:])
+
+
+def test_data_that_a_run_held_out_whole_can_be_measured_on(root):
+    config = DataConfig((str(root / "set/dev.jsonl"),), sequence_length=8)
+    corpus = open_corpus(config, past=opened(root / "set").usage, trains=False)
+    assert not len(corpus.train)
+    assert set() < marks_in(corpus.validation[:]) <= {f"e{n}" for n in range(400)}
+
+
 def test_a_peer_with_data_of_its_own_keeps_to_the_founders_split(root):
     founders = opened(root / "all")
     files = lineage.for_peers(founders)
@@ -287,6 +316,23 @@ def test_an_altered_shard_gives_no_token(tmp_path, monkeypatch, large, sums):
     for read in (lambda: in_use[990:1010], lambda: opened(out).train[990:1010]):
         with pytest.raises(UserError, match=r"tokens-00000\.bin is damaged or altered"):
             read()
+
+
+def test_a_peer_refuses_a_shard_that_was_altered_with_its_checksums(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "CHECKED_AT_ONCE", 0)
+    write(tmp_path / "a.txt", "a")
+    index = prepare([tmp_path / "a.txt"], out := tmp_path / "out")
+    founders = open_corpus(config := DataConfig((str(out),)))
+    files = lineage.for_peers(founders)
+    known = lineage.known_to_swarm({"corpus": founders.fingerprint, "files": files}, files.get)
+    assert lineage.reopened(config, known).fingerprint == founders.fingerprint
+
+    (shard := out / "tokens-00000.bin").write_bytes(altered := shard.read_bytes()[::-1])
+    shard.with_suffix(".sums").write_bytes(sums := shards.hashlib.sha256(altered).digest())
+    index.other_sha256["tokens-00000.sums"] = shards.hashlib.sha256(sums).hexdigest()
+    index.write(out)
+    with pytest.raises(UserError, match="is altered"):
+        lineage.reopened(config, known)
 
 
 def test_an_index_whose_files_do_not_add_up_is_damaged(tmp_path):

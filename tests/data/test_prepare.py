@@ -5,8 +5,10 @@ import filelock
 import numpy as np
 import pytest
 
-from sparseloco_jax.data import documents, prepare, sources
+from sparseloco_jax.data import DataConfig, documents, prepare, sources
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import lineage
+from sparseloco_jax.training.config import Config
 from tests.data.samples import as_bytes, json_lines, opened, prose, train_tokenizer
 
 DOCUMENTS = prose(200)
@@ -140,3 +142,40 @@ def test_format_version_1_still_opens():
     data = opened(Path(__file__).parent / "shards_v1")
     assert data.tokenizer.decode(data.train[:]) == "Replicas train apart.\nThey "
     assert data.tokenizer.decode(data.validation[:]) == "meet again at the anchor.\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value", "heeded"),
+    [
+        ("shards", "text_field", "body", True),
+        ("shards", "text_field", "text", False),
+        ("shards", "special_tokens", "tokens", False),
+        ("shards", "token_dtype", "uint8", True),
+        ("shards", "token_dtype", "uint32", False),
+        ("a.jsonl", "text_field", "body", True),
+        ("a.txt", "text_field", "body", False),
+        ("a.txt", "token_dtype", "uint8", False),
+        ("a.npy", "special_tokens", "text", False),
+    ],
+)
+def test_a_flag_that_the_data_does_not_heed_is_refused(tmp_path, path, name, value, heeded):
+    (tmp_path / "a.jsonl").write_text('{"body": "some words"}\n' * 99)
+    (tmp_path / "a.txt").write_text("some words " * 99)
+    np.save(tmp_path / "a.npy", np.arange(999) % 256)
+    prepare([tmp_path / "a.jsonl"], tmp_path / "shards", text_field="body")
+    data = DataConfig((str(tmp_path / path),), sequence_length=4, **{name: value})
+    flagged = Config(data=data, sources={f"data.{name}": "flag"})
+    # A file of settings may serve other data too, and a stored run must resume.
+    corpus = lineage.opened(Config(data=data))
+    lineage.opened(flagged, lineage.Known(corpus.fingerprint, {}), Config(data=data))
+    if heeded:
+        assert lineage.opened(flagged).fingerprint == corpus.fingerprint
+    else:
+        with pytest.raises(UserError, match=f"--data.{name.replace('_', '-')} cannot be honoured"):
+            lineage.opened(flagged)
+
+
+def test_plain_text_has_no_field_to_prepare(tmp_path):
+    (tmp_path / "a.csv").write_text("title,body\na,b\n")
+    with pytest.raises(UserError, match="--text-field cannot be honoured"):
+        prepare([tmp_path / "a.csv"], tmp_path / "shards", text_field="body")

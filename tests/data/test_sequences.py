@@ -106,7 +106,8 @@ def test_a_range_too_large_for_a_table_is_still_permuted(monkeypatch, size):
 def test_the_order_needs_no_grain(monkeypatch):
     monkeypatch.setitem(sys.modules, "grain", None)
     corpus = counting(2**18 + 9)
-    assert len(set(starts(corpus, range(9), DataConfig(sequence_length=1)))) == 9
+    stream = Stream(corpus, DataConfig(sequence_length=1), seed=0, replica=0, replicas=1)
+    assert len({stream[i][0] for i in range(9)}) == 9
 
 
 def test_validation_is_held_out_from_all_over_the_corpus():

@@ -3,14 +3,16 @@
 import dataclasses
 import json
 import threading
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from sparseloco_jax import cli, models
-from sparseloco_jax.data import open_corpus, prepare
+from sparseloco_jax import cli, models, settings
+from sparseloco_jax.data import Corpus, load_tokenizer, open_corpus, prepare, validation_sequences
 from sparseloco_jax.data.sequences import Stream, row_shape, validation_rows
+from sparseloco_jax.data.tokens import Tokens
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
@@ -69,11 +71,23 @@ def test_the_held_out_loss_is_each_corpus_own_over_the_tokens_that_count(config)
     metrics, loss = HeldOut(corpus, engine).metrics(params), jax.jit(engine.model.loss)
     for name, part in corpus.mixed.items():
         rows = validation_rows(part, row_shape(corpus, config.data), 12)
-        whole = len(rows.tokens) // 4 * 4
-        expected = float(loss(params, models.Batch(*(x[:whole] for x in rows)))[0])
+        expected = float(loss(params, models.Batch(*rows))[0])
         assert metrics[f"val_loss/{name}"] == pytest.approx(expected, rel=1e-5)
     mean = 0.75 * metrics["val_loss/prose"] + 0.25 * metrics["val_loss/talk"]
     assert metrics["val_loss"] == pytest.approx(mean)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 7])
+def test_each_row_of_a_small_split_counts_once(config, rows):
+    config = settings.updated(config, {"data": {"weights": [], "isolate_documents": False}})
+    engine, random = Engine(config, build_mesh(config)), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: np.float32(random.normal(size=x.shape)), engine.model.shapes)
+    tokens = Tokens([random.integers(256, size=rows * config.data.sequence_length + 1)])
+    corpus = Corpus(tokens, tokens, load_tokenizer("bytes"), "")
+    batch = models.Batch(validation_sequences(corpus, config.data, rows))
+    expected = float(jax.jit(engine.model.loss)(params, batch)[0])
+    assert HeldOut(corpus, engine).metrics(params)["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow
@@ -101,3 +115,11 @@ def test_a_mixture_resumes_to_the_same_bits_and_eval_agrees(paths, tmp_path, cap
     result, last = json.loads(capsys.readouterr().out), tiny.metrics(tmp_path / "whole")[-1]
     assert result["loss"] == pytest.approx(last["val_loss"], rel=1e-5)
     assert result["losses"]["talk"] == pytest.approx(last["val_loss/talk"], rel=1e-5)
+    moved = [
+        "--data",
+        *(f"{Path(p).parent}/./{Path(p).name}" for p in paths),
+        "--split",
+        "validation",
+    ]
+    cli.main(["eval", str(tmp_path / "whole"), "--sequences", "8", "--json", *moved])
+    assert json.loads(capsys.readouterr().out) == result

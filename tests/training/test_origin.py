@@ -8,7 +8,7 @@ import pytest
 from sparseloco_jax import cli
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import origin
+from sparseloco_jax.training import lineage, origin
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.storage import folder
 from tests.training import tiny
@@ -116,7 +116,7 @@ def test_init_takes_a_run_s_weights_and_the_defaults_for_tuning(short, tmp_path)
     old, new = (tiny.saved(out)[0]["anchor-embedding"] for out in (short, tmp_path / "tuned"))
     assert 0 < np.abs(new - old).max() < 1e-5
     # The parent held out 10%, where this run alone would hold out 2%.
-    assert folder.read_usage(tmp_path / "tuned").uses == folder.read_usage(short).uses
+    assert lineage.usage_of(str(tmp_path / "tuned")).uses == lineage.usage_of(str(short)).uses
     shutil.rmtree(source)
     cli.main(["train", *flags.split(), "--steps", "2"])
     assert tiny.saved(tmp_path / "tuned")[1]["step"] == 2

@@ -11,6 +11,10 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import InnerConfig
 
 
+def parameters(config: InnerConfig) -> list[str]:
+    return list(inspect.signature(named_code.load(config.optimizer, "inner.optimizer")).parameters)
+
+
 def optimizer(config: InnerConfig, mask: Any, rate: optax.Schedule) -> optax.GradientTransformation:
     """`function(rate)`, with the weight decay and its mask if it has such parameters.
 
@@ -19,8 +23,7 @@ def optimizer(config: InnerConfig, mask: Any, rate: optax.Schedule) -> optax.Gra
 
     @functools.cache
     def made() -> optax.GradientTransformation:
-        function = named_code.load(config.optimizer, "inner.optimizer")
-        known = inspect.signature(function).parameters
+        function, known = named_code.load(config.optimizer, "inner.optimizer"), parameters(config)
         offered = {"weight_decay": config.weight_decay, "mask": mask, "weight_decay_mask": mask}
         result = function(rate, **{name: offered[name] for name in offered if name in known})
         if not isinstance(result, optax.GradientTransformation):

@@ -94,7 +94,8 @@ def _read_state(
     engine: Engine, path: epath.Path, record: Record, notes: Mapping[str, Any]
 ) -> tuple[TrainState, Position]:
     """On the engine's mesh, and for its number of replicas."""
-    position, expected = Position(**legacy.position(record, notes)), record["checksums"]
+    stored, expected = legacy.position(record, notes), record["checksums"]
+    position = Position(**legacy.traffic(stored, engine.method.every_step, engine.exchange_bytes))
     before, now = record["config"]["replicas"], engine.config.replicas
     if before == now:
         wanted = laid_out(engine.shapes, engine.shardings)
@@ -208,24 +209,25 @@ class Checkpoints:
             raise OSError(f"A checkpoint could not be written to {self._root}: {reason}") from error
 
 
-def newest_identity(config: Config) -> Record | None:
-    """That in the checkpoints of a run whose folder is gone, as on a new machine."""
-    root = directory(config)
-    with contextlib.suppress(Exception):  # `restore` meets the same, and says so.
-        for number in ownership.saved_rounds(root) if config.checkpoint.directory else ():
-            with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
-                return folder.upgraded(_read_record(root / str(number)), root)
-    return None
-
-
-def saved_step(config: Config, number: int | None = None) -> int:
-    """The step of a run's checkpoint of round `number`, or of its newest. 0 if there is none."""
+def _readable_record(config: Config, number: int | None = None) -> Record | None:
+    """That of a run's checkpoint of round `number`, or of its newest."""
     root = directory(config)
     with contextlib.suppress(Exception):  # Reading the state meets the same, and says so.
         for round in [number] if number else ownership.saved_rounds(root):
             with contextlib.suppress(ValueError, LookupError, FileNotFoundError):
-                return int(_read_record(root / str(round))["position"]["step"])
-    return 0
+                return _read_record(root / str(round))
+    return None
+
+
+def newest_identity(config: Config) -> Record | None:
+    """That in the checkpoints of a run whose folder is gone, as on a new machine."""
+    record = _readable_record(config) if config.checkpoint.directory else None
+    return record and folder.upgraded(record, directory(config))
+
+
+def saved_step(config: Config, number: int | None = None) -> int:
+    """0 if there is no such checkpoint."""
+    return int(record["position"]["step"]) if (record := _readable_record(config, number)) else 0
 
 
 def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: int | None) -> T:

@@ -87,10 +87,9 @@ def read_config(out: Path) -> Config:
     return dataclasses.replace(stored_config(read_identity(out), out), out=str(out))
 
 
-def read_usage(out: Path) -> Usage | None:
-    """What the run and its parents train on and hold out, if it has a list of that."""
-    path = out / USAGE
-    return Usage.from_stored(read_json(path).get("files"), path) if path.is_file() else None
+def read_usage(path: Path) -> Usage:
+    """What a run and its parents train on and hold out."""
+    return Usage.from_stored(read_json(path).get("files"), path) if path.is_file() else Usage()
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
@@ -167,8 +166,8 @@ def describe(config: Config, corpus: Corpus) -> None:
     """Records the settings in force, the use of the data, and the tokenizer."""
     text = json.dumps(identity(config, corpus.fingerprint, corpus.notes), indent=2) + "\n"
     write_atomically(Path(config.out, RUN), text.encode())
-    usage = (read_usage(Path(config.out)) or Usage()) | corpus.usage
-    write_atomically(Path(config.out, USAGE), json.dumps({"files": usage.stored()}).encode())
+    usage = read_usage(path := Path(config.out, USAGE)) | corpus.usage
+    write_atomically(path, json.dumps({"files": usage.stored()}).encode())
     corpus.tokenizer.save(Path(config.out, "tokenizer"), alone=True)
 
 
