@@ -13,6 +13,7 @@ LAYERS = [
     "legacy.conversations",
     "legacy.reading",
     "legacy.corpora",
+    "legacy.usage",
     "training",
     "swarm.protocol",
     "swarm.store",

@@ -1,17 +1,14 @@
 """Token files that other tools made."""
 
-import contextlib
+import functools
 import hashlib
-import json
-import re
 from pathlib import Path
 
 import numpy as np
 
-from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.files import stamps
 from sparseloco_jax.data.formats import token_files
-from sparseloco_jax.data.remote.cache import cache_folder
+from sparseloco_jax.data.remote.cache import remembered
 from sparseloco_jax.data.shards import TokenFile
 from sparseloco_jax.data.tokenizer import Tokenizer
 from sparseloco_jax.data.tokens import UNCOUNTED, Part, Tokens
@@ -101,11 +98,12 @@ def open_headerless(path: Path, tokenizer: Tokenizer, token_dtype: str) -> Token
 
 def checked_digest(path: Path, tokens: TokenFile | np.ndarray, tokenizer: Tokenizer) -> str:
     """A digest of the tokens, all of which are in the vocabulary. A large file is read once."""
-    key = json.dumps([stamps([path]), tokens.dtype.str, tokenizer.vocab_size, tokenizer.dtype.str])
-    cache = cache_folder() / "digests"
-    note = cache / f"v2-{hashlib.sha256(key.encode()).hexdigest()}.sha256"
-    if note.is_file() and re.fullmatch(b"[0-9a-f]{64}", known := note.read_bytes()):
-        return known.decode()
+    facts = [stamps([path]), tokens.dtype.str, tokenizer.vocab_size, tokenizer.dtype.str]
+    read = functools.partial(_digest, path, tokens, tokenizer)
+    return remembered(facts, read, b"[0-9a-f]{64}") if len(tokens) > _STEP else read()
+
+
+def _digest(path: Path, tokens: TokenFile | np.ndarray, tokenizer: Tokenizer) -> str:
     digest = hashlib.sha256()
     for start in range(0, len(tokens), _STEP):
         block = tokens[start : start + _STEP]
@@ -117,8 +115,4 @@ def checked_digest(path: Path, tokens: TokenFile | np.ndarray, tokenizer: Tokeni
                 "tokenizer with --data.tokenizer, and check --data.token-dtype."
             )
         digest.update(block.astype(tokenizer.dtype).data)
-    if len(tokens) > _STEP:
-        with contextlib.suppress(OSError):  # Without the note, the next start is only slower.
-            cache.mkdir(parents=True, exist_ok=True)
-            write_atomically(note, digest.hexdigest().encode())
     return digest.hexdigest()

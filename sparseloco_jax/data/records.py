@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import reprlib
 from collections.abc import Collection, Iterator
@@ -30,9 +31,9 @@ _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "s
 _MASKS = ("assistant_masks", "completion_mask")
 _OF_TOKENS = ("attention_mask", "labels", *_MASKS)
 _OF_CONVERSATIONS = (
-    *(*_SYSTEM, *_QUESTIONS, *_ANSWERS, *forms.REASONING, "instructions", "context", "history"),
-    *("tools", "functions", "toolConfig", "chat_template_kwargs"),
-    *("label", "kto_tag", "choices", "options"),
+    *(*_SYSTEM, *_QUESTIONS, *_ANSWERS, *forms.REASONING, "instructions", "context", "passage"),
+    *("tools", "functions", "toolConfig", "documents", "chat_template_kwargs"),
+    *("history", "label", "kto_tag", "choices", "options"),
 )
 
 
@@ -88,6 +89,8 @@ def read_records(path: File, kind: str, field: str) -> Iterator[Record]:
         if not isinstance(row, dict):
             yield "" if row is None else _text(row, where)
             continue
+        # pandas has NaN for a value that is missing, and `json.dumps` writes that.
+        row |= {name: None for name, x in row.items() if isinstance(x, float) and math.isnan(x)}
         layout: tuple[str, ...] = (field,)
         if not row.get(field):
             # A table of several kinds of record has nulls for the fields of the other kinds.
@@ -154,13 +157,18 @@ def _exchange(row: Json, asks: str, answers: str) -> list[Json]:
         one_of(row, ("output", "response", "completion"))
         if row.get("choices") or row.get("options"):
             raise UserError("its choices are no part of its question, so write them into it")
+    texts = isinstance(answer, list) and all(isinstance(one, str) for one in answer)
+    if texts and answer[1:] and not forms.are_messages(answer):
+        raise UserError("it has a list of answers, so keep only one")
     if forms.are_messages(decoded(question)):
         question = forms.read_messages(question)
         prompt = [message | {"weight": 0} for message in question]
         answer = decoded(answer) if forms.are_messages(decoded(answer)) else answer
     else:
         question = forms.text_of(question)
-        others = [name for name in ("question", "query", "input", "context") if name != asks]
+        others = [
+            name for name in ("question", "query", "input", "context", "passage") if name != asks
+        ]
         more = [] if complete else [forms.text_of(row.get(name)) for name in others]
         # A prompt may have been made from the other fields.
         more = [t for t in more if t.strip() and (asks == "instruction" or t not in question)]
@@ -189,6 +197,8 @@ def _variables(row: Json) -> Json:
         raise UserError("chat_template_kwargs must be an object")
     variables = {name: value for name, value in variables.items() if value is not None}
     given = one_of(row, ("tools", "functions")) or variables.pop("tools", None)
+    if documents := decoded(row.get("documents")):
+        variables["documents"] = documents
     if isinstance(bedrock := row.get("toolConfig"), dict):
         given = given or bedrock.get("tools")
     return variables | ({"tools": tools} if (tools := forms.read_tools(given)) else {})

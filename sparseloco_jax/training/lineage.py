@@ -13,6 +13,7 @@ from sparseloco_jax.data.usage import Usage
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.legacy import corpora as legacy
+from sparseloco_jax.legacy import usage as legacy_usage
 from sparseloco_jax.legacy.runs import EARLIER, data_notes
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
@@ -77,6 +78,9 @@ def reopened(
 def opened(config: Config, known: Known | None = None, stored: Config | None = None) -> data.Corpus:
     """The data of a new run, or of one that is `known`. One that resumes has `stored` settings."""
     corpus = reopened(config.data, known) if known else _of_new_run(config)
+    if stored and not Path(config.out, folder.USAGE).is_file():
+        parents = legacy_usage.of_run(stored.branch or stored.init, config.data.path)
+        corpus = dataclasses.replace(corpus, usage=parents | corpus.usage)
     for name in corpus.unheeded:
         changed = getattr(config.data, name) != getattr(data.DataConfig(), name)
         if changed or f"data.{name}" in config.sources:
@@ -106,31 +110,11 @@ def _of_new_run(config: Config) -> data.Corpus:
     return corpus
 
 
-def usage_of(
-    source: str | None, elsewhere: tuple[str, ...] = (), seen: tuple[str, ...] = ()
-) -> Usage:
+def usage_of(source: str | None, elsewhere: tuple[str, ...] = ()) -> Usage:
     """That of a run and its parents, or of a model that was exported from one, here or on the hub.
 
-    If a run has no list, its data is opened, where it was or `elsewhere`.
+    The data may lie `elsewhere` by now.
     """
-    if not source or source in seen:
-        return Usage()
-    if path := model_file(source, folder.USAGE):
+    if source and (path := model_file(source, folder.USAGE)):
         return folder.read_usage(path)
-    if not ((out := Path(source).expanduser()) / folder.RUN).is_file():
-        return Usage()
-    config, known, usage = folder.read_config(out), known_in(out), Usage()
-    if (parent := config.branch or config.init) and Path(parent).expanduser().is_dir():
-        usage = usage_of(parent, elsewhere, (*seen, source))
-    for paths in dict.fromkeys([config.data.path, elsewhere or config.data.path]):
-        with contextlib.suppress(UserError):
-            own = data.load_tokenizer(out / "tokenizer")
-            corpus = reopened(dataclasses.replace(config.data, path=paths), known, own)
-            if corpus.fingerprint == known.fingerprint:
-                return usage | corpus.usage
-    _log.warning(
-        "%s has no %s, and its data is gone or has changed. So nothing tells what it trained on, "
-        "and some of that may be validated on.",
-        *(out, folder.USAGE),
-    )
-    return usage
+    return legacy_usage.of_run(source, elsewhere)

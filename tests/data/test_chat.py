@@ -438,3 +438,14 @@ def test_tokens_and_masks_are_those_of_transformers(tmp_path, tagged):
         assert theirs.apply_chat_template(record["messages"]).input_ids == expected.input_ids
         assert [t % UNCOUNTED for t in stored] == expected.input_ids
         assert [int(t < UNCOUNTED) for t in stored] == expected.assistant_masks
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_documents_that_an_answer_draws_on_are_kept_or_refused(tmp_path, nested):
+    given = {"documents": [{"title": "t", "text": "the source"}]}
+    records = [chat("a", "b") | ({"chat_template_kwargs": given} if nested else given)]
+    source = "{% for d in documents or [] %}{{ d.text }}{% endfor %}" + TEMPLATE
+    tokens, counted = encoded(tmp_path, records, source)
+    assert (tokens[:10], counted) == (spelled("the source"), spelled("b", STOP))
+    with pytest.raises(UserError, match=r"line 1: .* leaves out or changes the documents"):
+        encoded(tmp_path, records)

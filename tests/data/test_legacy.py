@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparseloco_jax.cli import stored_data
 from sparseloco_jax.data import (
     DataConfig,
     documents,
@@ -23,8 +24,10 @@ from sparseloco_jax.data import (
 )
 from sparseloco_jax.data.files import stamps
 from sparseloco_jax.data.tokenizer import load_tokenizer
+from sparseloco_jax.data.usage import Usage
 from sparseloco_jax.legacy import runs, shards
 from sparseloco_jax.training import lineage
+from sparseloco_jax.training.config import Config
 from tests.data import changed
 from tests.data.samples import (
     BOT,
@@ -164,6 +167,27 @@ def test_a_run_that_trained_on_dev_stops_and_keeps_its_validation_text(
     assert position["sequences"] == pytest.approx(len(corpus.train), abs=1)
     write(tmp_path / "dev.jsonl", "other")
     assert resumed(config, rules, fingerprint).fingerprint != fingerprint
+
+
+def test_a_run_with_no_list_hands_its_split_to_exports_and_resumed_children(tmp_path):
+    for name in ("dev", "train"):
+        write(tmp_path / f"{name}.jsonl", name)
+    data = DataConfig((f"{tmp_path}/dev.jsonl", f"{tmp_path}/train.jsonl"), sequence_length=8)
+    fingerprint = "aec0bdd0721398677d62f36e189bb1b5a174b945649a573929ffb2b9be448dc6"
+    load_tokenizer("bytes").save((out := tmp_path / "run") / "tokenizer")
+    values = Config(data=data).to_dict()
+    values["data"]["reading"] = 2
+    (out / "run.json").write_text(
+        json.dumps({"version": 2, "config": values, "corpus": fingerprint})
+    )
+    exported = json.loads(stored_data.usage_file(str(out))["usage.json"])["files"]
+
+    write(other := tmp_path / "other.txt", "other")
+    child = Config(str(tmp_path / "child"), init=str(out), data=DataConfig((str(other),)))
+    of_child = lineage.opened(child, lineage.Known("", {}), stored=child).usage
+    for past in (Usage.from_stored(exported, ""), of_child):
+        held = marks_in(open_corpus(data, past=past).validation[:])
+        assert held == {f"train{n}" for n in range(290, 300)}
 
 
 def test_a_mixture_that_trained_on_its_validation_text_stops_that(tmp_path):

@@ -66,6 +66,8 @@ CHATS = {
     },
     "refusal": {"messages": [SYSTEM, ASK, says("assistant", None, refusal="a")]},
     "Alpaca": {"system": "s", "instruction": "q", "input": "x", "output": "a", "history": []},
+    "passage": {"system": "s", "question": "q", "passage": "x", "answer": "a"},
+    "pandas": {"text": float("nan"), "messages": CHAT, "system": float("nan")},
     "Dolly": {"system": "s", "instruction": "q", "context": "x", "response": "a"},
     "OpenOrca": {"system_prompt": "s", "question": "q\nx", "response": "a"},
     "completion": {"system": "s", "prompt": "q\nx", "completion": "a"},
@@ -238,3 +240,8 @@ BROKEN = {"function": {"name": "tide", "arguments": '{"pier": '}}
 def test_what_is_not_text_or_has_two_meanings_is_refused_with_its_line(tmp_path, record, cause):
     with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{cause}"):
         conversations(tmp_path, [{"messages": CHAT}, record])
+
+
+def test_several_answers_are_not_joined_into_one(tmp_path):
+    with pytest.raises(UserError, match="line 1: it has a list of answers"):
+        conversations(tmp_path, [{"question": "q", "answer": ["1972", "December 1972"]}])

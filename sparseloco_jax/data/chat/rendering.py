@@ -187,7 +187,7 @@ def _faults(outcome: Outcome, messages: list[Json]) -> list[Text]:
 
 
 def _complaint(lost: Text, messages: list[Json]) -> str:
-    what = "the tools"
+    what = f"the {lost.kind}"
     if lost.message is not None:
         part = lost.kind if lost.kind in ("reasoning", "tool call") else "text"
         what = f"the {part} of a message with the role {messages[lost.message]['role']!r}"
@@ -248,6 +248,11 @@ def _numbered(messages: list[Json], variables: Json, controls: re.Pattern[str]) 
             value["parameters"] = schema | {"properties": {k: described(named[k]) for k in named}}
         return value | ({"function": described(value["function"])} if "function" in value else {})
 
+    documents = variables.get("documents") or []
+    for document in documents if isinstance(documents, list) else [documents]:
+        fields = document.values() if isinstance(document, dict) else [document]
+        # Its longest field is its text. Templates differ in which of the others they give.
+        unmarked.append(Text(None, "documents", max(map(str, fields), key=len, default="").strip()))
     # Many data sets describe their tools in the system message too.
     system = "".join(m["content"] for m in messages if m["role"] == "system")
     tools, changed = variables.get("tools") or [], {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
+from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.config import DEFAULT_CACHE_GB
 from sparseloco_jax.data.shards import BLOCK
 from sparseloco_jax.errors import UserError
@@ -25,6 +27,18 @@ def cache_folder() -> Path:
     """`$SPARSELOCO_CACHE`, or `sparseloco` in the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("SPARSELOCO_CACHE") or user_cache / "sparseloco").expanduser()
+
+
+def remembered(facts: object, compute: Callable[[], str], form: bytes) -> str:
+    """A costly text that follows from `facts`, kept for good. `form` is a pattern that it fits."""
+    note = cache_folder() / "notes" / hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    if note.is_file() and re.fullmatch(form, known := note.read_bytes()):
+        return known.decode()
+    value = compute()
+    with contextlib.suppress(OSError):  # Without the note, the next start is only slower.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(note, value.encode())
+    return value
 
 
 def _on_disk(size: int) -> int:

@@ -11,12 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.documents import Job, token_batches
 from sparseloco_jax.data.files import places, size_of, stamps
 from sparseloco_jax.data.passes import Dealer, Lane, Stretch
-from sparseloco_jax.data.remote.cache import Blocks, Cache, cache_folder
+from sparseloco_jax.data.remote.cache import Blocks, Cache, remembered
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
 from sparseloco_jax.data.rows import Row, Rows, Shape
 from sparseloco_jax.data.shards import VERSION, in_blocks
@@ -175,16 +174,13 @@ class Streamed:
 
     def count(self, number: int, shape: Shape) -> int:
         """A parcel's rows. A note outside the cache spares a restart all that was read before."""
+
+        def counted() -> str:
+            with contextlib.closing(self._parcels[number]):
+                return str(len(self.rows(number, shape)))
+
         facts = [self._parcels[number].name, shape.length, self._key]
-        note = cache_folder() / "counts" / hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        if note.is_file() and (known := note.read_bytes()).isdigit():
-            return int(known)
-        count = len(self.rows(number, shape))
-        self._parcels[number].close()
-        with contextlib.suppress(OSError):  # Without the note, a restart is only slower.
-            note.parent.mkdir(exist_ok=True)
-            write_atomically(note, b"%d" % count)
-        return count
+        return int(remembered(facts, counted, b"[0-9]+"))
 
     def dealer(self, shape: Shape, seed: int) -> Dealer:
         at_least = int(_SURELY * self.about_tokens / shape.length)
