@@ -68,11 +68,17 @@ def _migrated(
         return open_corpus(config, tokenizer=tokenizer), earlier
 
     past = Usage()
-    for source, one, split in zip(sources, opened, splits, strict=True):
-        usage = Usage.of(one.origins, Use(split.train, split.held))
-        now = as_now(source.paths, config)
-        past |= usage if source.prepared else _in_todays_tokens(usage, source, now, tokenizer)
-    corpus = open_corpus(config, tokenizer=tokenizer, past=_without_leaks(past))
+    try:
+        for source, one, split in zip(sources, opened, splits, strict=True):
+            usage = Usage.of(one.origins, Use(split.train, split.held))
+            now = as_now(source.paths, config)
+            past |= usage if source.prepared else _in_todays_tokens(usage, source, now, tokenizer)
+        corpus = open_corpus(config, tokenizer=tokenizer, past=_without_leaks(past))
+    except UserError as error:
+        raise UserError(
+            f"{error} An earlier release began this run on that data. Go on with all of its state "
+            "on mended data, with --branch RUN --data.path MENDED and another --out."
+        ) from error
     _log.warning(
         "Today's release reads %s differently from the one that began this run. The run goes on "
         "from the same share of the data with today's tokens, and what it held out stays held out.",

@@ -25,6 +25,7 @@ from sparseloco_jax.data import (
 from sparseloco_jax.data.files import stamps
 from sparseloco_jax.data.tokenizer import load_tokenizer
 from sparseloco_jax.data.usage import Usage
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.legacy import runs, shards
 from sparseloco_jax.training import lineage
 from sparseloco_jax.training.config import Config
@@ -213,6 +214,14 @@ def test_conversations_that_give_other_tokens_keep_their_split(tmp_path, suffix,
     )
     assert corpus.fingerprint == fingerprint != open_corpus(config).fingerprint
     assert (held, train) == ({*range(67, 134), *range(215, 300)}, {*range(67), *range(134, 215)})
+
+
+def test_a_run_whose_record_is_now_refused_is_told_how_to_go_on(tmp_path):
+    path, tokenizer = changed.conversations(tmp_path, ".jsonl", False)
+    Path(path).write_text(Path(path).read_text().replace("{", '{"label": false, ', 1))
+    config = DataConfig((path,), tokenizer, sequence_length=256, validation_fraction=0.5)
+    with pytest.raises(UserError, match=r"line 1: its label is false.* --branch RUN"):
+        resumed(config, 2, "6d8cd60823f4a4aba22fc80c99d9d74d80a8bd9b898d01898fa15336ed95e6c7")
 
 
 def as_version_1(folder, **changes):
