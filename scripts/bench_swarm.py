@@ -1,10 +1,12 @@
 """What an exchange costs one real peer, among contributors whose payloads are made beforehand.
 
 python scripts/bench_swarm.py cost [--millions 100] [--rounds 11] [--contributors 20]
+python scripts/bench_swarm.py peers [--millions 8] [--rounds 11] [--count 20]
 python scripts/bench_swarm.py hosts
 unshare --net python scripts/bench_swarm.py link
 
-It needs SeaweedFS's `weed`; `link` also needs root and iproute2. A billion weights need 20 GB.
+`peers` runs all of them, on a directory. The others need SeaweedFS's `weed`, and `link` also root
+and iproute2. A billion weights need 20 GB.
 """
 
 import contextlib
@@ -21,20 +23,17 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-
-sys.path.append(str(ROOT := Path(__file__).parents[1]))
-
-from benchmarking import links, swarm_peer
+from benchmarking import links, seaweed, swarm_peer
 from benchmarking.swarm_crowd import Crowd
 
 from sparseloco_jax import swarm
-from sparseloco_jax.swarm import plan
-from sparseloco_jax.training.plan import Peer
-from tests.swarm import seaweed
+from sparseloco_jax.swarm.trainer import plan
+from sparseloco_jax.training.plan import PeerResources
 
-LEAF = math.prod(swarm_peer.SHAPES[0])
+SCRIPTS = Path(__file__).parent
 Facts = dict[str, Any]
 _numbers = itertools.count(1)
+_PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
 @contextlib.contextmanager
@@ -43,8 +42,19 @@ def _server(address: str = "127.0.0.1") -> Iterator[Path]:
         tempfile.TemporaryDirectory() as scratch,
         seaweed.Seaweed(Path(scratch), address) as server,
     ):
-        os.environ.update(server.environment, PYTHONPATH=f"{ROOT}:{ROOT}/scripts")
+        os.environ.update(server.environment, PYTHONPATH=f"{SCRIPTS.parent}:{SCRIPTS}")
         yield Path(scratch)
+
+
+def _command(url: str, folder: Path, *rest: Any) -> list[str]:
+    return [sys.executable, "-m", "benchmarking.swarm_peer", json.dumps([url, str(folder), *rest])]
+
+
+def _order(processes: list[subprocess.Popen], *order: Any) -> list[Facts]:
+    for process in processes:
+        print(json.dumps(order), file=process.stdin, flush=True)
+    lines = (next(x for x in process.stdout if x.startswith("=")) for process in processes)
+    return [json.loads(line[1:]) for line in lines]
 
 
 class Trial:
@@ -56,21 +66,18 @@ class Trial:
         self._hosts: list[subprocess.Popen] = []
         count = len(crowd.keys) + 1
         self.start()
-        [self.founding] = self.order("create", {"quorum": count, "grace": 3600})
+        [self.founding] = self.order("create", {"quorum": count, "grace": 3600, "clip": 1000})
         self.kill()
         crowd.enter(self._url, self._folder / "key.pem")
 
     def start(self, hosts: int = 1, kbit: tuple[int, int] | None = None) -> None:
         [port] = seaweed.free_ports(1)
         for host in range(hosts):
-            job = self._url, str(self._folder), self._crowd.leaves, host, hosts, port
-            command = [sys.executable, "-m", "benchmarking.swarm_peer", json.dumps(job)]
+            command = _command(self._url, self._folder, self._crowd.shapes, host, hosts, port)
             self._hosts.append(
                 links.behind(next(_numbers), *kbit, command, stdout=subprocess.PIPE)
                 if kbit
-                else subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-                )
+                else subprocess.Popen(command, **_PIPES)
             )
 
     def kill(self) -> None:
@@ -80,10 +87,7 @@ class Trial:
 
     def order(self, *order: Any) -> list[Facts]:
         """Each host's answer."""
-        for host in self._hosts:
-            print(json.dumps(order), file=host.stdin, flush=True)
-        lines = (next(x for x in host.stdout if x.startswith("=")) for host in self._hosts)
-        return [json.loads(line[1:]) for line in lines]
+        return _order(self._hosts, *order)
 
     def round(self) -> list[Facts]:
         self._crowd.contribute(self._round)
@@ -97,7 +101,7 @@ def _show(name: str, facts: Facts, weights: int) -> None:
     facts = facts | {"average": facts.get("average", 0) - facts.get("hash", 0)}
     stages = (s for s in ["compress", *swarm_peer.STAGES] if facts.get(s, 0) > 0)
     print(
-        f"{name}: {facts['seconds']:.1f} s, {facts['cpu']:.1f} CPU-s, {facts['requests']:.0f} "
+        f"{name}: {facts['seconds']:.1f} s, {facts['cpu']:.2f} CPU-s, {facts['requests']:.0f} "
         f"requests, {facts.get('bytes', 0) / 1e6:.0f} MB down, {facts['memory'] / weights:.1f} "
         f"bytes a weight at most so far. {', '.join(f'{s} {facts[s]:.1f}' for s in stages)}",
         flush=True,
@@ -105,9 +109,9 @@ def _show(name: str, facts: Facts, weights: int) -> None:
 
 
 def _crowd(millions: int, contributors: int) -> tuple[Crowd, int]:
-    leaves = max(round(millions * 1e6 / LEAF), 2)
-    print(f"{leaves * LEAF:,} weights, {contributors} contributors, k = 64", flush=True)
-    return Crowd(leaves, contributors - 1), leaves * LEAF
+    weights = sum(map(math.prod, shapes := swarm_peer.shapes_of(millions)))
+    print(f"{weights:,} weights, {contributors} contributors, k = 64", flush=True)
+    return Crowd(shapes, contributors - 1), weights
 
 
 def cost(millions: int = 100, rounds: int = 11, contributors: int = 20) -> None:
@@ -132,9 +136,40 @@ def cost(millions: int = 100, rounds: int = 11, contributors: int = 20) -> None:
     if not collective:
         collective = crowd.collective()
         syncs = [collective() for _ in range(3)]
-    ours, theirs = statistics.mean(spent[1:]), statistics.mean(syncs)
+    _compare(statistics.mean(spent[1:]), statistics.mean(syncs), weights)
+
+
+def _compare(ours: float, theirs: float, weights: int) -> None:
     print(f"An exchange: {ours / weights * 1e9:.1f} CPU-s for a billion weights.")
     print(f"The collective: {theirs / weights * 1e9:.1f}. Ratio: {ours / theirs:.2f}.")
+
+
+def peers(millions: int = 8, rounds: int = 11, count: int = 20) -> None:
+    """Every contributor is a real peer that may seal, and the store is a directory."""
+    crowd, weights = _crowd(millions, count)
+    collective, spent, syncs = crowd.collective(), [], []
+    os.environ["PYTHONPATH"] = f"{SCRIPTS.parent}:{SCRIPTS}"
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        url, folders = f"{scratch}/store", [Path(scratch, str(n)) for n in range(count)]
+        commands = (_command(url, folder, crowd.shapes, 0, 1, 0) for folder in folders)
+        running = [subprocess.Popen(command, **_PIPES) for command in commands]
+        for process in running:
+            stack.callback(process.kill)
+        _order(running[:1], "create", {"quorum": count, "grace": 3600, "clip": 1000})
+        for folder in folders:
+            swarm.admit(
+                url, swarm.keygen(folder / "key.pem"), key=folders[0] / "key.pem", seals=True
+            )
+        _order(running, "join")
+        for number in range(1 + rounds):
+            answers = _order(running, "round")
+            assert len({facts.pop("checksum") for facts in answers}) == 1
+            assert {facts["contributors"] for facts in answers} == {count}, "Some were left out."
+            mean = {name: statistics.mean(x.get(name, 0) for x in answers) for name in answers[0]}
+            spent.append(mean["cpu"] - mean["training_cpu"])
+            _show(f"Round {number}, a peer", mean | {"cpu": spent[-1]}, weights)
+            syncs += [collective() for _ in range(3)] if number else []
+    _compare(statistics.mean(spent[1:]), statistics.mean(syncs), weights)
 
 
 def codec(millions: int = 100) -> None:
@@ -182,7 +217,7 @@ def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) ->
             later = [trial.round()[0] for _ in range(1 + rounds)][1:]
         finally:
             trial.kill()
-    peer = Peer(up_mbps=up, host_cores=os.cpu_count())
+    peer = PeerResources(up_mbps=up, host_cores=os.cpu_count())
     planned = plan.of_anchor(crowd.anchor, swarm.Settings(), 20, down, peer, math.inf)
     for name, expected, found in (
         ("Exchange, s", planned.exchange_seconds, statistics.mean(x["seconds"] for x in later)),
@@ -196,4 +231,4 @@ def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) ->
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (cost, codec, hosts, link)})
+    tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (cost, peers, codec, hosts, link)})

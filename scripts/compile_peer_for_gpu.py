@@ -21,12 +21,12 @@ from compiling.cards import MEMORY, h100s
 from sparseloco_jax.compress.aggregate import word_count
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm.peer.replica import _Programs
-from sparseloco_jax.swarm.peer.transport import _Steps
+from sparseloco_jax.swarm.anchor import packed, summing
+from sparseloco_jax.swarm.anchor.anchor import Anchor
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.anchor.programs import Programs
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.state import packed, summing
-from sparseloco_jax.swarm.state.sharded import ShardedAnchor
-from sparseloco_jax.swarm.state.spread import Spread
+from sparseloco_jax.swarm.trainer.transport import _Steps
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
@@ -59,9 +59,9 @@ def _on_one_card(tree: Any) -> int:
     )
 
 
-def _in_cells(compiler: Compiler, anchor: ShardedAnchor, spread: Spread, payloads: Any) -> int:
+def _in_cells(compiler: Compiler, anchor: Anchor, spread: Spread, payloads: Any) -> int:
     """Compiles what moves, packs and averages cells. Gives the anchor's bytes on one card."""
-    layout, [piece], held = anchor._open, anchor.pieces, 0
+    layout, [arrays], held = anchor._open, anchor.by_fragment, 0
     terms, _ = anchor._stepper.step(anchor._scalars)
     card, count, seen = jax.sharding.SingleDeviceSharding(spread.devices[0]), Settings().cap, set()
 
@@ -69,8 +69,8 @@ def _in_cells(compiler: Compiler, anchor: ShardedAnchor, spread: Spread, payload
         return jax.ShapeDtypeStruct(shape, dtype, sharding=card)
 
     for n, leaf in enumerate(jax.tree.leaves(payloads, is_leaf=is_compressed)):
-        cut, format = piece.cuts[n], layout.formats[n]
-        shard = on_card(spread.shard_shape(piece.shapes[n], cut), np.float32)
+        cut, format = arrays.cuts[n], layout.formats[n]
+        shard = on_card(spread.shard_shape(arrays.shapes[n], cut), np.float32)
         held += 4 * shard.size
         if leaf.format in seen:
             continue
@@ -82,9 +82,9 @@ def _in_cells(compiler: Compiler, anchor: ShardedAnchor, spread: Spread, payload
         compiler.call(packed.pack, format, own)
 
         compiler.name, ones, zero = "average", [1] * count, np.int32(0)
-        summands = summing.Summands.of([np.zeros(1, np.uint32)] * count, ones, ones, 0, count)
-        summands = summands._replace(words_RxW=on_card((count, word_count(format)), np.uint32))
-        arguments = format, "senders", cut.axis, [shard], zero, terms[n], zero, summands
+        addends = summing.Addends.of([np.zeros(1, np.uint32)] * count, ones, ones, 0, count)
+        addends = addends._replace(words_RxW=on_card((count, word_count(format)), np.uint32))
+        arguments = format, "senders", cut.axis, [shard], zero, terms[n], zero, addends
         compiler.call(summing.step_cell, *arguments)
     return held
 
@@ -93,7 +93,7 @@ def main(preset: str, /, cards: int = 8) -> None:
     config = resolved(updated(load_config(preset), {"replicas": 1, "mesh": {"fsdp": cards}}))
     engine, compiler = Engine(config, build_mesh(config, h100s(cards))), Compiler()
     weights, inner, *_ = laid_out(engine.shapes, engine.shardings)
-    programs = _Programs(engine.method, weights, compiler.instead_of(engine.jit), in_pieces=True)
+    programs = Programs(engine.method, weights, compiler.instead_of(engine.jit))
     steps, spread = _Steps(engine), Spread.of(weights)
 
     compiler.name = "step"
@@ -101,7 +101,7 @@ def main(preset: str, /, cards: int = 8) -> None:
     compiler.call(steps.step, weights, inner, tally, batch, np.int32(0))
     compiler.name = "compress"
     payloads, error, _ = programs.propose(0, weights, weights, programs.fresh(), True)
-    anchor = ShardedAnchor(weights, lambda _: engine.method, {}, spread)
+    anchor = Anchor.for_founding(weights, lambda _: engine.method, {}, spread, True)
     in_cells = _in_cells(compiler, anchor, spread, payloads)
     compiler.name = "restart"
     programs.restart(0, weights, error, weights, None)

@@ -20,6 +20,7 @@ import jax
 import numpy as np
 import tyro
 
+from scripts.benchmarking.seaweed import Seaweed
 from sparseloco_jax import buckets, data, settings
 from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.data.sequences import Stream
@@ -28,7 +29,6 @@ from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh, set_up_cpu_devices
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config
-from tests.swarm.seaweed import Seaweed
 
 URL = "s3://swarm/shards"
 

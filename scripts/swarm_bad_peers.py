@@ -21,8 +21,8 @@ import tyro
 import sparseloco_jax as sl
 from sparseloco_jax import data, models, swarm
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm.peer.founder import open_charter
-from sparseloco_jax.swarm.peer.transport import SCORE_BATCHES
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.trainer.transport import SCORE_BATCHES
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
@@ -136,7 +136,7 @@ def run(training: Training, folder: Path, attack: str | None, score: bool) -> tu
             for peer in peers:  # The founder first: it scores the payloads while it waits.
                 peer.receive()
         loss = training.held_out_loss(peers[0].exchange.anchor, seed=rounds, batches=128)
-    exclusions = status.report(open_charter(store), rounds)["exclusions"]
+    exclusions = status.report(open_store(store), rounds)["exclusions"]
     out = collections.Counter(entry["peer"] == "bad" for entry in exclusions)
     caught = f", bad {out[True]} of {rounds}" if attack else ""
     return loss, f"left out: honest {out[False]} of {HONEST * rounds}{caught}"

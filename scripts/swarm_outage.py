@@ -8,33 +8,46 @@ Three peers must end on the checksums of a run without the outage. It needs Seaw
 import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import tyro
 
-from sparseloco_jax.swarm.state import strips
-from tests.swarm import processes
-from tests.swarm.seaweed import Seaweed
+from scripts.benchmarking.seaweed import Seaweed
+from sparseloco_jax import swarm
+
+START = {"w": np.zeros((64, 128), np.float32)}
 
 
 def run(folder: Path, server: Seaweed, seconds: float) -> list[str]:
-    folder.mkdir()
-    with processes.Swarm(f"s3://swarm/{folder.name}", folder) as swarm:
-        swarm.create("abc", rounds=12, quorum=3)
-        pause = {("before create", "rounds/5/payloads"): "mark uploading;await killed"}
-        peers = [swarm.start("a", pause), swarm.start("b"), swarm.start("c")]
-        swarm.await_mark("uploading")
-        if seconds:
-            server.stop()
-        (folder / "killed").touch()
-        if seconds:
-            time.sleep(seconds)
-            server.start()
-        return swarm.checksums(*peers)
+    url, keys = f"s3://swarm/{folder.name}", [folder / f"{n}.pem" for n in range(3)]
+    swarm.create(url, START, key=keys[0], rounds=12, settings=swarm.Settings(quorum=3))
+    for key in keys:
+        swarm.admit(url, swarm.keygen(key), key=keys[0], seals=True)
+
+    def train(key: Path) -> list[str]:
+        with swarm.Exchange(url, START, directory=key.with_suffix(""), key=key) as peer:
+            params, checksums = peer.join()[0], []
+            while not peer.finished:
+                noise = np.random.default_rng([peer.slot, peer.round]).normal(size=(64, 128))
+                peer.send(params := {"w": params["w"] - np.float32(noise)}, tokens=1)
+                if seconds and (peer.slot, peer.round) == (0, 5):  # Its upload is under way.
+                    server.stop()
+                    time.sleep(seconds)
+                    server.start()
+                params = peer.receive(params)
+                checksums.append(peer.checksum)
+            return checksums
+
+    with ThreadPoolExecutor(len(keys)) as pool:
+        first, *others = pool.map(train, keys)
+    if others != [first] * len(others):
+        raise SystemExit("The peers disagree.")
+    return first
 
 
 def main(seconds: float = 60) -> None:
-    strips.PART_VALUES = processes.PART_VALUES
     with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch)) as server:
         os.environ.update(server.environment)
         unbroken = run(Path(scratch, "unbroken"), server, 0)

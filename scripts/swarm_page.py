@@ -12,11 +12,11 @@ from pathlib import Path
 
 import tyro
 
-from sparseloco_jax.swarm.protocol import records, reports
+from scripts.benchmarking.made_up import NOT_ITS_TURN, START, Direct, Scribe
+from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.views import page
 from sparseloco_jax.swarm.views.overview import Overview
-from tests.swarm.histories import NOT_ITS_TURN, START, Scribe
-from tests.swarm.simulation import Direct
 
 
 class Counted(Direct):
@@ -40,7 +40,7 @@ class Counted(Direct):
         if prefix == reports.VALIDATED:
             found = [f"{prefix}/{n}" for n in range(10, self.scribe.at.round + 1, 10)]
         elif prefix.startswith("reports/"):
-            found = [f"{prefix}/{peer}" for peer in self.scribe.charter.members.table]
+            found = [f"{prefix}/{peer}" for peer in self.scribe.log.members.table]
         self.requests += len(found) // 1000 + 1
         return found
 
@@ -49,11 +49,11 @@ class Counted(Direct):
         if not key.startswith("reports/"):
             return super().get(key, limit)
         _, number, peer = key.split("/")
-        round, charter = int(number), self.scribe.charter
+        round, log = int(number), self.scribe.log
         figures = {"time": START + 60 * round, "train_loss": 2 + round**-0.2}
         figures |= {"tokens": 2000.0 * round} | ({} if round % 10 else {"val_loss": 2.1})
-        report = reports.Report(charter.terms.id, round, figures)
-        return records.sign(report, self.scribe.keys[charter.members.name(peer)])
+        report = reports.Report(log.terms.id, round, figures)
+        return records.sign(report, self.scribe.keys[log.members.name(peer)])
 
 
 def main(rounds: int = 10_000, peers: int = 200, out: Path | None = None) -> None:

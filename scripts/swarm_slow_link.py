@@ -17,14 +17,14 @@ from pathlib import Path
 import tyro
 
 from scripts.benchmarking import links
+from scripts.benchmarking.seaweed import Seaweed
 from sparseloco_jax import swarm
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm.peer import runs
+from sparseloco_jax.swarm.trainer import runs
 from sparseloco_jax.training import rule
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.storage.folder import read_metrics
-from tests.swarm.seaweed import Seaweed
 
 FAST = 10**6
 """kbit/s. Without overlap, a run has the same bits on any link and at any pace."""

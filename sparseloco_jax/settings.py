@@ -36,7 +36,6 @@ def setting(
     *,
     above: bool = False,
     varies: Varies = Varies.NEVER,
-    formerly: Any = dataclasses.MISSING,
 ) -> T:
     """A field, with all that there is to know about it.
 
@@ -44,9 +43,8 @@ def setting(
       default: None leaves it unset, so that a stored run can give it.
       low: it lies from `low`, or strictly `above` it, to `high`. So does each number of a list.
       varies: where it may differ. That of a section holds for all of its fields.
-      formerly: what it was for runs stored before it existed, if not the default.
     """
-    facts = {"range": (low, high, above), "varies": varies, "formerly": formerly}
+    facts = {"range": (low, high, above), "varies": varies}
     return dataclasses.field(default=default, metadata=facts)
 
 
@@ -143,15 +141,3 @@ def nested(flat: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             value
         )
     return values
-
-
-def as_stored(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that a run stored, with those of the settings that came after it."""
-    complete = dict(values)
-    for field in dataclasses.fields(kind):
-        formerly = field.metadata.get("formerly", dataclasses.MISSING)
-        if dataclasses.is_dataclass(field.type) and isinstance(values.get(field.name), Mapping):
-            complete[field.name] = as_stored(field.type, values[field.name])
-        elif formerly is not dataclasses.MISSING:
-            complete.setdefault(field.name, formerly)
-    return complete

@@ -1,7 +1,11 @@
 """Imports run one way, as docs/architecture.md draws them."""
 
 import ast
+import collections
 import graphlib
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "sparseloco_jax"
@@ -17,8 +21,13 @@ LAYERS = [
     "training",
     "swarm.protocol",
     "swarm.store",
-    "swarm.state swarm.views",
-    "swarm.peer",
+    "swarm.anchor swarm.views swarm.journal swarm.key_files swarm.peer",
+    "swarm.worker legacy.swarm",
+    "swarm.opening",
+    "swarm.exchange",
+    "swarm.trainer.amendments",
+    "swarm.founder",
+    "swarm.trainer",
     "swarm",
     "cli",
 ]
@@ -62,7 +71,30 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_protocol_reaches_no_file_clock_or_network():
-    edge = {"os", "pathlib", "time", "socket", "threading", "random", "logging", "obstore"}
+    edge = {"os", "pathlib", "time", "socket", "threading", "random", "logging", "obstore", "jax"}
     protocol = [module for module in FILES if module.startswith("swarm.protocol.")]
     assert len(protocol) > 5
     assert [(m, n) for m in protocol for n in imported(m) if n.split(".")[0] in edge] == []
+
+
+def test_no_class_name_has_two_meanings():
+    trees = {module: ast.walk(ast.parse(path.read_text())) for module, path in FILES.items()}
+    found = [
+        (x.name, module) for module in trees for x in trees[module] if isinstance(x, ast.ClassDef)
+    ]
+    counts = collections.Counter(name.lstrip("_") for name, _ in found)
+    assert sorted(pair for pair in found if counts[pair[0].lstrip("_")] > 1) == []
+
+
+def test_no_script_imports_the_tests():
+    for path in (PACKAGE.parent / "scripts").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) tests\b", path.read_text(), re.MULTILINE), path
+
+
+def test_the_swarm_loads_neither_flax_nor_the_trainer():
+    program = "import sys, sparseloco_jax.swarm; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], check=True, stdout=subprocess.PIPE, text=True
+    )
+    assert "sparseloco_jax.swarm.exchange" in loaded.stdout
+    assert not re.findall(r"flax|orbax|sparseloco_jax\.(?:training|models|data)", loaded.stdout)

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from sparseloco_jax.cli import main
-from sparseloco_jax.swarm.peer.transport import Swarm
+from sparseloco_jax.swarm.trainer.transport import Swarm
 from sparseloco_jax.training.batches import Batches
 
 

@@ -9,18 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarking.swarm_peer import CONFIG, model, trained
+from benchmarking.swarm_peer import CONFIG, Shapes, model, trained
 from benchmarking.timing import medians
 from sparseloco_jax.compress import aggregate, choice
-from sparseloco_jax.swarm.peer import key_files
-from sparseloco_jax.swarm.peer.chains import method_of
-from sparseloco_jax.swarm.peer.founder import open_charter
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.anchor.anchor import Anchor, method_of
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.founder import admit_all
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.protocol import records, tickets
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.protocol.verdicts import Pending
-from sparseloco_jax.swarm.state.sharded import ShardedAnchor
-from sparseloco_jax.swarm.state.spread import Spread
-from sparseloco_jax.swarm.store import tickets
 
 METHOD = method_of(None, None)(CONFIG)
 
@@ -28,44 +25,45 @@ METHOD = method_of(None, None)(CONFIG)
 class Crowd:
     """Each payload is a real one with its chunks in another order, so that none is a copy."""
 
-    def __init__(self, leaves: int, size: int) -> None:
-        self.leaves, self.keys = leaves, [Key() for _ in range(size)]
-        self.anchor = ShardedAnchor(model(leaves), lambda _: METHOD, CONFIG, Spread([None], 0))
-        delta, sender = trained([jnp.zeros(x.shape) for x in model(2)], 998), METHOD.sender
+    def __init__(self, shapes: Shapes, size: int) -> None:
+        self.shapes, self.keys = shapes, [Key() for _ in range(size)]
+        self.anchor = Anchor.for_founding(
+            model(shapes), lambda _: METHOD, CONFIG, Spread([None], 0), None
+        )
+        delta, sender = trained([jnp.zeros(x.shape) for x in model(shapes[:2])], 998), METHOD.sender
         self._real = jax.device_get(jax.jit(sender.update)(delta, sender.init(delta), delta)[0])
 
     def payloads(self, number: int, round: int) -> list[Any]:
         shift = 1 + number + len(self.keys) * round
         return [
             jax.tree.map(lambda x, n=n: np.roll(x, shift + 61 * n, 0), self._real[n % 2])
-            for n in range(self.leaves)
+            for n in range(len(self.shapes))
         ]
 
     def enter(self, url: str, founder: Path) -> None:
-        self._charter = open_charter(url)
-        for key in self.keys:
-            self._charter.admit(key_files.load(founder), key.public, None, seals=False)
+        admit_all(url, dict.fromkeys(key.public for key in self.keys), founder, seals=False)
+        self._store = open_store(url)
 
     def contribute(self, round: int) -> None:
         """As soon as the peer has said where the round starts."""
-        charter, store = self._charter, self._charter.store
+        log, store = self._store.log, self._store
         while not (present := store.keys(f"{records.round_folder(round)}/present")):
             time.sleep(0.05)
         at = records.open_signed(store.get(present[0], records.LARGEST), records.Presence)[0]
-        self.anchor.enter(charter.rules(round))
+        self.anchor.enter(log.rules(round))
         for number, key in enumerate(self.keys):
             parts = self.anchor.dumps(self.anchor.collect(self.payloads(number, round)))
-            sent, head = Pending(round, 1, parts), (at.run, round, at.parent)
-            facts = charter.members.version, key.public, sent.content, 1, sent.bytes_sent, 0, 0
-            offer = records.Offer(*head, *facts)
-            header = records.Header(records.FORMAT, offer, offer.sign(key), sent.part_hashes)
-            tickets.take(store, offer)
+            hashes, head = tuple(map(records.sha256, parts)), (at.run, round, at.parent)
+            facts = key.public, records.root(hashes), 1, sum(map(len, parts)), 0, 0
+            offer = records.Offer(*head, log.members.version, *facts)
+            header = records.Header(*offer.signed(key), hashes)
+            store.run(tickets.take(offer))
             for hash, part in zip(header.parts[1:], parts[1:], strict=True):
                 store.create(records.part_key(round, key.public, hash), part)
-            store.create(offer.key, header.encode() + b"\n")
+            store.create(offer.key, header.data + b"\n")
 
     def used(self, round: int) -> int:
-        data = self._charter.store.get(records.manifest_key(round, 0), records.LARGEST)
+        data = self._store.get(records.manifest_key(round, 0), records.LARGEST)
         manifest = records.open_signed(data, records.Manifest)[0]
         return sum(contribution.weight > 0 for contribution in manifest.contributions)
 
@@ -84,7 +82,7 @@ class Crowd:
             mean = list(map(average, payloads, others))
             return METHOD.commit(anchor, mean, METHOD.receiver.init(anchor))[0], state
 
-        anchor, weights = ([jnp.zeros(x.shape) for x in model(self.leaves)] for _ in range(2))
+        anchor, weights = ([jnp.zeros(x.shape) for x in model(self.shapes)] for _ in range(2))
         held, weights = [anchor, METHOD.sender.init(anchor)], trained(weights, 0)
         synced = jax.jit(sync, donate_argnums=(0, 1))
 

@@ -16,26 +16,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparseloco_jax import swarm
-from sparseloco_jax.swarm.peer.steward import Steward
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.depot import Depot
+from sparseloco_jax.swarm.store.parts import Parts
+from sparseloco_jax.swarm.worker import Saver
 
-SHAPES = (2048, 8192), (8192, 2048)
+Shapes = list[tuple[int, int]]
 CONFIG = {"k": 64}
 STAGES = {
-    "load snapshot": (Depot, "load"),
-    "pack": (Steward, "encode"),
-    "save": (Steward, "prepare"),
-    "upload": (Depot, "upload"),
-    "download and check": (Depot, "check"),
-    "average": (Depot, "apply"),
-    "hash": (Depot, "hashes"),
-    "snapshot": (Depot, "publish"),
+    "load snapshot": (Parts, "load"),
+    "pack": (Saver, "encode"),
+    "save": (Saver, "prepare"),
+    "upload": (Parts, "upload"),
+    "download and check": (Parts, "check"),
+    "average": (Parts, "apply"),
+    "hash": (Parts, "hashes"),
+    "snapshot": (Parts, "publish"),
 }
 
 
-def model(leaves: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(SHAPES[n % 2], np.float32) for n in range(leaves)]
+def shapes_of(millions: int) -> Shapes:
+    """Matrices of 16M weights, or of 1M for a small model."""
+    rows = 2048 if millions > 32 else 512
+    count = max(round(millions * 1e6 / (4 * rows**2)), 2)
+    return [(4 * rows, rows) if n % 2 else (rows, 4 * rows) for n in range(count)]
+
+
+def model(shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(tuple(shape), np.float32) for shape in shapes]
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -88,7 +95,7 @@ def _peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def serve(url: str, folder: str, leaves: int, host: int, hosts: int, port: int) -> None:
+def serve(url: str, folder: str, shapes: Shapes, host: int, hosts: int, port: int) -> None:
     sharding = None
     if hosts > 1:
         address = f"127.0.0.1:{port}"
@@ -96,7 +103,7 @@ def serve(url: str, folder: str, leaves: int, host: int, hosts: int, port: int) 
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
         jax.distributed.initialize(address, hosts, host, **options)
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "fsdp"), jax.P("fsdp"))
-    like = [x.update(sharding=sharding) for x in model(leaves)]
+    like = [x.update(sharding=sharding) for x in model(shapes)]
     jnp.zeros(1).block_until_ready()
     meter, idle, key, params = Meter(), _peak(), Path(folder, "key.pem"), []
     for line in sys.stdin:
@@ -112,11 +119,12 @@ def serve(url: str, folder: str, leaves: int, host: int, hosts: int, port: int) 
             params, _ = exchange.join()
         else:
             before = time.process_time()
-            params = trained(params, exchange.round)
+            params = trained(params, exchange.slots * exchange.round + exchange.slot)
             facts["training_cpu"], start = time.process_time() - before, time.perf_counter()
             exchange.send(params, 1)
             facts["compress"] = time.perf_counter() - start
             params = exchange.receive(params)
+            facts["contributors"] = exchange.outcome.contributors
         jax.block_until_ready(params)
         facts |= meter.read() | {"seconds": time.perf_counter() - start, "memory": _peak() - idle}
         print("=" + json.dumps(facts | {"checksum": params and exchange.checksum}), flush=True)

@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Flags:
+class _EvalFlags:
     """Measures a model's loss, on its run's held-out data or on other text."""
 
     model: tyro.conf.Positional[str]
@@ -78,7 +78,7 @@ class _Flags:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
 
 
-def _open(flags: _Flags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
+def _open(flags: _EvalFlags, saved: Saved) -> tuple[Corpus, DataConfig, str]:
     run, place, paths = saved.run, flags.model, flags.data
     if len(paths) == 1 and (other := local_run(paths[0])):
         run, place, paths = other[0], paths[0], ()
@@ -140,7 +140,7 @@ def _measure(loss: Callable[[models.Batch], Any], rows: Row, size: int) -> tuple
 
 
 def main(argv: list[str]) -> None:
-    flags = tyro.cli(_Flags, args=argv, prog="sparseloco eval")
+    flags = tyro.cli(_EvalFlags, args=argv, prog="sparseloco eval")
     saved = load_saved(flags.model, flags.tokenizer, flags.factory, flags.round)
     corpus, config, split = _open(flags, saved)
     model, shape = models.build(saved.model), row_shape(corpus, config)

@@ -25,11 +25,11 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Flags:
+class _PlanFlags:
     """Estimates a run's memory, traffic and time. It takes all the settings of `train`."""
 
     hardware: Annotated[plan.Hardware, tyro.conf.arg(name="")]
-    peer: Annotated[plan.Peer, tyro.conf.arg(name="")]
+    peer: Annotated[plan.PeerResources, tyro.conf.arg(name="")]
     config: Annotated[Config, tyro.conf.arg(name="")]
     swarm: bool = False
     """Also estimate the run as a swarm, with a peer for each of --replicas."""
@@ -65,12 +65,12 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
     return table
 
 
-def _as_swarm(flags: _Flags, config: Config, layout: plan.Layout) -> dict[str, Any] | None:
+def _as_swarm(flags: _PlanFlags, config: Config, layout: plan.MeshLayout) -> dict[str, Any] | None:
     if not flags.swarm:
-        if flags.peer != plan.Peer():
+        if flags.peer != plan.PeerResources():
             raise UserError("--up-mbps, --hosts and --host-cores describe a peer. Add --swarm.")
         return None
-    from sparseloco_jax.swarm.plan import of_run  # It needs the swarm's extra.
+    from sparseloco_jax.swarm.trainer.plan import of_run  # It needs the swarm's extra.
 
     if build_method(config).every_step:
         raise UserError(f"{config.method} exchanges at every step, too often for a swarm.")
@@ -126,8 +126,8 @@ def main(argv: list[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     base, rest = split_source(argv)
     prog = "sparseloco plan [PRESET | FILE.toml]"
-    default = _Flags(plan.Hardware(), plan.Peer(), base)
-    flags = tyro.cli(_Flags, default=default, args=rest, prog=prog)
+    default = _PlanFlags(plan.Hardware(), plan.PeerResources(), base)
+    flags = tyro.cli(_PlanFlags, default=default, args=rest, prog=prog)
     config, hardware = resolved(flags.config), flags.hardware
     layout = plan.choose_layout(config, hardware)
     devices, weights = layout.groups * layout.fsdp, count(models.build(config.model).shapes)

@@ -50,14 +50,14 @@ def load_saved(
     """Reads `source` as it was after `round` rounds, or its newest, and changes nothing in it.
 
     `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory. Given
-    the folder `scratch`, a swarm's weights are NumPy arrays, and a sharded one's lie on its disk.
+    the folder `scratch`, a swarm's weights are NumPy arrays, which lie on its disk.
     """
     named_code.allow(factory)
     if round is not None and round < 0:
         raise UserError(f"--round must be at least 0, not {round}.")
     path = Path(source).expanduser()
     if folder.is_swarm(source):
-        from sparseloco_jax.swarm.peer import runs  # Only a swarm needs the `swarm` extra.
+        from sparseloco_jax.swarm.trainer import runs  # Only a swarm needs the `swarm` extra.
 
         run, params, number, stored, corpus = runs.load_anchor(source, round, scratch)
         own = _swarm_tokenizer(run, stored, tokenizer)
@@ -91,10 +91,11 @@ def local_run(place: str) -> tuple[Config, str | None] | None:
     if "://" in place:  # A bucket of data.
         return None
     if folder.is_swarm(place):
-        from sparseloco_jax.swarm.peer import founder, runs
+        from sparseloco_jax.swarm.opening import open_store
+        from sparseloco_jax.swarm.trainer import runs
 
-        charter = founder.open_charter(place, writes=False)
-        return runs.config_of(charter), charter.terms.config.get("corpus")
+        store = open_store(place)
+        return runs.config_of(store), store.log.terms.config.get("corpus")
     if ((path := Path(place).expanduser()) / folder.RUN).is_file():
         return folder.read_config(path), folder.read_identity(path)["corpus"]
     return None

@@ -11,10 +11,10 @@ def known(place: str) -> lineage.Known:
     """Of a run or a swarm."""
     if not folder.is_swarm(place):
         return lineage.known_in(Path(place).expanduser())
-    from sparseloco_jax.swarm.peer import founder  # Only a swarm needs the `swarm` extra.
+    from sparseloco_jax.swarm.opening import open_store  # Only a swarm needs that extra.
 
-    charter = founder.open_charter(place, writes=False)
-    return lineage.known_to_swarm(charter.terms.config, charter.file)
+    store = open_store(place)
+    return lineage.known_to_swarm(store.log.terms.config, store.file)
 
 
 def usage(place: str, elsewhere: tuple[str, ...] = ()) -> Usage:

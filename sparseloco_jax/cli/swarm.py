@@ -15,13 +15,13 @@ from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.settings import Varies, flatten
-from sparseloco_jax.swarm.peer import demo, key_files, local_paths, runs
-from sparseloco_jax.swarm.peer.founder import open_as_founder, open_charter, warn_if_stuck
-from sparseloco_jax.swarm.peer.transport import PeerOptions
-from sparseloco_jax.swarm.protocol import keys
-from sparseloco_jax.swarm.protocol.verdicts import Damaged
-from sparseloco_jax.swarm.store import repairs
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm import key_files
+from sparseloco_jax.swarm.founder import admit_all
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.protocol import keys, repairs
+from sparseloco_jax.swarm.protocol.records import Damaged
+from sparseloco_jax.swarm.trainer import demo, local_paths, runs
+from sparseloco_jax.swarm.trainer.transport import PeerOptions
 from sparseloco_jax.swarm.views import verify as verification
 from sparseloco_jax.training import cluster
 from sparseloco_jax.training.config import Config
@@ -37,6 +37,7 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   rollback STORE --round N          go on from a milestone
   handover STORE PUBLIC_KEY         offer the founder's rights to another key
   accept STORE                      take them, with that key
+  upgrade STORE                     bring a swarm of an earlier release to this one
   prune STORE                       delete old payloads and snapshots, if the peers may not
   status STORE                      show the round, the loss, the peers and the exclusions
   watch STORE                       serve a live page on localhost
@@ -57,7 +58,7 @@ class _Founding(swarm.Settings):
     key: Path | None = None
     """The founder's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
     sharded: bool | None = None
-    """Whether peers keep the anchor in shards on their devices. Default: from 4M weights on."""
+    """Whether a peer's devices share the anchor out. Default: from 16M weights on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +107,6 @@ def _store(argv: list[str], command: str) -> tuple[str, list[str]]:
     return "", argv
 
 
-def _charter(store: str, founder: str | None = None) -> Charter:
-    return open_charter(store, founder, writes=False)
-
-
 def _init(argv: list[str]) -> None:
     store, argv = _store(argv, "init")
     base, flags = split_source(argv)
@@ -122,12 +119,12 @@ def _init(argv: list[str]) -> None:
     if config.mesh.offload:
         _refuse(config, ("mesh.offload",), "A peer cannot use it.")
     with cluster.leaving_on_failure():
-        charter = runs.init(store, config, swarm.Settings(**values), key, sharded)
+        opened = runs.init(store, config, swarm.Settings(**values), key, sharded)
     if not hosts.is_first():
         return
     words = [store, *_flags_of_join(config), *(["--key", str(key)] if key else [])]
-    print(f"Started a swarm of {charter.terms.rounds} rounds. To take part, run:")
-    print(f"  sparseloco swarm join {printable(shlex.join(words))} --founder {charter.founder}")
+    print(f"Started a swarm of {opened.log.terms.rounds} rounds. To take part, run:")
+    print(f"  sparseloco swarm join {printable(shlex.join(words))} --founder {opened.log.founder}")
     print("The others run the same, with files of their own in the place of any that it names.")
     print("Rounds end only while this key's peer runs, or one that you admit with --seals True.")
 
@@ -141,11 +138,11 @@ def _join(argv: list[str]) -> None:
     options, flags = _own_flags(PeerOptions, flags, "join STORE", about)
     if options.founder is not None:
         options = dataclasses.replace(options, founder=keys.parse_public(options.founder))
-    charter = _charter(store, options.founder)
-    config = _train_flags(runs.config_of(charter), flags, "join")
+    opened = open_store(store, options.founder)
+    config = _train_flags(runs.config_of(opened), flags, "join")
     config = dataclasses.replace(config, sources=split_source(flags)[0].sources)
     with cluster.leaving_on_failure():
-        signal = runs.join(store, charter, config, options)
+        signal = runs.join(store, opened, config, options)
     if signal:
         raise SystemExit(128 + signal)
 
@@ -196,9 +193,7 @@ def admit(
     if name is not None:
         raise UserError("--name is for one key. In a file, write each name after its key.")
     names = key_files.public_keys(Path(path))
-    charter, signer = open_as_founder(store, key)
-    charter.admit_all(signer, names, seals=seals)
-    warn_if_stuck(charter)
+    admit_all(store, names, key, seals)
     print(f"Admitted {len(names)} peers.")
 
 
@@ -225,14 +220,14 @@ def verify(
         repair: Ask running peers to put damaged objects back. Nothing else is written.
         json: Print JSON.
     """
-    charter = _charter(store, founder and keys.parse_public(founder))
-    found = verification.verify(charter)
+    opened = open_store(store, founder and keys.parse_public(founder))
+    found = verification.verify(opened)
     if json:
         _print_json(dataclasses.asdict(found))
     else:
         verification.show(found)
     if damaged := list(found.damaged):
-        if repair and repairs.post_to_all(charter, damaged):
+        if repair and opened.run(repairs.post_to_all(opened.log, damaged)):
             raise Damaged(damaged, "Any running peer has been asked to mend it. Verify again soon.")
         raise Damaged(damaged, _STILL_USABLE) if found.joinable else Damaged(damaged)
 
@@ -247,7 +242,12 @@ def main(argv: list[str]) -> None:
     with_train_flags |= {"amend": swarm_steering.amend, "rollback": swarm_steering.rollback}
     plain: list[Callable[..., None]] = [keygen, admit, revoke, verify]
     plain += swarm_views.COMMANDS
-    plain += [swarm_steering.handover, swarm_steering.accept, swarm_steering.prune]
+    plain += [
+        swarm_steering.handover,
+        swarm_steering.accept,
+        swarm_steering.prune,
+        swarm_steering.upgrade,
+    ]
     if command in with_train_flags:
         with_train_flags[command](rest)
     elif function := next((f for f in plain if f.__name__ == command), None):

@@ -12,11 +12,13 @@ import tyro
 
 from sparseloco_jax import settings, swarm
 from sparseloco_jax.errors import UserError, printable
-from sparseloco_jax.swarm.peer import amendments, founder
-from sparseloco_jax.swarm.protocol import amending
+from sparseloco_jax.swarm import founder
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.protocol import amending, evidence
 from sparseloco_jax.swarm.protocol.records import Amendment
-from sparseloco_jax.swarm.store import snapshots, steering
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.store import Store
+from sparseloco_jax.swarm.trainer import amendments, runs
 from sparseloco_jax.training.config import Config
 
 _log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ def _optional(kind: Any, names: list[str], prefix: str = "") -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Amend:
+class _AmendFlags:
     """Changes a swarm from its next round on, or extends one that has finished."""
 
     store: tyro.conf.Positional[str]
@@ -52,7 +54,7 @@ class _Amend:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Rollback(_Amend):
+class _RollbackFlags(_AmendFlags):
     """Goes on from a milestone, with the same members. It also takes the flags of `amend`."""
 
     round: int
@@ -83,15 +85,15 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
         elif name != "key":
             raise UserError(f"--{flag} needs a value.")
     trainer = {name: given[name] for name in names if name in given}
-    charter, key = founder.open_as_founder(flags.store, flags.key)
+    opened, key = founder.open_as_founder(flags.store, flags.key)
     chains = trainer.pop("compress.k", None), trainer.pop("outer.learning_rate", None)
-    if trainer and "trainer" not in charter.terms.config:
+    if trainer and "trainer" not in opened.log.terms.config:
         raise UserError(
             f"This swarm runs its founder's own loop, which has no {next(iter(trainer))}. Its "
             "length is --rounds."
         )
-    revise = amendments.revision(rules, flags.rounds, *chains, settings.nested(trainer.items()))
-    _tell(charter, steering.amend(charter, key, revise, back_to=given.get("round")))
+    revise = founder.revision(rules, flags.rounds, *chains, settings.nested(trainer.items()))
+    _tell(opened, founder.steer(opened, key, revise, back_to=given.get("round")))
 
 
 def with_values(argv: list[str], switches: list[str]) -> list[str]:
@@ -106,26 +108,26 @@ def with_values(argv: list[str], switches: list[str]) -> list[str]:
     ]
 
 
-def _tell(charter: Charter, amendment: Amendment) -> None:
+def _tell(opened: Store, amendment: Amendment) -> None:
     print(f"From round {amendment.start}:")
-    for change in amending.describe(charter.history, amendment):
+    for change in amending.describe(opened.log.history, amendment):
         print(f"  {printable(change)}")
-    admitted = sum(map(charter.members.admits, charter.members.table))
-    if (quorum := charter.rules(amendment.round).settings.quorum) > admitted:
+    admitted = sum(map(opened.log.members.admits, opened.log.members.table))
+    if (quorum := opened.log.rules(amendment.round).settings.quorum) > admitted:
         _log.warning(
             f"Round {amendment.round} still needs {quorum} payloads, and only {admitted} peers "
             "are admitted. Admit more, or lower --quorum, which holds at once."
         )
-    elif amendment.rules.quorum > admitted:
+    elif amendment.settings.quorum > admitted:
         _log.warning(f"Only {admitted} peers are admitted, so the swarm will then wait for more.")
 
 
 def amend(argv: list[str]) -> None:
-    _steer(_Amend, "amend", argv)
+    _steer(_AmendFlags, "amend", argv)
 
 
 def rollback(argv: list[str]) -> None:
-    _steer(_Rollback, "rollback", argv)
+    _steer(_RollbackFlags, "rollback", argv)
 
 
 def handover(store: str, public_key: str, /, key: Path | None = None) -> None:
@@ -137,7 +139,7 @@ def handover(store: str, public_key: str, /, key: Path | None = None) -> None:
         key: The present founder's key file.
     """
     swarm.hand_over(store, public_key, key=key)
-    if founder.open_charter(store).offered_to:
+    if open_store(store).log.offered_to:
         print("Offered. This key stays the founder until the new one runs, with its own --key:")
         print(f"  sparseloco swarm accept {printable(shlex.quote(store))}")
     else:
@@ -161,11 +163,33 @@ def prune(store: str, /) -> None:
     Args:
         store: The swarm.
     """
-    charter = founder.open_charter(store, writes=False)
-    newest = next((s.position.round for s in snapshots.trusted(charter)), 0)
-    probes = [
-        key for key in charter.store.keys("probes") if re.fullmatch("probes/[0-9a-f]{32}", key)
-    ]
-    charter.store.clock.parallel(charter.store.delete, probes)
-    count = snapshots.prune(charter, newest, charter.store.delete) + len(probes)
+    opened = open_store(store)
+    newest = opened.run(evidence.newest_agreement(opened.log)).round
+    probes = [key for key in opened.keys("probes") if re.fullmatch("probes/[0-9a-f]{32}", key)]
+    opened.clock.parallel(opened.delete, probes)
+    count = snapshots.prune(opened, newest, opened.delete) + len(probes)
     print(f"Deleted {count} objects.")
+
+
+def upgrade(
+    store: str,
+    /,
+    key: Path | None = None,
+    path: Annotated[tuple[str, ...], tyro.conf.arg(name="data.path")] = (),
+    tokenizer: Annotated[str | None, tyro.conf.arg(name="data.tokenizer")] = None,
+) -> None:
+    """Brings a swarm that an earlier release founded to this one. If it is cut short, repeat it.
+
+    Args:
+        store: The swarm. It goes on from the last state that its peers agreed on.
+        key: The founder's key file.
+        path: A copy of the swarm's data, if that is no longer where `init` found it.
+        tokenizer: Likewise.
+    """
+    if "trainer" not in open_store(store).log.terms.config:
+        raise UserError(
+            "This swarm runs its founder's own loop, which alone knows its model. Call "
+            "sparseloco_jax.swarm.upgrade(store, params, key=, compressor=, outer=) there."
+        )
+    round = runs.upgrade(store, key, path, tokenizer)
+    print(f"The swarm goes on from round {round}. Its peers now join with this release.")

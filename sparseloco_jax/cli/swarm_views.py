@@ -10,25 +10,23 @@ from typing import Any
 
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import key_files, runs
-from sparseloco_jax.swarm.peer.founder import PATIENCE
+from sparseloco_jax.swarm import key_files
+from sparseloco_jax.swarm.opening import PATIENCE, open_store
 from sparseloco_jax.swarm.protocol import keys
 from sparseloco_jax.swarm.protocol.ratings import beyond
 from sparseloco_jax.swarm.store import policies
-from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.store.store import Store
+from sparseloco_jax.swarm.trainer import runs
 from sparseloco_jax.swarm.views import standings
 from sparseloco_jax.swarm.views import status as statuses
-from sparseloco_jax.swarm.views.chronicle import Chronicle
 from sparseloco_jax.swarm.views.server import Watcher
+from sparseloco_jax.swarm.views.timeline import Timeline
 
 _log = logging.getLogger(__name__)
 
 
-def read_only(store: str, founder: str | None = None, patience: float = PATIENCE) -> Charter:
-    founder = founder and keys.parse_public(founder)
-    return Charter(Store(Bucket(store), patience=patience), founder, writes=False)
+def read_only(store: str, founder: str | None = None, patience: float = PATIENCE) -> Store:
+    return open_store(store, founder and keys.parse_public(founder), patience=patience)
 
 
 def _print_json(data: Any) -> None:
@@ -94,10 +92,10 @@ def ratings(
     _require_positive(rounds=rounds)
     if json and csv:
         raise UserError("Choose one of --json and --csv.")
-    chronicle = Chronicle(read_only(store))
-    chronicle.read_last(rounds)
+    timeline = Timeline(read_only(store))
+    timeline.read_last(rounds)
     show = _print_json if json else standings.write_csv if csv else standings.show
-    show(standings.table(chronicle, rounds))
+    show(standings.table(timeline, rounds))
 
 
 def choose(
@@ -118,15 +116,15 @@ def choose(
         key: The founder's key file.
     """
     _require_positive(rounds=rounds)
-    chronicle = Chronicle(charter := read_only(store))
-    if key and (signer := key_files.load(key)).public != charter.offered_to:
-        charter.require_founder(signer)
-    if keep < (quorum := charter.rules(chronicle.round).settings.quorum):
+    timeline = Timeline(opened := read_only(store))
+    if key and (signer := key_files.load(key)).public != opened.log.offered_to:
+        opened.run(opened.log.require_founder(signer))
+    if keep < (quorum := opened.log.rules(timeline.round).settings.quorum):
         raise UserError(f"--keep must be at least the quorum, {quorum}, not {keep}.")
-    chronicle.read_last(rounds)
-    members, rated = charter.members, standings.rated(chronicle, rounds)
+    timeline.read_last(rounds)
+    members, rated = opened.log.members, standings.rated(timeline, rounds)
     others = beyond(rated, filter(members.admits, members.table), keep)
-    for peer in (others := [peer for peer in others if peer != charter.founder]):
+    for peer in (others := [peer for peer in others if peer != opened.log.founder]):
         if revoke:
             swarm.revoke(store, peer, key=key)
         action = "Revoked" if revoke else "--revoke would revoke"
@@ -155,14 +153,14 @@ def policy(
         raise UserError(f"--data takes s3://BUCKET/PATH, not {others[0]!r}.")
     if founder is not None or (data is None and role == "peer"):
         try:
-            charter = read_only(store, founder, patience=2)
+            opened = read_only(store, founder, patience=2)
         except UserError as error:
             if founder is not None:
                 raise
             _log.warning(f"The policy lets peers read no corpus. Name it with --data. {error}")
         else:
-            if data is None and role == "peer" and "trainer" in charter.terms.config:
-                data = runs.config_of(charter).data.path
+            if data is None and role == "peer" and "trainer" in opened.log.terms.config:
+                data = runs.config_of(opened).data.path
     _print_json(policies.policy(store, role, data or ()))
 
 

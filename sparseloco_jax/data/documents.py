@@ -98,7 +98,7 @@ class Piece(NamedTuple):
     """Its text spells special tokens on purpose."""
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """The tokens of some pieces, and the place in the input where the next piece is."""
 
     tokens: np.ndarray
@@ -232,7 +232,7 @@ def _with_mask(job: Job, record: Tokenized) -> np.ndarray:
     return stored
 
 
-def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> Batch:
+def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> TokenBatch:
     notices = collections.Counter[str]()
     kept = [piece for piece in pieces if piece.content]
     texts = iter(_encode_texts(job, [p for p in kept if isinstance(p.content, str)], notices))
@@ -256,7 +256,9 @@ def _encode(job: Job, chat: ChatEncoder, pieces: list[Piece]) -> Batch:
             size += count
     tokens, following = np.concatenate(arrays), (pieces[-1].file, pieces[-1].number + 1)
     empty = len(pieces) - len(kept)
-    return Batch(tokens, np.array(starts, np.int64), held_out, empty, following, notices, sizes)
+    return TokenBatch(
+        tokens, np.array(starts, np.int64), held_out, empty, following, notices, sizes
+    )
 
 
 def _size(content: Record) -> int:
@@ -278,11 +280,11 @@ def _grouped(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield group
 
 
-def _batches(job: Job, start: tuple[int, int]) -> Iterator[Batch]:
+def _batches(job: Job, start: tuple[int, int]) -> Iterator[TokenBatch]:
     chat = ChatEncoder(job.tokenizer, job.special_tokens)
     # Two batches in flight keep the tokenizer's own threads busy while Python reads and writes.
     with contextlib.closing(chat), ThreadPoolExecutor(2) as pool:
-        waiting: collections.deque[Future[Batch]] = collections.deque()
+        waiting: collections.deque[Future[TokenBatch]] = collections.deque()
         for group in _grouped(_pieces(job, start)):
             waiting.append(pool.submit(_encode, job, chat, group))
             if len(waiting) > 2:
@@ -290,7 +292,7 @@ def _batches(job: Job, start: tuple[int, int]) -> Iterator[Batch]:
         yield from (future.result() for future in waiting)
 
 
-def token_batches(job: Job, start: tuple[int, int] = (0, 0)) -> Iterator[Batch]:
+def token_batches(job: Job, start: tuple[int, int] = (0, 0)) -> Iterator[TokenBatch]:
     """The tokens of all documents in order, from a batch's `next_piece` on."""
     if not job.masked and job.tokenizer.end_token is None:
         _log.warning("%s names no end token, so nothing separates documents.", job.tokenizer.name)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 from sparseloco_jax.data.formats import layouts
-from sparseloco_jax.data.remote.cache import Cache
+from sparseloco_jax.data.remote.cache import DiskCache
 from sparseloco_jax.data.remote.files import RemoteFile, is_remote, list_files
 from sparseloco_jax.data.shards import INDEX
 from sparseloco_jax.data.text import File, head, is_binary
@@ -53,12 +53,12 @@ Found = Path | list[RemoteFile]
 """A file or a folder here, or the files of a URL."""
 
 
-def expand(paths: Sequence[str | Path], cache: Cache | None = None) -> list[Found]:
+def expand(paths: Sequence[str | Path], cache: DiskCache | None = None) -> list[Found]:
     """The paths, with each pattern replaced by its matches."""
     found: list[Found] = []
     for given in paths:
         if is_remote(given):
-            found.append(list_files(str(given), cache or Cache()))
+            found.append(list_files(str(given), cache or DiskCache()))
             continue
         path = Path(given).expanduser()
         matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))

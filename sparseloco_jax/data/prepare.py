@@ -15,7 +15,7 @@ from sparseloco_jax.data.config import (
     DEFAULT_VALIDATION_FRACTION,
     SpecialTokens,
 )
-from sparseloco_jax.data.documents import Batch, Job, token_batches
+from sparseloco_jax.data.documents import Job, TokenBatch, token_batches
 from sparseloco_jax.data.files import (
     by_split,
     expand,
@@ -25,7 +25,7 @@ from sparseloco_jax.data.files import (
     size_of,
     stamps,
 )
-from sparseloco_jax.data.remote.cache import Cache
+from sparseloco_jax.data.remote.cache import DiskCache
 from sparseloco_jax.data.shards import INDEX, Index, in_blocks, open_shards, shard_name
 from sparseloco_jax.data.tokenizer import load_tokenizer
 from sparseloco_jax.data.tokens import UNCOUNTED
@@ -66,7 +66,7 @@ def prepare(
     ours = (out / INDEX).is_file() or not out.exists()
     if not ours and (not out.is_dir() or any(p.name[0] != "." for p in out.iterdir())):
         raise UserError(f"{out} already holds something else. Choose a new or empty --out.")
-    files = find_files(inputs, ignore=out, found=expand(inputs, Cache(cache_gb)))
+    files = find_files(inputs, ignore=out, found=expand(inputs, DiskCache(cache_gb)))
     train, held_out = by_split(files)
     if text_field != "text" and not has_records(files) and not (out / INDEX).exists():
         raise UserError(
@@ -142,7 +142,7 @@ def _fill(
     sizes = list(map(size_of, job.files))
     file, piece = index.next_piece
 
-    def reported() -> Iterator[Batch]:
+    def reported() -> Iterator[TokenBatch]:
         tokens = sum(index.shard_tokens)
         for batch in token_batches(job, (file, piece)):
             yield batch
@@ -164,7 +164,7 @@ def _fill(
         index.write(out)
 
 
-def _write_shard(out: Path, index: Index, batches: Iterator[Batch], size: int) -> None:
+def _write_shard(out: Path, index: Index, batches: Iterator[TokenBatch], size: int) -> None:
     """Writes the next shard and enters it in `index`. Until that is saved, it does not count."""
     number, count, starts = len(index.shard_tokens), 0, []
     index.next_piece = None

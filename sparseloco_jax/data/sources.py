@@ -27,7 +27,7 @@ from sparseloco_jax.data.files import (
 )
 from sparseloco_jax.data.formats import characters, layouts
 from sparseloco_jax.data.prepare import write_shards
-from sparseloco_jax.data.remote.cache import Cache, cache_folder
+from sparseloco_jax.data.remote.cache import DiskCache, cache_folder
 from sparseloco_jax.data.remote.files import RemoteFile
 from sparseloco_jax.data.remote.prepared import RemoteFolder
 from sparseloco_jax.data.remote.streamed import Streamed
@@ -77,7 +77,7 @@ class Source:
 
     def __init__(self, paths: Sequence[str], config: DataConfig) -> None:
         self.name = ", ".join(paths) or "The standard library's source"
-        self.paths, self.config, self._cache = paths, config, Cache(config.cache_gb)
+        self.paths, self.config, self._cache = paths, config, DiskCache(config.cache_gb)
         self.found = expand(paths, self._cache)
         self.remote = any(isinstance(found, list) for found in self.found)
         self.prepared: list[_Folder | RemoteFolder] = []

@@ -63,9 +63,9 @@ class FirstFiles(SecondFiles):
         return self._once(), []
 
 
-class _Job(Job):
+class _EarlierJob(Job):
     @classmethod
-    def like(cls, job: Job) -> "_Job":
+    def like(cls, job: Job) -> "_EarlierJob":
         return cls(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
 
     def records(self, file: File) -> Iterator[Record] | None:
@@ -81,7 +81,7 @@ class SecondTokens(SecondFiles):
     """Also the tokens of rules 2."""
 
     def job(self, train: list[File], held_out: list[File], tokenizer: Tokenizer) -> Job:
-        then = _Job.like(now := super().job(train, held_out, tokenizer))
+        then = _EarlierJob.like(now := super().job(train, held_out, tokenizer))
         return then if then.masked or now.masked else now
 
 
@@ -96,7 +96,7 @@ class FirstTokens(FirstFiles):
             tokenizer = HuggingFaceTokenizer(tokenizer.name, bare)
         tokenizer = copy.copy(tokenizer)
         tokenizer.special_in = lambda tokens, text: []  # type: ignore[method-assign]
-        return _Job.like(super().job(train, held_out, tokenizer))
+        return _EarlierJob.like(super().job(train, held_out, tokenizer))
 
     def flat_file(self, path: Path, tokenizer: Tokenizer) -> tuple[Tokens, str]:
         """A header was taken for tokens."""

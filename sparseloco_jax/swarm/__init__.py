@@ -5,15 +5,17 @@ from sparseloco_jax.errors import require
 for _package in ("constriction", "cryptography", "msgspec", "obstore"):
     require(_package, "swarm")
 
-from sparseloco_jax.swarm.peer.amendments import amend, rollback  # noqa: E402
-from sparseloco_jax.swarm.peer.exchange import Exchange  # noqa: E402
-from sparseloco_jax.swarm.peer.founder import (  # noqa: E402
+from sparseloco_jax.swarm.exchange import Exchange  # noqa: E402
+from sparseloco_jax.swarm.founder import (  # noqa: E402
     accept,
     admit,
+    amend,
     create,
     hand_over,
     keygen,
     revoke,
+    rollback,
+    upgrade,
 )
 from sparseloco_jax.swarm.protocol.settings import Settings  # noqa: E402
 
@@ -28,4 +30,5 @@ __all__ = [
     "keygen",
     "revoke",
     "rollback",
+    "upgrade",
 ]

@@ -14,7 +14,7 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.legacy import corpora as legacy
 from sparseloco_jax.legacy import usage as legacy_usage
-from sparseloco_jax.legacy.runs import EARLIER, data_notes
+from sparseloco_jax.legacy.runs import EARLIER
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
 
@@ -46,12 +46,13 @@ def for_peers(corpus: data.Corpus) -> dict[str, bytes]:
 
 def known_to_swarm(founded: Mapping[str, Any], file: Callable[[str], bytes]) -> Known:
     """From the config that a swarm was founded with. `file` reads one of its files by name."""
+    notes = founded.get("notes", {})
     if folder.USAGE not in founded.get("files", ()):
-        return Known(founded.get("corpus", ""), data_notes(founded["trainer"]))
+        return Known(founded.get("corpus", ""), notes)
     try:
         stored = json.loads(file(folder.USAGE))
-        notes = {"inherited": stored["files"], "checksums": dict(stored["checksums"])}
-        return Known(founded["corpus"], notes)
+        split = {"inherited": stored["files"], "checksums": dict(stored["checksums"])}
+        return Known(founded["corpus"], notes | split)
     except UserError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -44,7 +44,7 @@ class Hardware:
 
 
 @dataclasses.dataclass(frozen=True)
-class Peer:
+class PeerResources:
     """With --swarm."""
 
     up_mbps: float | None = setting(None, 0, above=True)
@@ -58,7 +58,7 @@ class Peer:
         settings.check(self)
 
 
-class Layout(NamedTuple):
+class MeshLayout(NamedTuple):
     """The mesh: `groups` of `fsdp` devices, each of which runs one replica or several."""
 
     groups: int
@@ -78,15 +78,15 @@ class Estimate:
     training_share: float
 
 
-def choose_layout(config: Config, hardware: Hardware) -> Layout:
+def choose_layout(config: Config, hardware: Hardware) -> MeshLayout:
     """The mesh that `train` would build on these devices."""
     replicas, devices, fsdp = config.replicas, hardware.devices, config.mesh.fsdp
     if devices is None:
-        layout = Layout(replicas, fsdp or 1)
+        layout = MeshLayout(replicas, fsdp or 1)
         while not fsdp and layout.fsdp < config.model.width:
             if sum(_memory(config, layout)) <= hardware.device_gb * 1e9:
                 break
-            layout = Layout(replicas, 2 * layout.fsdp)
+            layout = MeshLayout(replicas, 2 * layout.fsdp)
         return layout
     fsdp = fsdp or (devices // replicas if devices % replicas == 0 else 1)
     if devices % fsdp or replicas % (devices // fsdp):
@@ -94,10 +94,10 @@ def choose_layout(config: Config, hardware: Hardware) -> Layout:
             f"{replicas} replicas do not spread evenly over {devices} devices in groups of {fsdp}. "
             f"Try --devices {replicas * fsdp}."
         )
-    return Layout(devices // fsdp, fsdp)
+    return MeshLayout(devices // fsdp, fsdp)
 
 
-def _memory(config: Config, layout: Layout) -> tuple[int, int]:
+def _memory(config: Config, layout: MeshLayout) -> tuple[int, int]:
     """Bytes of state and of activations on one device. The second is a rough figure."""
     model, local_replicas = models.build(config.model), config.replicas // layout.groups
     state = least_bytes_per_device(config, *layout)
@@ -108,7 +108,7 @@ def _memory(config: Config, layout: Layout) -> tuple[int, int]:
     return state, local_replicas * model.activation_bytes(sequences, config.data.sequence_length)
 
 
-def step_seconds(config: Config, hardware: Hardware, layout: Layout) -> float:
+def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> float:
     length = config.data.sequence_length
     tokens = length * config.data.batch_size * config.replicas
     operations = models.build(config.model).flops_per_token(length) * tokens
@@ -135,7 +135,7 @@ def _as_method(config: Config, method: str) -> Config:
     return dataclasses.replace(config, **changes)
 
 
-def estimate(config: Config, hardware: Hardware, layout: Layout) -> list[Estimate]:
+def estimate(config: Config, hardware: Hardware, layout: MeshLayout) -> list[Estimate]:
     """SparseLoCo, DiLoCo, data parallel, and the run's own method if it is another."""
     training = config.sync_every * step_seconds(config, hardware, layout)
     estimates = []
@@ -165,7 +165,7 @@ def _round_lengths(steps: int) -> list[int]:
     return [length for length in _ROUND_LENGTHS if length <= longest] or [longest]
 
 
-def suggest(config: Config, hardware: Hardware, layout: Layout) -> Suggestion:
+def suggest(config: Config, hardware: Hardware, layout: MeshLayout) -> Suggestion:
     """The largest k, then the shortest round, that reach the target; or else the cheapest pair."""
     config, step = _as_method(config, "sparseloco"), step_seconds(config, hardware, layout)
     unset = {"fragments": 1, "compress": {"decay": None}, "outer": {"step_ahead": None}}

@@ -27,7 +27,7 @@ def last_step(number: Any, count: int, sync_every: int) -> Any:
     return ((number + 1) * sync_every + count - 1) // count
 
 
-class _Cut(NamedTuple):
+class _Slicing(NamedTuple):
     """Along `axis`, a fragment gets `turns` strips of `strip` entries, and then a leftover."""
 
     axis: int
@@ -37,7 +37,7 @@ class _Cut(NamedTuple):
     """[fragments, 2]: where each one's leftover starts, and its length, which may be 0."""
 
 
-def _cut(shape: tuple[int, ...], loads: list[int]) -> _Cut:
+def _cut(shape: tuple[int, ...], loads: list[int]) -> _Slicing:
     """Adds to `loads`, the entries of each fragment so far."""
     count, last = len(loads), len(shape) - 1
     strips = {last: _SIDE}
@@ -51,7 +51,7 @@ def _cut(shape: tuple[int, ...], loads: list[int]) -> _Cut:
     for number, start in zip(lightest, range(turns * count * strip, length, strip), strict=False):
         leftovers[number] = start, min(strip, length - start)
         loads[number] += min(strip, length - start) * math.prod(shape) // length
-    return _Cut(axis, strip, turns, leftovers)
+    return _Slicing(axis, strip, turns, leftovers)
 
 
 class Fragments:
@@ -86,19 +86,19 @@ class Fragment(NamedTuple):
     number: Any
     """It may be traced."""
 
-    def _find(self, path: Any, leaf: Any) -> _Cut | None:
+    def _find(self, path: Any, leaf: Any) -> _Slicing | None:
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
             return None
         endings = ((path[n:], jnp.shape(leaf)) for n in range(len(path) + 1))
         return next((self.of.cuts[key] for key in endings if key in self.of.cuts), None)
 
-    def _dealt(self, x: jax.Array, cut: _Cut, hands: int) -> jax.Array:
+    def _dealt(self, x: jax.Array, cut: _Slicing, hands: int) -> jax.Array:
         """The strips that go round evenly, with axes for turn, fragment and place in a strip."""
         axis, strip, turns, _ = cut
         shape = *x.shape[:axis], turns, hands, strip, *x.shape[axis + 1 :]
         return lax.slice_in_dim(x, 0, turns * hands * strip, axis=axis).reshape(shape)
 
-    def _leftover(self, cut: _Cut) -> tuple[jax.Array, int]:
+    def _leftover(self, cut: _Slicing) -> tuple[jax.Array, int]:
         return jnp.asarray(cut.leftovers)[self.number, 0], int(cut.leftovers[self.like, 1])
 
     def take(self, tree: Any) -> Any:

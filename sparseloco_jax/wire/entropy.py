@@ -84,7 +84,7 @@ def write(streams: Sequence[np.ndarray]) -> bytes:
     return b"".join(reversed(tables)) + coder.get_compressed().astype("<u4").tobytes()
 
 
-class Decoder:
+class StreamDecoder:
     """The streams of a message, in order. A stream's length may depend on an earlier stream."""
 
     def __init__(self, reader: Reader, streams: int) -> None:

@@ -114,7 +114,7 @@ def loads(data: bytes, like: Any) -> Any:
     reader = _open(memoryview(data), leaves)
     plain = [_read_plain(reader, leaf) for leaf in leaves]
     regions = [(p.format, r) for p in leaves if is_compressed(p) for r in p.format.regions]
-    decoded = _read_regions(entropy.Decoder(reader, _STREAMS), regions)
+    decoded = _read_regions(entropy.StreamDecoder(reader, _STREAMS), regions)
 
     def assemble(leaf: Any, plain: Any) -> Any:
         if not is_compressed(leaf):
@@ -204,7 +204,7 @@ def _read_plain(reader: Reader, leaf: Any) -> Any:
 
 
 def _read_regions(
-    decoder: entropy.Decoder, regions: Sequence[tuple[Format, Region]]
+    decoder: entropy.StreamDecoder, regions: Sequence[tuple[Format, Region]]
 ) -> Iterator[Chunks]:
     """Every region's indices, codes and levels, all checked before the first is returned."""
 

@@ -72,7 +72,7 @@ def test_the_export_is_the_anchor_with_its_tokenizer(job):
 
 def test_a_swarms_anchor_is_exported_with_the_tokenizer_of_its_data(job, tmp_path):
     from sparseloco_jax.swarm import Settings
-    from sparseloco_jax.swarm.peer import runs
+    from sparseloco_jax.swarm.trainer import runs
 
     model = {"vocab_size": 320, "width": 16, "layers": 1, "heads": 2, "ffn": 16}
     data = {"path": [str(job / "shards")], "sequence_length": 16, "batch_size": 2}

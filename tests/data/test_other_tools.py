@@ -251,7 +251,7 @@ def test_a_small_file_that_unpacks_to_millions_of_values_is_refused_early(
 
 @given(st.lists(st.text('\\",[{a', max_size=6), min_size=1, max_size=6), st.integers(1, 5))
 def test_only_values_outside_strings_are_counted(strings, block):
-    text, tally = json.dumps(strings), json_stream._Tally()
+    text, tally = json.dumps(strings), json_stream._ValueCounter()
     for at in range(0, len(text), block):
         tally.add(text[at : at + block])
     assert tally.values == len(strings)

@@ -11,6 +11,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 
+from scripts.benchmarking.seaweed import s3_environment
 from sparseloco_jax.data import DataConfig, documents, open_corpus, order, prepare, shards, sources
 from sparseloco_jax.data.remote import cache, files, listing, prepared, streamed
 from sparseloco_jax.data.sequences import Stream
@@ -19,10 +20,9 @@ from tests.data.samples import json_lines, opened, prose
 from tests.data.server import Server
 from tests.data.test_held_out import marks_in, write
 from tests.data.test_sequences import assert_all_before_any_repeat, read_in_stages
-from tests.swarm.seaweed import s3_environment
 
 ROOTS = ["s3://bucket", "hf://datasets/team/set"]
-START_EARLY = streamed._Reader.start_early
+START_EARLY = streamed._OpenParcels.start_early
 HERE = Path(__file__).parent
 
 
@@ -111,7 +111,7 @@ def test_the_cache_keeps_its_bound_and_removes_only_its_own(server, tmp_path):
 
 def test_several_users_of_one_cache_keep_its_bound_together(server):
     def fill(user):
-        own, largest = cache.Cache(1e-4), 0
+        own, largest = cache.DiskCache(1e-4), 0
         for n in range(40):
             own.put(f"{user:032x}{n:032x}", 4096, [bytes(4096)], "a block")
             with own._locked():
@@ -219,7 +219,7 @@ def test_small_raw_files_are_the_same_corpus_as_at_home(server, tmp_path, root):
 def large_raw(server, monkeypatch):
     monkeypatch.setattr(sources, "IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(streamed, "PARCEL_BYTES", 1)
-    monkeypatch.setattr(streamed._Reader, "start_early", lambda *_: None)
+    monkeypatch.setattr(streamed._OpenParcels, "start_early", lambda *_: None)
     upload_raw(server)
     return "s3://bucket/raw"
 
@@ -277,7 +277,7 @@ def test_a_restart_reads_the_same_rows_without_fetching_the_past(server, large_r
 
 
 def test_the_next_file_is_tokenized_before_it_is_needed(server, large_raw, monkeypatch):
-    monkeypatch.setattr(streamed._Reader, "start_early", START_EARLY)
+    monkeypatch.setattr(streamed._OpenParcels, "start_early", START_EARLY)
     running = set(threading.enumerate())
     rows(large_raw, range(70), 0, 2, length=50)
     for thread in set(threading.enumerate()) - running:

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.swarm import seaweed
+from scripts.benchmarking import seaweed
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 OFFLINE += ["--disable-background-networking", "--disable-component-update"]

@@ -19,23 +19,20 @@ import obstore
 import optax
 
 import sparseloco_jax as sl
-from sparseloco_jax import swarm
+from sparseloco_jax import swarm, wire
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import homes
+from sparseloco_jax.swarm.anchor import cells, weights
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.state import cells, strips
-from sparseloco_jax.swarm.state.spread import Spread
+from sparseloco_jax.swarm.protocol.actions import Create, Get, Keys
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store
-from sparseloco_jax.wire import fields
+from sparseloco_jax.swarm.store.store import Store
 
 PATIENCE = 400
 START = {"a": np.zeros((64, 128), np.float32), "b": np.ones((64, 128), np.float32)}
-PART_VALUES = 256
-"""Small enough to give each of the two leaves a part of its own."""
 SMALL = 2**12
-"""Likewise two cells, in a sharded swarm."""
+"""Small enough to cut each leaf into two cells."""
 
 # Children are forked from a process that has done the imports, which saves seconds on each.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -131,7 +128,7 @@ class Tiny:
             wrap(operation, getattr(Bucket, operation))
         for name in "time", "monotonic":
             setattr(time, name, lambda real=getattr(time, name): real() + self.clock_offset)  # noqa: B008
-        strips.PART_VALUES, cells.SMALL = PART_VALUES, SMALL
+        cells.SMALL = SMALL
 
     def _sharded(self):
         port, host = self.hosts
@@ -182,7 +179,7 @@ def lend_cells(port, host):
     """On one of two hosts. It fails if cells are copied on their way to the weights' layout."""
     x = Tiny("", Path(), "", "", hosts=(port, host))._sharded()["a"]
     spread = Spread.of(x)
-    lent = homes._moved(spread.joined(spread.shards(x), x.shape, cells.Cut(1, 4)), x)
+    lent = weights.moved(spread.joined(spread.shards(x), x.shape, cells.Cut(1, 4)), x)
     assert lent.sharding == x.sharding
     for ours, theirs in zip(lent.addressable_shards, x.addressable_shards, strict=True):
         assert ours.data.unsafe_buffer_pointer() == theirs.data.unsafe_buffer_pointer()
@@ -195,7 +192,7 @@ class Swarm(contextlib.AbstractContextManager):
     def __init__(self, url, folder):
         self.url, self.folder, self._processes = url, folder, []
 
-    def create(self, names, rounds, sealers=None, sharded=None, **settings):
+    def create(self, names, rounds, sealers=None, sharded=True, **settings):
         founder = self.folder / f"{names[0]}.pem"
         settings = swarm.Settings(
             **{"grace": 0.3, "snapshot_every": 2, "milestone_every": 0} | settings
@@ -238,7 +235,7 @@ class Swarm(contextlib.AbstractContextManager):
 
     def outcome(self, round):
         """The names that counted, and the reasons for leaving out the others."""
-        name, manifest = Charter(self.store).members.name, self.manifest(round)
+        name, manifest = open_store(self.url).log.members.name, self.manifest(round)
         used = "".join(sorted(name(c.offer.peer) for c in manifest.contributions if c.weight))
         return used, {(e.peer and name(e.peer), e.reason) for e in manifest.exclusions}
 
@@ -255,39 +252,37 @@ def ended(process):
 
 def cheat(exchange):
     """Spoils this peer's payload in another way in each round."""
-    worker, round = exchange._connection._worker, exchange.round
-    anchor, peer = worker._steward.anchor, worker._peer
-    dumps, upload = type(anchor).dumps, type(peer)._upload
+    saver, current, round = exchange._saver, exchange._worker.round, exchange.round
+    anchor, key = saver.anchor, current._signer
+    dumps, upload = type(anchor).dumps, type(current)._upload
 
-    def shifted(payloads, levels):
-        return jax.tree.map(lambda x: x + np.uint16(levels) if x.dtype == "u2" else x, payloads)
+    def with_levels(change):
+        def spoilt(cells):
+            return dumps(anchor, jax.tree.map(lambda x: change(x) if x.dtype == "u2" else x, cells))
 
-    def with_nan(payloads):
-        fields.check_levels, check = lambda *_: None, fields.check_levels
-        parts = dumps(anchor, jax.tree.map(lambda x: x | 0xFF8 if x.dtype == "u2" else x, payloads))
-        fields.check_levels = check
-        return parts
+        return spoilt
 
-    def newer(payloads):
-        bodies = [b"SLW\x02" + part[4:-4] for part in dumps(anchor, payloads)]
-        return [body + zlib.crc32(body).to_bytes(4, "little") for body in bodies]
+    def newer(cells):
+        body = b"SLW\x02" + wire.dumps([np.zeros(1, "f4")])[4:-4]
+        return [
+            part and body + zlib.crc32(body).to_bytes(4, "little") for part in dumps(anchor, cells)
+        ]
 
     def forge(pending):
-        real, peer._key.sign = peer._key.sign, type(peer._key)().sign
-        upload(peer, pending)
-        peer._key.sign = real
+        real, key.sign = key.sign, type(key)().sign
+        yield from upload(current, pending)
+        key.sign = real
 
     def replay(pending):
-        store = worker._charter.store
-        [old] = [key for key in store.keys("rounds/0/payloads") if peer._key.public in key]
-        store.create(old.replace("rounds/0", f"rounds/{round}"), store.get(old, 2**20))
+        [old] = [name for name in (yield Keys("rounds/0/payloads")) if key.public in name]
+        yield Create(old.replace("rounds/0", f"rounds/{round}"), (yield Get(old)))
 
     anchor.dumps = {
-        0: lambda payloads: [part[:-9] for part in dumps(anchor, payloads)],
-        1: with_nan,
+        0: lambda cells: [part[:-9] for part in dumps(anchor, cells)],
+        1: with_levels(lambda x: x | 0xFF8),
         2: newer,
-        5: lambda payloads: dumps(anchor, shifted(payloads, 10 * 16)),  # Times 2**10.
-    }.get(round, lambda payloads: dumps(anchor, payloads))
-    worker._steward.check = lambda parts: None
-    anchor.decode = lambda *_: jax.tree.map(np.zeros_like, START)
-    peer._upload = {3: forge, 4: replay}.get(round, lambda pending: upload(peer, pending))
+        5: with_levels(lambda x: x + np.uint16(10 * 16)),  # Times 2**10.
+    }.get(round, lambda cells: dumps(anchor, cells))
+    saver.check, exchange._programs.refund = lambda parts: None, lambda _, state, *__: state
+    exchange._weights.decoded = lambda *_: None
+    current._upload = {3: forge, 4: replay}.get(round, lambda pending: upload(current, pending))

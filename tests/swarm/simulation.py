@@ -1,81 +1,91 @@
-"""The real protocol on a toy model, in simulated time, over a store that misbehaves.
+"""The real protocol in simulated time, over a store that misbehaves.
 
 Each peer is a thread, but only one runs at a time and a seeded queue picks which. So a seed
 replays exactly, and an hour of waiting costs nothing.
 """
 
 import collections
-import contextlib
+import copy
 import dataclasses
+import functools
 import heapq
 import itertools
-import json
 import math
 import random
 import re
 import threading
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+import jax
+import numpy as np
+import optax
 
+import sparseloco_jax as sl
+from scripts.benchmarking.made_up import Direct, Serial, Tally, admit, key_of
 from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer.rounds import Peer
-from sparseloco_jax.swarm.protocol import dealing, records
+from sparseloco_jax.swarm import founder, opening
+from sparseloco_jax.swarm.anchor.anchor import Anchor, method_of
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.peer import Peer
+from sparseloco_jax.swarm.protocol import dealing, membership, records
 from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.round import Round
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.shared_state import Measure, OnOneHost
 from sparseloco_jax.swarm.protocol.verdicts import Pending
-from sparseloco_jax.swarm.store import founding
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.depot import Depot
-from sparseloco_jax.swarm.store.depots import Depots
-from sparseloco_jax.swarm.store.ledger import Ledger
-from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.store.parts import Parts
+from sparseloco_jax.swarm.store.store import Store
 
 
-def key_of(name):
-    return Key(Ed25519PrivateKey.from_private_bytes(name.encode().ljust(32)))
+class Counter(Anchor):
+    """The real anchor, with a weight for each update of peers p0 to p3 that counts its uses."""
+
+    NAMES = tuple(f"p{peer}/{n}" for peer in range(4) for n in range(64))
+    TOP_2 = sl.chunked_top_k(k=2, chunk_size=256)
+
+    @classmethod
+    @functools.cache
+    def _first(cls):
+        methods = method_of(cls.TOP_2, optax.scale(1.0))
+        return cls(np.zeros((16, 16), np.float32), methods, {}, Spread([None], 0), 1)
+
+    @classmethod
+    def fresh(cls):
+        """Tracing is most of what a new anchor costs, so all share the first one's."""
+        anchor = copy.copy(cls._first())
+        anchor.by_fragment = list(map(copy.copy, anchor.by_fragment))
+        anchor.assign(np.zeros((16, 16), np.float32), ())
+        return anchor
+
+    def parts_of(self, updates):
+        return self._parts_of(tuple(updates))
+
+    @classmethod
+    @functools.cache
+    def _parts_of(cls, updates):
+        delta = np.isin(cls.NAMES, updates).reshape(16, 16).astype(np.float32)
+        return cls._first().dumps(cls._first().collect(_compressed(delta)))
+
+    @property
+    def updates(self):
+        counts = self.by_fragment[0].on_host()[0][0].ravel()
+        np.testing.assert_allclose(counts, np.rint(counts), atol=1e-4)
+        return np.repeat(self.NAMES, np.rint(counts).astype(int)).tolist()
 
 
-class Tally(OnOneHost):
-    """A model whose state is the list of every update that was applied, so none can hide."""
-
-    model = "0" * 64
-    payload_limits = snapshot_limits = (10**6, 10**6)
-
-    def __init__(self):
-        self.updates = []
-
-    def enter(self, rules):
-        self.rules = rules
-
-    def freeze(self):
-        return [b"[]", json.dumps(self.updates).encode()].__getitem__
-
-    def hashes(self):
-        return [records.sha256(self.freeze()(n)) for n in (0, 1)]
-
-    def restore(self, read):
-        self.updates = json.loads(read(0)) + json.loads(read(1))
-
-    def measure(self, part, data):
-        if not data.startswith(b"["):
-            raise records.Invalid("invalid: not a list")
-        return Measure(1, (1.0,))
-
-    def apply(self, shares, exponents):
-        new = [u for share in shares for n in (0, 1) for u in json.loads(share.read(n))]
-        if self.rules.config:  # So that a peer under other rules ends in another state.
-            new.append(f"{self.rules.round} under {sorted(self.rules.config.items())}")
-        self.updates = self.updates + new
+@jax.jit
+def _compressed(delta):
+    return Counter.TOP_2.update(delta, Counter.TOP_2.init(delta))[0]
 
 
-def depots(store, shared=None, rounds=0):
-    return Depots(Depot(store, shared or Tally(), {}, rounds))
+def store_of(objects, founder=None, writes=False):
+    return opening.opened(Store(Direct(objects), Serial()), founder, writes=writes)
 
 
-def ledger_of(charter, me=None):
-    return Ledger(charter, depots(charter.store), me)
+def follow(store, key=None, until=None, kind=Round):
+    """A round that has reached the open one, or that one; and its state."""
+    round, peer = kind(store.log, key), Peer(Parts(store, Tally(), {}), key and key.public)
+    peer.run(round.reload() if until is None else round.go_to(until))
+    return round, peer.parts.anchor
 
 
 HARMS = "flip", "cut", "empty", "lose"
@@ -108,7 +118,16 @@ class World:
     """The scheduler, and the objects in the store."""
 
     def __init__(
-        self, seed=0, *, rounds=6, failures=0.0, stalls=0.0, crashes=0.0, terms=(), **settings
+        self,
+        seed=0,
+        *,
+        real=False,
+        rounds=6,
+        failures=0.0,
+        stalls=0.0,
+        crashes=0.0,
+        terms=(),
+        **settings,
     ):
         self.random, self.rounds = random.Random(seed), rounds
         self.failures, self.stalls, self.crashes = failures, stalls, crashes
@@ -118,10 +137,11 @@ class World:
         self.write_gap, self.last_write = 0.0, {}
         """The seconds that the store wants between two writes to one key."""
         self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
-        store = Store(Direct(self.objects), Serial())
+        store, self.state = Store(Direct(self.objects), Serial()), Counter.fresh if real else Tally
         settings = Settings(**{"grace": 10, "snapshot_every": 2, "milestone_every": 0} | settings)
         terms = {"rounds": rounds, "round_tokens": 10, "id": "1" * 64} | dict(terms)
-        self.charter = founding.found(store, self.founder, Tally(), settings, **terms)
+        self.store = founder.found(store, self.founder, self.state(), settings, **terms)
+        self.log = self.store.log
 
     def at(self, time, action):
         heapq.heappush(self._queue, (time, next(self._order), action))
@@ -134,15 +154,21 @@ class World:
         if match := re.match(r"(?:rounds|parts)/(\d+)/", key):
             following = f"rounds/{int(match[1]) + 1}/present/"
             proofs = {key for key, _ in self.objects.written if key.startswith(following)}
-            if len(proofs) < self.charter.terms.settings.quorum:
+            if len(proofs) < self.log.terms.settings.quorum:
                 self.unproven.add(int(match[1]))
 
     def add(self, name, *, key=None, seals=True, admit=True, **options):
         node = Node(self, name, key_of(key or name), **options)
         if admit:
-            self.charter.admit(self.founder, node.key.public, key or name, seals=seals)
+            self.admit(node.key.public, key or name, seals=seals)
         self.nodes.append(node)
         return node
+
+    def admit(self, peer, name=None, seals=None):
+        return admit(self.store, self.founder, peer, name, seals)
+
+    def revoke(self, name):
+        self.store.run(membership.revoke(self.log, self.founder, name))
 
     def wait(self, seconds):
         """Called by a peer's thread, which then hands the baton on."""
@@ -160,8 +186,11 @@ class World:
             self.over = self.over or self.now > self._until
             if not callable(action):
                 return action.release()
-            if not self.over and action() == "handed on":
-                return None
+            try:
+                if not self.over and action() == "handed on":
+                    return None
+            except Exception as error:  # Raised in a peer's thread, it would leave all waiting.
+                self.errors.append(error)
         return self._idle.release()
 
     def run(self, until=10**5):
@@ -189,14 +218,14 @@ class World:
 
     def manifests(self):
         """Those that were applied, found by following the hashes back from the last round."""
-        ledger = next(node for node in self.nodes if node.finished).peer.ledger
+        round = next(node for node in self.nodes if node.finished).round
         signed = {}
         for key, data in self.objects.written:
-            if "/manifest." in key and data.startswith(b'{"format"') and b'"start":' not in data:
+            if "/manifest." in key and data.startswith(b'{"format"') and b'"log/' not in data:
                 manifest = records.parse(records.parse(data, records.Signed).body, records.Manifest)
                 signed[manifest.hash] = manifest
-        chain = [signed[ledger.agreement.manifest]]
-        while chain[0].round > ledger.rules.rolled_back:
+        chain = [signed[round.agreement.manifest]]
+        while chain[0].round > round.rules.rolled_back:
             chain.insert(0, signed[chain[0].previous])
         return chain
 
@@ -230,58 +259,10 @@ class World:
         split = {round + 1 for round in self.unproven if len(self.states[round + 1]) > 1}
         assert {round for round, seen in self.states.items() if len(seen) > 1} == split
         if finished := [node for node in self.nodes if node.finished]:
-            assert len({node.peer.ledger.agreement.hash for node in finished}) == 1
+            assert len({node.round.agreement.hash for node in finished}) == 1
         if (finished or not stopped) and not split:
             self.check(but=stopped)
         return not split and len(finished) == len(self.nodes)
-
-
-class Direct:
-    def __init__(self, objects):
-        self.objects = objects
-
-    def create(self, key, data):
-        absent = key not in self.objects
-        self.objects.setdefault(key, data)
-        return absent
-
-    def replace(self, key, data):
-        self.objects[key] = data
-
-    def get(self, key, limit):
-        data = self.objects.get(key)
-        return data if data is None or len(data) <= limit else b""
-
-    def keys(self, prefix):
-        return [key for key in self.objects if key.startswith(prefix + "/")]
-
-    def delete(self, key):
-        self.objects.pop(key, None)
-
-
-class Serial:
-    def stopped(self):
-        return False
-
-    def meanwhile(self, chore):
-        return contextlib.nullcontext()
-
-    slept = 0.0
-
-    def now(self):
-        return self.slept
-
-    jitter = None
-
-    def sleep(self, seconds):
-        self.slept += seconds
-
-    def parallel(self, function, items):
-        return list(map(function, items))
-
-    def background(self, function):
-        function()
-        return lambda: None
 
 
 @dataclasses.dataclass(eq=False)
@@ -368,54 +349,41 @@ class Node(Serial):
                 return
 
     def _process(self):
-        store = Store(self, self, self.said.append)
-        self.shared = Tally()
-        charter = Charter(store)
-        kept = 2 * charter.terms.settings.snapshot_every
-        self.peer = peer = Peer(charter, self.key, depots(store, self.shared, kept))
-        peer.join()
-        pending, self.buffer = self.journal or (None, [])
+        """As the worker does it."""
+        self.shared = self.world.state()
+        store = opening.opened(Store(self, self, self.said.append), writes=True)
+        parts = Parts(store, self.shared, {}, 2 * store.log.terms.settings.snapshot_every)
+        self.run, self.round = Peer(parts, self.key.public).run, Round(store.log, self.key)
+        self.run(self.round.join())
+        pending, sent, self.buffer = self.journal or (None, [], [])
         while True:
-            applied = peer.exchange(pending) if pending else None
-            if pending and not applied:
-                self.buffer = self.buffer + [u for p in pending.parts for u in _updates(p)]
-            if pending and pending.round < peer.ledger.rules.rolled_back:
-                self.buffer = []
-            agreement = peer.ledger.agreement
-            self.world.states[agreement.round].add(agreement.hash)
-            peer.begin()
-            if peer.ledger.finished:
+            parts.own = self.shared.parts_of(sent)
+            applied = self.run(self.round.exchange(pending)) if pending else None
+            outcome = self.round.outcome(pending, applied)
+            self.buffer = [] if outcome.rolled_back else self.buffer + sent * (not outcome.used)
+            self.world.states[outcome.round].add(self.round.agreement.hash)
+            self.run(self.round.begin())
+            if outcome.finished:
                 self.finished = True
                 return
-            # As the worker does it.
-            slot, rules = charter.members.table[self.key.public].slot, peer.ledger.rules
-            row, read = None, 0
-            for deal in dealing.deals(rules, agreement):
-                if pending and applied is None and dealing.reserved(deal, slot):
-                    read = pending.read[0]
-                rows = dealing.rows_of(deal, rules.portions[0], slot, rules.settings.slots)
-                [(row, _)] = dealing.cut(rows, read, 1)
-            steps = self._train()
-            update = next(self._names)
+            [(row, _)] = dealing.cut(outcome.rows[0], outcome.read[0], 1)
+            steps, update = self._train(), next(self._names)
             # As with TOP-k, part of the buffer stays behind.
-            first, *rest = [*self.buffer, update]
-            parts = [json.dumps(part).encode() for part in ([first], rest[:1])]
-            pending, self.buffer = Pending(agreement.round, steps, parts, read=[read + 1]), rest[1:]
+            sent, self.buffer = [*self.buffer, update][:2], [*self.buffer, update][2:]
+            own = self.shared.parts_of(sent)
+            facts = list(map(records.sha256, own)), sum(map(len, own))
+            pending = Pending(outcome.round, steps, *facts, read=[outcome.read[0] + 1])
             pending = self.tamper(pending) if self.tamper else pending
-            self.journal = pending, self.buffer
+            self.journal = pending, sent, self.buffer
             self.made.append(update)
-            self.made_in[update], self.rows_in[update] = agreement.round, row
+            self.made_in[update], self.rows_in[update] = outcome.round, row
 
     def _train(self):
         started = self.world.now
         while self.world.now - started < 10 * self.step:
-            self.sleep(min(self.peer.watch_interval * 2, 10 * self.step))
-            if self.peer.hurried():
+            self.sleep(min(self.round.watch_interval(self.now()) * 2, 10 * self.step))
+            if self.run(self.round.hurried()):
                 break
         steps = min(10, math.ceil((self.world.now - started) / self.step))
         self.steps.append(steps)
         return steps
-
-
-def _updates(part):
-    return json.loads(part) if part.startswith(b"[") else []

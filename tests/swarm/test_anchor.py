@@ -1,6 +1,6 @@
-"""The integer average, the outer step, snapshots and checksums."""
+"""The anchor: its integer average, its outer step, and what it checks."""
 
-import math
+import shutil
 import tracemalloc
 import types
 from fractions import Fraction
@@ -10,66 +10,285 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from msgspec.structs import replace
 
 import sparseloco_jax as sl
-from sparseloco_jax import wire
 from sparseloco_jax.compress.payload import Format, is_compressed, template
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import shards
+from sparseloco_jax.swarm.anchor import exact, packed, programs, summing
+from sparseloco_jax.swarm.anchor import outer as outer_steps
+from sparseloco_jax.swarm.anchor.anchor import Anchor, Unshardable
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.anchor.on_disk import AnchorOnDisk
 from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol.records import ONE
+from sparseloco_jax.swarm.protocol.rules import History
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure, Share
-from sparseloco_jax.swarm.state import anchor as anchors
-from sparseloco_jax.swarm.state import placement, strips
-from sparseloco_jax.swarm.state.anchor import Anchor
+from sparseloco_jax.swarm.protocol.verdicts import Measure
+from sparseloco_jax.swarm.store.parts import Summand
 from sparseloco_jax.transforms.method import Method
+from tests.swarm.histories import terms_of
+from tests.swarm.version_1 import patterned, short
 from tests.wire.test_message import FORMATS, assert_same, random_payload
 
+pytestmark = pytest.mark.xdist_group("cells")
+SHAPES = {"rows": (512, 130), "columns": (2, 64, 512)}
+RULES = History(terms_of()).rules(0)
+TWO_BITS = optax.chain(sl.chunked_top_k(64), sl.quantize(2))
+SENDERS = {
+    "lloyd": TWO_BITS,
+    "published": optax.chain(sl.chunked_top_k(64), sl.quantize(2, scheme="published")),
+    "unquantized": sl.chunked_top_k(64),
+    "dense": optax.identity(),
+}
+SGD = optax.sgd(1.0)
 USABLE = [f for f in FORMATS if f.indices != "seeded" and f.basis == "plain" and f.k != 5]
 USABLE.append(Format((40, 9), 30, 64, code="lloyd", bits=6))
-RUN = records.Terms("", Settings(), "senders", None, None, "", "", {})
-SGD = optax.sgd(1.0)
-ROUND_0 = types.SimpleNamespace(config={}, fragment=0)
 
 
-@pytest.fixture(autouse=True)
-def _many_small_parts(monkeypatch):
-    monkeypatch.setattr(strips, "STRIP_ENTRIES", 100)
-    monkeypatch.setattr(strips, "PART_VALUES", 100)
-    monkeypatch.setattr(anchors, "SNAPSHOT_PART", 10_001)
+def noise(seed, shapes=SHAPES):
+    rng = np.random.default_rng(seed)
+    return {name: np.float32(rng.normal(size=shape)) for name, shape in shapes.items()}
 
 
-def zero_anchor(formats, outer=SGD, over="senders"):
-    params = [np.zeros(f.shape, np.float32) for f in formats]
-    payloads = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), list(map(template, formats)))
-    method = Method(optax.identity(), optax.stateless(lambda *_: payloads), outer, over)
-    anchor = Anchor(params, lambda _: method, {})
+def started(params, sender=TWO_BITS, outer=SGD, over="senders", devices=1, cells=8, **settings):
+    method = Method(optax.identity(), sender, outer, over)
+    anchor = Anchor(params, lambda _: method, {}, Spread(jax.devices()[:devices], 0), cells)
+    anchor.enter(types.SimpleNamespace(config={}, fragment=0, settings=Settings(**settings)))
     anchor.start(params)
     return anchor
 
 
+def payloads_of(sender, deltas):
+    encode = jax.jit(lambda delta: sender.update(delta, sender.init(delta), delta)[0])
+    return [jax.device_get(encode(delta)) for delta in deltas]
+
+
+def measured(anchor, parts):
+    return Measure.joined([anchor.measure(n, data) for n, data in enumerate(parts)])
+
+
 def apply(anchor, payloads, tokens):
-    """One round, as the protocol runs it."""
-    parts = list(map(anchor.dumps, payloads))
-    pieces = [[anchor.measure(n, data) for n, data in enumerate(one)] for one in parts]
-    measures = [Measure(sum(m.squares for m in p), sum((m.peaks for m in p), ())) for p in pieces]
-    result = weighing.weigh(RUN, tokens, measures)
+    parts = [anchor.dumps(anchor.collect(payload)) for payload in payloads]
+    result = weighing.weigh(RULES, tokens, [measured(anchor, one) for one in parts])
     shares = zip(parts, result.weights, result.clips, strict=True)
-    anchor.apply([Share(p.__getitem__, w, c) for p, w, c in shares if w], result.exponents)
+    anchor.apply([Summand(p.__getitem__, w, c) for p, w, c in shares if w], result.exponents)
     return result
 
 
-def test_parts_decode_on_the_host_to_what_the_library_decodes():
-    anchor, payloads = zero_anchor(USABLE), list(map(random_payload, USABLE))
-    parts = anchor.dumps(payloads)
-    assert len(parts) > 5
-    assert all(len(p) <= limit for p, limit in zip(parts, anchor.payload_limits, strict=True))
-    jax.tree.map(
-        np.testing.assert_array_equal,
-        anchor.decode(parts.__getitem__, ROUND_0.config, 0),
-        sl.decode(payloads),
+def params_of(anchor):
+    return jax.device_get(anchor.by_fragment[0].params()())
+
+
+@pytest.mark.slow
+def test_an_anchor_on_disk_follows_one_on_devices_to_the_bit(tmp_path):
+    shapes, outer = SHAPES | {"scalar": (), "empty": (0, 3)}, optax.sgd(0.7, 0.9, nesterov=True)
+    anchor = started(start := noise(0, shapes), outer=outer, devices=2)
+    filed = AnchorOnDisk(
+        start, lambda _: Method(optax.identity(), TWO_BITS, outer), {}, 8, tmp_path
     )
+    filed.enter(types.SimpleNamespace(config={}, fragment=0, settings=Settings()))
+    payloads = payloads_of(TWO_BITS, [noise(n, shapes) for n in (1, 2)])
+    apply(anchor, payloads, [1, 2])
+    filed.restore(anchor.freeze())
+    for one in anchor, filed:
+        apply(one, payloads, [2, 1])
+    assert filed.hashes() == anchor.hashes()
+    jax.tree.map(np.testing.assert_array_equal, filed.params, params_of(anchor))
+    assert isinstance(filed.params["rows"], np.memmap)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_anchor_with_no_room_on_disk_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1_000_000))
+    with pytest.raises(UserError, match=r"need 0.00106 GB in .*0.001 GB are free"):
+        AnchorOnDisk(noise(0), lambda _: Method(optax.identity(), TWO_BITS, SGD), {}, 8, tmp_path)
+
+
+def test_an_anchor_that_cannot_be_written_names_its_folder(tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    anchor = AnchorOnDisk(
+        noise(0), lambda _: Method(optax.identity(), TWO_BITS, SGD), {}, 8, folder
+    )
+    folder.rmdir()
+    with pytest.raises(UserError, match=r"Cannot write the anchor to .*gone: No such file"):
+        anchor.by_fragment[0].clear()
+
+
+@pytest.mark.parametrize(("peers", "precision"), [(20, 23), (127, 23), (1024, 19)])
+def test_the_division_is_exact(peers, precision):
+    rng, most = np.random.default_rng(0), 2**precision / ONE
+    weights = np.concatenate([rng.integers(1, peers * ONE, 3000), [1, 2, 3, ONE, 2 * ONE] * 200])
+    totals = (weights * rng.uniform(-most, most, len(weights))).astype(np.int64)
+    totals[-1000:-500] |= 1  # Ties, for the weight of 2 · ONE.
+    halves = (
+        Fraction(abs(t) * ONE, w) + Fraction(1, 2)
+        for t, w in zip(totals.tolist(), weights.tolist(), strict=True)
+    )
+    expected = np.sign(totals) * np.array(list(map(int, halves)))
+    np.testing.assert_array_equal(
+        jax.jit(summing._mean)(np.int32(totals), np.int32(weights)), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("sender", "over"),
+    [
+        ("lloyd", "senders"),
+        *(pytest.param(name, "replicas", marks=pytest.mark.slow) for name in list(SENDERS)[1:]),
+    ],
+)
+def test_the_average_and_the_norms_are_those_of_the_decoded_payloads(sender, over):
+    shapes = SHAPES | {"bias": (100,), "scalar": (), "empty": (0, 3)}
+    deltas = [jax.tree.map(lambda x, n=n: x * 8**n, noise(n, shapes)) for n in range(3)]
+    payloads = payloads_of(SENDERS[sender], deltas)
+    anchor = started(jax.tree.map(np.zeros_like, deltas[0]), SENDERS[sender], over=over)
+    result, dense = apply(anchor, payloads, [3, 2, 1]), list(map(jax.jit(sl.decode), payloads))
+    assert result.clips[2] < ONE
+    for name, found in params_of(anchor).items():
+        values = np.float64([tree[name] for tree in dense]).reshape(3, -1)
+        weights, clips = np.float64(result.weights)[:, None], np.float64(result.clips)[:, None]
+        counted = (weights * ((values != 0) | (over == "replicas"))).sum(0)
+        expected = (weights * clips / ONE * values).sum(0) / np.maximum(counted, 1)
+        np.testing.assert_allclose(-found.ravel(), expected, atol=2e-4)
+    squares = [measured(anchor, anchor.dumps(anchor.collect(p))).squares for p in payloads]
+    norms = np.float64([optax.tree.norm(tree) for tree in dense])
+    np.testing.assert_allclose(np.sqrt([s / squares[0] for s in squares]), norms / norms[0], 0.01)
+
+
+@pytest.mark.slow
+def test_the_bits_are_the_same_on_any_devices_in_any_order_and_in_either_form():
+    start, *deltas = (noise(n, {"w": (2, 4096, 320)}) for n in range(4))
+    payloads, hashes = payloads_of(TWO_BITS, deltas), []
+    for devices, order, form in (1, 1, True), (4, -1, True), (6, 1, False):
+        outer = optax.sgd(0.7, 0.9, nesterov=True)
+        anchor = started(start, outer=outer, devices=devices, packed=form)
+        for _ in range(2):
+            apply(anchor, payloads[::order], [3, 2, 1][::order])
+        parts = anchor.dumps(anchor.collect(payloads[0]))
+        assert parts[1].startswith(packed.MAGIC) == form
+        hashes.append(anchor.hashes())
+    fresh = started(deltas[0], outer=outer, devices=2)
+    fresh.restore(anchor.freeze())
+    assert hashes == [fresh.hashes()] * 3
+
+
+def test_the_outer_step_rounds_each_operation_as_numpy_does():
+    shapes, rates = {"w": (512, 128)}, optax.linear_schedule(0.7, 0.3, 2)
+    start, delta = noise(0, shapes), noise(1, shapes)
+    plain = started(jax.tree.map(np.zeros_like, start), optax.identity())
+    apply(plain, [delta], [1])
+    average, weights, trace = -params_of(plain)["w"], start["w"], 0
+    anchor = started(start, optax.identity(), optax.sgd(rates, 0.9, nesterov=True))
+    for round in range(3):
+        apply(anchor, [delta], [1])
+        trace = average + np.float32(0.9) * trace
+        weights = weights + -np.float32(rates(round)) * (average + np.float32(0.9) * trace)
+        np.testing.assert_array_equal(params_of(anchor)["w"], weights)
+
+
+def test_quotients_and_roots_are_numpys_to_the_bit_whatever_the_devices_first_guess(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.normal(size=(2, 10**5)) * 2.0 ** rng.integers(-90, 120, (2, 10**5)))
+    edges = np.float32(
+        [0, 1, -1, 2, 4, 3, np.inf, 2.0**-100, 3.4e38, *np.nextafter([1, 4], 0, dtype="f4")]
+    )
+    x, y = np.append(x, np.repeat(edges, len(edges))), np.append(y, np.tile(edges, len(edges)))
+    x, y = map(outer_steps.cleaned, (x, y))
+    whole = exact._whole
+    for error in 0, 9, -9:
+        monkeypatch.setattr(exact, "_whole", lambda v, e=error: whole(v) + e * (v >= 2**22))
+        found = jax.jit(
+            lambda x, y: [exact.cleaned(z) for z in (exact.quotient(x, y), exact.root(x))]
+        )
+        with np.errstate(all="ignore"):
+            for ours, theirs in zip(found(x, y), (x / y, np.sqrt(x)), strict=True):
+                np.testing.assert_array_equal(ours, outer_steps.cleaned(theirs))
+
+
+def test_an_outer_adam_takes_numpys_step_on_any_devices():
+    shapes, f = {"w": (512, 128)}, np.float32
+    start, delta = noise(0, shapes), noise(1, shapes)
+    plain = started(jax.tree.map(np.zeros_like, start), optax.identity())
+    apply(plain, [delta], [1])
+    average, weights, mean, square = -params_of(plain)["w"], start["w"], 0, 0
+    anchors = [started(start, optax.identity(), optax.adam(0.1), devices=n) for n in (1, 4)]
+    for count in 1, 2, 3:
+        mean = f(1 - 0.9) * average + f(0.9) * mean
+        square = f(1 - 0.999) * average**2 + f(0.999) * square
+        first, second = (1 - f(float(f(decay)) ** count) for decay in (0.9, 0.999))
+        weights = weights + f(-0.1) * (mean / first / (np.sqrt(square / second) + f(1e-8)))
+        for anchor in anchors:
+            apply(anchor, [delta], [1])
+            np.testing.assert_array_equal(params_of(anchor)["w"], weights)
+
+
+def test_an_outer_optimizer_with_no_exact_formula_steps_on_the_host_and_is_never_sharded():
+    outer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.5, 0.9))
+    with pytest.raises(Unshardable, match="each weight on its own"):
+        started(noise(0), outer=outer)
+    shapes = {"w": (64, 64), "scalar": (), "empty": (0, 3)}
+    params, delta = noise(0, shapes), noise(1, shapes)
+    first, second = (started(params, optax.identity(), outer, devices=n, cells=1) for n in (1, 2))
+    state = outer.init(params)
+    for _ in range(2):
+        second.restore(first.freeze())
+        for anchor in first, second:
+            apply(anchor, [delta], [1])
+        updates, state = outer.update(delta, state)
+        params = optax.apply_updates(params, updates)
+    assert first.hashes() == second.hashes()
+    np.testing.assert_allclose(params_of(second)["w"], params["w"], atol=1e-6)
+
+
+def test_a_part_is_refused_or_harmless_whatever_its_bytes():
+    anchor, rng, reasons = started(noise(0)), np.random.default_rng(0), set()
+    [payload] = payloads_of(TWO_BITS, [noise(1)])
+    parts = anchor.dumps(anchor.collect(payload))
+    spoilt = [parts[1][:-4], b"SLW" + parts[1][3:], packed.MAGIC.ljust(len(parts[1]), b"\xff")]
+    for at in rng.integers(4, len(parts[1]) - 4, 60):
+        spoilt.append(parts[1][:at] + rng.bytes(2) + parts[1][at + 2 :])
+    for data in spoilt:
+        own = [parts[0], data, *parts[2:]]
+        try:
+            result = weighing.weigh(RULES, [1], [measured(anchor, own)])
+        except records.Invalid as error:
+            reasons.add(str(error))
+        else:
+            anchor.apply([Summand(own.__getitem__, ONE, ONE)], result.exponents)
+    assert {"invalid: a part has the wrong length"} < reasons
+    assert "invalid: a chunk's indices are repeated or out of order" in reasons
+    assert all(jnp.isfinite(leaf).all() for leaf in params_of(anchor).values())
+
+
+def test_the_layout_keeps_its_name_its_parts_and_its_average():
+    params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in SHAPES.items()}
+    sender = optax.chain(sl.chunked_top_k(16), sl.quantize(2))
+    anchor = started(jax.tree.map(patterned, params), sender, optax.sgd(0.7, 0.9))
+    payload = jax.tree.map(patterned, Method(None, sender).payloads(params))
+    before = records.root(anchor.hashes())
+    apply(anchor, [payload], [1])
+    parts = records.root(map(records.sha256, anchor.dumps(anchor.collect(payload))))
+    found = short([anchor.model, before, parts, records.root(anchor.hashes())])
+    assert found == ["28f0a53c16327b17", "21780c8f934f4dd2", "1ea9b54062703a28", "d6ac06c8cc3b980e"]
+
+
+def zero_anchor(formats, outer=SGD, over="senders"):
+    payloads = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), list(map(template, formats)))
+    params = [np.zeros(f.shape, np.float32) for f in formats]
+    return started(params, optax.stateless(lambda *_: payloads), outer, over, cells=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [True, False], ids=["packed", "coded"])
+def test_parts_decode_to_what_the_library_decodes(form):
+    anchor, payloads = zero_anchor(USABLE), list(map(random_payload, USABLE))
+    anchor.enter(RULES._replace(settings=Settings(packed=form)))
+    parts = anchor.dumps(anchor.collect(payloads))
+    assert all(len(p) <= limit for p, limit in zip(parts, anchor.payload_limits, strict=True))
+    measured(anchor, parts)
+    leaf = anchor.decoded(parts.__getitem__, {}, 0).leaf
+    for n, expected in enumerate(sl.decode(payloads)):
+        np.testing.assert_array_equal(leaf(n), expected)
 
 
 @pytest.mark.parametrize("over", ["senders", "replicas"])
@@ -86,13 +305,13 @@ def test_the_average_is_the_stated_integer_arithmetic(over):
     norms = [np.linalg.norm(d) for d in dense]
     scaled = sorted(norm * ONE / weight for norm, weight in zip(norms, weights, strict=True))
     assert clips[3] / ONE * norms[3] == pytest.approx(2 * scaled[1], rel=1e-3)
-    unit = Fraction(2) ** (exponent - 24)
+    unit = Fraction(2) ** (exponent - 23)
     for place, values in enumerate(zip(*dense, strict=True)):
         rows = list(zip(values, weights, clips, strict=True))
-        total = sum(w * round(Fraction(float(v)) * c / ONE / unit) for v, w, c in rows)
+        total = ONE * sum(round(v * np.float32(w * c / ONE**2 / unit)) for v, w, c in rows)
         divisor = sum(w for v, w, _ in rows if v or over == "replicas") or 1
-        mean = math.copysign(math.floor(abs(Fraction(total, divisor)) + Fraction(1, 2)), total)
-        assert -anchor.params[0].flat[place] == mean * unit
+        mean = np.sign(total) * int(abs(Fraction(total, divisor)) + Fraction(1, 2))
+        assert -params_of(anchor)[0].flat[place] == mean * unit
 
 
 def test_equal_peers_end_where_the_collective_does_in_any_order():
@@ -110,12 +329,12 @@ def test_equal_peers_end_where_the_collective_does_in_any_order():
         updates, state = outer.update(average, state)
         params = optax.apply_updates(params, updates)
     assert forward.hashes() == backward.hashes()
-    np.testing.assert_allclose(forward.params[0], params[0], rtol=1e-5, atol=1e-10)
+    np.testing.assert_allclose(params_of(forward)[0], params[0], rtol=1e-5, atol=1e-10)
 
 
 def test_a_snapshot_holds_the_outer_state_and_does_not_change_with_later_rounds():
-    outer, payloads = optax.sgd(0.6, 0.9), [list(map(random_payload, USABLE))]
-    first, second = zero_anchor(USABLE, outer), zero_anchor(USABLE, outer)
+    outer, payloads = optax.sgd(0.6, 0.9), [[random_payload(USABLE[0])]]
+    first, second = zero_anchor(USABLE[:1], outer), zero_anchor(USABLE[:1], outer)
     apply(first, payloads, [1])
     frozen = first.freeze()
     apply(first, payloads, [1])
@@ -123,7 +342,7 @@ def test_a_snapshot_holds_the_outer_state_and_does_not_change_with_later_rounds(
     assert second.hashes() != first.hashes()
     apply(second, payloads, [1])
     assert second.hashes() == first.hashes()
-    assert_same(second.params, first.params)
+    assert_same(params_of(second), params_of(first))
 
 
 def test_the_model_name_tells_compressors_and_outer_optimizers_apart():
@@ -142,38 +361,34 @@ def test_the_model_name_tells_compressors_and_outer_optimizers_apart():
 
 
 def test_huge_and_empty_payloads_and_boasts_change_little():
-    anchor = zero_anchor([Format((4,), 4, 4, "dense")])
-    huge = random_payload(Format((1, 4), 4, 4, "dense"))
+    anchor = zero_anchor([format := Format((4,), 4, 4, "dense")])
+    huge = random_payload(format)
     huge.regions[0].values[:] = 1e30
     with pytest.raises(records.Invalid, match="above 2"):
-        anchor.measure(0, wire.dumps([huge]))
+        measured(anchor, anchor.dumps(anchor.collect([huge])))
     measures = [Measure(s, (1.0,)) for s in (100, 100, 100, 0, 10**22)]
-    weights, clips, _ = weighing.weigh(RUN, [10, 10, 10**15, 10, 10], measures)
-    assert weights == (ONE // 4, ONE // 4, ONE, 0, 0)
+    weights, clips, _ = weighing.weigh(RULES, [10, 10, 10**15, 10, 10], measures)
+    assert weights == (ONE, ONE, ONE, 0, 0)
     assert clips == (ONE, ONE, ONE, ONE, 0)
 
 
 def test_a_slow_peer_does_not_clip_a_fast_one():
     measures = [Measure(steps**2, (1.0,)) for steps in (30, 2)]
-    for trusted in None, 0, 1:
-        result = weighing.weigh(replace(RUN, round_tokens=30), [30, 2], measures, (), trusted)
+    for trusted in 0, 1:
+        result = weighing.weigh(RULES._replace(round_tokens=30), [30, 2], measures, (), trusted)
         assert result[:2] == ((ONE, ONE // 15), (ONE, ONE))
 
 
-def test_memory_does_not_grow_with_the_contributors(monkeypatch, tmp_path):
-    monkeypatch.undo()
+def test_memory_grows_with_the_contributors_only_by_one_packed_part_of_each():
     format = Format((512, 512), 256, 4096, code="lloyd", bits=2)
-    anchor = zero_anchor([format])
-    (tmp_path / "part").write_bytes(anchor.dumps([random_payload(format, full=True)])[0])
-    peaks = []
-    for contributors in 2, 40:
+    anchor, peaks = zero_anchor([format]), []
+    parts = anchor.dumps(anchor.collect([random_payload(format, full=True)]))
+    for contributors in 2, 40, 2, 40:  # The first two compile.
         tracemalloc.start()
-        anchor.apply(
-            [Share(lambda _: (tmp_path / "part").read_bytes(), ONE, ONE)] * contributors, [0]
-        )
+        anchor.apply([Summand(parts.__getitem__, ONE, ONE)] * contributors, [0])
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.05 * peaks[0]
+    assert peaks[3] - peaks[2] < 1.1 * 40 * len(parts[1])
 
 
 SHAPES_AND_SPECS = {
@@ -203,7 +418,7 @@ def test_shards_give_the_payloads_of_whole_leaves_and_gather_no_dense_buffer():
     arguments = placed, sender.init(placed), placed, jnp.array(True)
     with jax.set_mesh(mesh):
         compiled = (
-            jax.jit(shards.on_shards(Method(SGD, sender), specs).send).lower(*arguments).compile()
+            jax.jit(programs.on_shards(Method(SGD, sender), specs).send).lower(*arguments).compile()
         )
     payloads, state = compiled(*arguments)
     assert_same(jax.tree.map(lambda x, e: np.reshape(x, e.shape), payloads, expected), expected)
@@ -211,21 +426,3 @@ def test_shards_give_the_payloads_of_whole_leaves_and_gather_no_dense_buffer():
     assert all(map(is_compressed, payloads.values()))
     gathers = [line for line in compiled.as_text().splitlines() if " all-gather(" in line]
     assert all("f32[4,4]" in line for line in gathers)
-
-
-def test_the_checksum_is_the_same_on_the_host_and_under_sharding_and_sees_every_change():
-    _, _, tree, placed = sharded_tree()
-    assert (
-        placement.checksum(tree)
-        == placement.checksum(placed)
-        == placement.checksum(jax.device_put(tree))
-    )
-    seen = {placement.checksum(tree)}
-    rows = tree["rows"]
-    for changed in (
-        rows[::-1].copy(),
-        -rows,
-        np.where(rows == rows[9, 3], np.nextafter(rows, 9), rows),
-    ):
-        seen.add(placement.checksum(tree | {"rows": changed}))
-    assert len(seen) == 4

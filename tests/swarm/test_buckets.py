@@ -8,11 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from scripts.benchmarking.seaweed import s3_environment
 from sparseloco_jax import buckets
 from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.store.bucket import Bucket
-from tests.swarm.seaweed import s3_environment
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

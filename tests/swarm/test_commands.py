@@ -17,16 +17,16 @@ import numpy as np
 import pytest
 import tyro
 
+from scripts.benchmarking import seaweed
 from sparseloco_jax import cli, data
 from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.data.sequences import Stream
-from sparseloco_jax.swarm.peer import runs
-from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.trainer import runs
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import checkpoints, folder
-from tests.swarm import seaweed
 from tests.swarm.processes import Swarm, ended, wait_until
 from tests.training.tiny import SETTINGS, TEXT, rounds_saved
 
@@ -223,7 +223,7 @@ def test_flags_that_are_each_peers_own_are_passed_on(tmp_path, capsys, monkeypat
     asked = tyro.cli(Config, args=shlex.split(printed))
     assert (asked.log.eval_every, asked.log.profile, asked.checkpoint.keep) == (7, True, 9)
     assert (asked.out, asked.data.path) == (Config.out, (str(TEXT),))
-    stored = runs.stored_tokenizer(open_charter(tmp_path / "store"))
+    stored = runs.stored_tokenizer(open_store(tmp_path / "store"))
     assert load_tokenizer(stored).files() == load_tokenizer("bytes").files()
 
     started = []

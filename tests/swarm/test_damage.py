@@ -7,39 +7,41 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
+from scripts.benchmarking.made_up import Direct, Tally, key_of
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.sealing import OpenRound
-from sparseloco_jax.swarm.protocol.verdicts import Damaged
-from sparseloco_jax.swarm.store import founding, repairs
-from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm import founder
+from sparseloco_jax.swarm.protocol import records, repairs
+from sparseloco_jax.swarm.protocol.records import Damaged
+from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.swarm.views.verify import verify
-from tests.swarm.histories import charter_of
-from tests.swarm.simulation import HARMS, Crash, Direct, Tally, harm, key_of, ledger_of
-from tests.swarm.test_protocol import changed, contributors, never_uploaded, once, swarm
+from tests.swarm import simulation
+from tests.swarm.simulation import HARMS, Crash, harm, store_of
+from tests.swarm.test_protocol import (
+    changed,
+    contributors,
+    never_uploaded,
+    once,
+    spoil_round_1,
+    swarm,
+)
 
 
-def follow(objects, me=None):
-    ledger = ledger_of(charter_of(objects, writes=bool(me)), me)
-    ledger.reload()
-    return ledger.agreement.hash, ledger.charter.members
+def follow(objects, key=None):
+    round, _ = simulation.follow(store_of(objects, writes=bool(key)), key)
+    return round.agreement.hash, round.log.members
 
 
 @functools.cache
 def _finished(snapshot_every):
     world, _ = swarm(2, rounds=3, snapshot_every=snapshot_every)
     world.add("gone", starts=10**6)
-    world.run(until=1000).charter.revoke(world.founder, "gone")
+    world.run(until=1000).revoke("gone")
     return world.objects
 
 
-def finished(snapshot_every=100, version_1=False):
-    objects = _finished(snapshot_every)
-    if not version_1:
-        return dict(objects)
-    kept = (key for key in objects if not key.startswith(("copies/", "rounds/3/")))
-    return {key: b"" if "/present/" in key else objects[key] for key in kept}
+def finished(snapshot_every=100):
+    return dict(_finished(snapshot_every))
 
 
 def attempt(function, objects):
@@ -62,42 +64,39 @@ def first(objects, fragment):
         pytest.param("empty", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize(("every", "version_1"), [(100, False), (2, False), (100, True)])
-def test_damage_to_any_object_is_made_up_for_or_named(how, every, version_1):
-    whole = finished(every, version_1)
+@pytest.mark.parametrize("every", [100, 2])
+def test_damage_to_any_object_is_made_up_for_or_named(how, every):
+    whole = finished(every)
     truth, recovered = follow(whole), 0
-    assert (verify(charter_of(whole)).damaged, verify(charter_of(whole)).ignored) == ({}, {})
-    # Nothing in a store of version 1 shows that these ever existed.
-    unprovable = ("members/5", "rounds/2/manifest.0") if version_1 and how == "lose" else ()
+    assert (verify(store_of(whole)).damaged, verify(store_of(whole)).ignored) == ({}, {})
     history = [key for key in whole if not re.search("/(present|tickets)/", key)]
-    for key in (key for key in history if key not in unprovable):
+    for key in history:
         harm(objects := dict(whole), key, how)
         before = dict(objects)
         found, named = attempt(follow, objects), f"(?s)damaged.*{key}|{key} is damaged"
         assert found == truth or re.search(named, str(found)), (key, found)
         recovered += found == truth
-        found = attempt(lambda o: status.report(charter_of(o))["round"], objects)
+        found = attempt(lambda o: status.report(store_of(o))["round"], objects)
         assert found == 3 or re.search(named, str(found)), (key, found)
-        found = attempt(lambda o: verify(charter_of(o)).damaged, objects)
-        assert key in str(found) or (key, how) == ("copies/members/1", "lose")
+        found = attempt(lambda o: verify(store_of(o)).damaged, objects)
+        assert key in str(found)
         assert objects == before
-    assert recovered >= (0 if version_1 else 8 if every == 100 else 15)
+    assert recovered >= (12 if every == 100 else 19)
 
 
 @pytest.mark.parametrize("how", HARMS)
-@pytest.mark.parametrize("version_1", [False, True])
-def test_a_joiner_writes_nothing_into_a_round_that_was_decided(how, version_1):
+def test_a_joiner_writes_nothing_into_a_round_that_was_decided(how):
     for fragment in (
         "1/manifest",
         "1/payloads",
         "parts/1",
-        "members/4" if version_1 else "2/manifest",
+        "2/manifest",
     ):
-        objects = finished(version_1=version_1)
+        objects = finished()
         harm(objects, key := first(objects, fragment), how)
         before = dict(objects)
         with pytest.raises(Damaged, match=key):
-            follow(objects, key_of("p1").public)
+            follow(objects, key_of("p1"))
         assert objects == before
 
 
@@ -105,27 +104,25 @@ def test_whole_rounds_that_are_lost_are_noticed():
     objects = {k: v for k, v in finished().items() if not re.match("rounds/[12]/", k)}
     with pytest.raises(Damaged, match=r"rounds/1/manifest\.0"):
         follow(objects)
-    assert list(verify(charter_of(objects)).damaged) == [f"rounds/{n}/manifest.0" for n in (2, 1)]
+    assert list(verify(store_of(objects)).damaged) == [f"rounds/{n}/manifest.0" for n in (2, 1)]
 
 
 def test_no_flipped_bit_undoes_a_revocation_or_passes_for_another_release():
-    for key, version_1 in ("members/5", False), ("members/5", True), ("run.json", False):
-        whole = finished(version_1=version_1)
+    whole = finished()
+    for key in "log/5", "run.json":
         for place in [*range(0, 100), *range(100, len(whole[key]), 13)]:
             data = bytearray(whole[key])
             data[place] ^= 1
             objects = whole | {key: bytes(data)}
-            if key == "run.json" or version_1:
-                with pytest.raises(UserError, match=f"damaged.*{key}|{key} is damaged"):
-                    charter_of(objects)
-            else:
-                assert not charter_of(objects, writes=True).members.admits(key_of("gone").public)
-                assert objects == whole
+            with pytest.raises(UserError, match=f"damaged.*{key}|{key} is damaged"):
+                store_of(objects | {f"copies/{key}": b""})
+            assert not store_of(objects, writes=True).log.members.admits(key_of("gone").public)
+            assert objects == whole
 
 
 @pytest.mark.parametrize("how", HARMS)
 @pytest.mark.parametrize(
-    "fragment", ["1/manifest", "2/manifest", "1/payloads", "parts/2", "run.json", "members/3"]
+    "fragment", ["1/manifest", "2/manifest", "1/payloads", "parts/2", "run.json", "log/3"]
 )
 def test_a_running_peer_puts_back_what_a_restarted_one_needs(how, fragment):
     world, nodes = swarm(2, rounds=5, snapshot_every=100)
@@ -171,13 +168,13 @@ def test_verify_can_ask_for_repairs():
     world, _ = swarm(2, rounds=15, snapshot_every=100)
 
     def strike():
-        for fragment in "0/manifest", "parts/1", "copies/members/2":
+        for fragment in "0/manifest", "parts/1", "copies/log/2":
             harm(world.objects, first(world.objects, fragment), "flip")
-        assert len(damaged := verify(world.charter).damaged) == 3
-        assert repairs.post_to_all(world.charter, list(damaged))
+        assert len(damaged := verify(world.store).damaged) == 3
+        assert world.store.run(repairs.post_to_all(world.log, list(damaged)))
 
     world.at(20, strike)
-    assert verify(world.run().check().charter).damaged == {}
+    assert verify(world.run().check().store).damaged == {}
 
 
 @pytest.mark.parametrize("how", HARMS)
@@ -202,8 +199,8 @@ def test_peers_stop_when_their_store_is_emptied(quorum, anew):
     def empty():
         world.objects.clear()
         if anew:
-            founding.found(
-                world.charter.store, world.founder, Tally(), world.charter.terms.settings
+            founder.found(
+                Store(Direct(world.objects)), world.founder, Tally(), world.log.terms.settings
             )
 
     world.at(11, empty)
@@ -227,33 +224,27 @@ def test_a_store_that_went_back_in_time_is_refused_by_a_peer_that_knows_better()
 def test_a_bad_peer_cannot_make_an_open_round_look_damaged():
     world, _ = swarm(2, snapshot_every=100)
     bad = world.add("bad", starts=10**6).key
-    run, late = world.charter.terms.id, world.add("late", starts=3, step=0.2)
+    run, late = world.log.terms.id, world.add("late", starts=3, step=0.2)
     for round in 2, 3, 50:
         claim = records.sign(records.Presence(run, round, "a" * 64, "a" * 64), bad)
         world.objects[records.manifest_key(round - 1, 0)] = b"junk"
         world.objects |= {records.present_key(round, n.key.public): claim for n in world.nodes[2:]}
-    world.objects["members/5"] = world.objects["members/4"].replace(b'"version":4', b'"version":5')
+    world.objects["log/5"] = world.objects["log/4"].replace(b'"number":4', b'"number":5')
     world.run(until=1000).check(but=[world.nodes[2]])
     assert [m.attempt for m in world.manifests()] == [0, 1, 1, 0, 0, 0]
-    assert follow(world.objects)[0] == late.peer.ledger.agreement.hash
+    assert follow(world.objects)[0] == late.round.agreement.hash
 
 
 @pytest.mark.parametrize("spoil", [lambda m: changed(m, clip=1), never_uploaded])
 def test_an_invalid_manifest_in_the_history_is_no_damage(monkeypatch, spoil):
-    draft = OpenRound.draft
-
-    def spoiled(*arguments):
-        manifest = draft(*arguments)
-        return spoil(manifest) if (manifest.round, manifest.attempt) == (1, 0) else manifest
-
-    monkeypatch.setattr(OpenRound, "draft", spoiled)
+    spoil_round_1(monkeypatch, spoil)
     world, nodes = swarm(2, rounds=3, snapshot_every=100)
     world.objects["rounds/2/manifest.0"] = b"junk"
     objects = world.run().check().objects
-    assert follow(objects)[0] == nodes[0].peer.ledger.agreement.hash
-    assert verify(charter_of(objects)).damaged == {}
+    assert follow(objects)[0] == nodes[0].round.agreement.hash
+    assert verify(store_of(objects)).damaged == {}
     del objects["rounds/2/manifest.0"]  # Nobody needs it.
-    assert follow(objects)[0] == nodes[0].peer.ledger.agreement.hash
+    assert follow(objects)[0] == nodes[0].round.agreement.hash
     harm(objects, "rounds/1/manifest.1", "flip")
     with pytest.raises(Damaged, match=r"rounds/1/manifest\.1"):
         follow(objects)
@@ -277,7 +268,7 @@ def test_pruning_removes_only_names_that_a_swarm_writes():
     assert "snapshots/0/index" not in objects
     assert sorted(key for key in objects if objects[key] == b"mine") == sorted(others)
     with pytest.raises(UserError, match="snapshots/7/index looks like the remains"):
-        founding.require_empty(Store(Direct({"snapshots/7/index": b"mine"})))
+        founder.require_empty(Store(Direct({"snapshots/7/index": b"mine"})))
 
 
 @pytest.mark.parametrize(
@@ -285,13 +276,13 @@ def test_pruning_removes_only_names_that_a_swarm_writes():
 )
 def test_json_that_is_built_to_hurt_is_refused_before_it_is_parsed(bomb):
     objects, founder = finished(), key_of("p0")
-    body = charter_of(objects).terms.encode().replace(b'"config":{}', b'"config":{"a":%b}' % bomb)
-    signature = founder.sign(b"sparseloco 1 Run\n" + body)
-    head = f'{{"format":1,"signer":"{founder.public}","signature":"{signature}","body":'
-    objects["run.json"] = head.encode() + body + b"}"
+    body = store_of(objects).log.terms.data.replace(b'"config":{}', b'"config":{"a":%b}' % bomb)
+    signature = founder.sign(b"sparseloco 2\n" + body)
+    head = f'{{"format":2,"signer":"{founder.public}","signature":"{signature}","body":'
+    objects["run.json"] = objects["copies/run.json"] = head.encode() + body + b"}"
     tracemalloc.start()
     with pytest.raises(UserError, match=r"run\.json.*too many lists"):
-        charter_of(objects)
+        store_of(objects)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * len(bomb) + 10**5

@@ -5,37 +5,39 @@ import dataclasses
 import random
 
 import jax
+import msgspec
 import numpy as np
 import pytest
 
 from sparseloco_jax import data
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm.peer import reading
 from sparseloco_jax.swarm.protocol import dealing, records
 from sparseloco_jax.swarm.protocol.records import Portion
 from sparseloco_jax.swarm.protocol.rules import History
-from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.trainer import batches as reading
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import build_mesh
+from tests.swarm.histories import terms_of
 
-SLOTS, H = 32, 6
-MEMBERS = records.Members("", 1, {str(n): records.Member("p", n, False) for n in range(SLOTS)})
+SLOTS, H, H0 = 32, 6, "0" * 64
+peer = "{:064x}".format
+MEMBERS = records.Members(1, {peer(n): records.Member("p", n, False) for n in range(SLOTS)})
 
 
 class Swarm:
     def __init__(self, *portions):
-        terms = records.Terms("", Settings(), "senders", None, None, "", "", {}, portions=portions)
-        self.rules, self.at = History(terms).rules(0), records.Agreement(0, "", "", 0, {})
+        terms = terms_of(portions=portions)
+        self.rules, self.at = History(terms).rules(0), records.Agreement(0, "", "", 0, {}, 0)
 
     def rows(self, slot):
         pairs = zip(dealing.deals(self.rules, self.at), self.rules.portions, strict=True)
         return [dealing.rows_of(deal, portion, slot, SLOTS) for deal, portion in pairs]
 
     def seal(self, read, late=()):
-        offers = (records.Offer("", 0, "", 0, str(s), "", 1, 0, 0, 0, r) for s, r in read.items())
-        counted = tuple(records.Contribution(offer, "", 1, 1) for offer in offers)
-        left_out = tuple(records.Exclusion(str(slot), "late") for slot in late)
+        offers = (records.Offer(H0, 0, H0, 0, peer(s), H0, 1, 0, 0, 0, r) for s, r in read.items())
+        counted = tuple(records.Contribution(msgspec.Raw(offer.data), "", 1, 1) for offer in offers)
+        left_out = tuple(records.Exclusion(peer(slot), "late") for slot in late)
         manifest = records.Manifest("", 0, 0, "", "", 0, counted, (), left_out)
         deals = dealing.after(self.rules, self.at, manifest, MEMBERS)
         self.at = records.Agreement(0, "", "", 0, {}, 0, deals)
@@ -78,7 +80,7 @@ def test_a_false_count_skips_little_and_leaves_the_others_their_rows():
         swarm.seal({0: (H,), 1: (2**52, 7)})
         assert numbers(swarm.rows(0)[0], 0, H) == following
         assert dealing.rows_read(swarm.at.deals[0]) == 65 * H * (round + 1)
-    assert len(swarm.at.encode()) < 2000
+    assert len(swarm.at.data) < 2000
 
 
 def test_a_peer_keeps_to_one_stint_at_a_time():

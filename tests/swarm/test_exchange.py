@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import runpy
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,15 +16,13 @@ import pytest
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.journal import Journal
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.verdicts import Pending
-from sparseloco_jax.swarm.state.journal import Journal
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.retries import Store
 from sparseloco_jax.swarm.views import status
 from tests.swarm.processes import PATIENCE, wait_until
-from tests.swarm.simulation import key_of
 
 pytestmark = pytest.mark.xdist_group("swarm")
 START = {"w": np.zeros((2, 4), np.float32)}
@@ -57,7 +54,7 @@ class Peers(contextlib.ExitStack):
         return exchange
 
     def status(self):
-        return status.report(Charter(Store(Bucket(self.url))))
+        return status.report(open_store(self.url))
 
 
 @pytest.fixture
@@ -172,7 +169,7 @@ def test_32_peers_share_20_places_fairly_with_requests_linear_in_the_cap(peers, 
     peers.create(32, quorum=20, cap=20)
     exchanges = [peers.open(n) for n in range(32)]
     for exchange in exchanges:
-        exchange._replica._compiled = exchanges[0]._replica._compiled
+        exchange._compiled = exchanges[0]._compiled
         exchange.join()
     downloads, get = [], Bucket.get
     monkeypatch.setattr(Bucket, "get", lambda *args: downloads.append(args[:2]) or get(*args))
@@ -228,10 +225,10 @@ def test_a_journal_reuses_an_old_file_but_no_backup_and_survives_half_a_commit(t
 
     def prepare(round):
         private = [np.full(5, round, np.float32)]
-        journal.prepare(Pending(round, 1, [b"part" * (1000 >> round)]), private)
+        journal.prepare(Pending(round, 1), [b"part" * (1000 >> round)], private)
 
     def saved():
-        pending, [array], _ = journal.read([np.zeros(5, np.float32)])
+        pending, _, [array], _ = journal.read([np.zeros(5, np.float32)])
         return pending.round, array[0]
 
     files = []
@@ -254,14 +251,14 @@ def test_a_journal_reuses_an_old_file_but_no_backup_and_survives_half_a_commit(t
 
 
 def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypatch):
-    pending, private = Pending(3, 1, [b"part"]), [np.arange(5, dtype=np.float32)]
+    pending, private = Pending(3, 1), [np.arange(5, dtype=np.float32)]
     (tmp_path / "downloads").mkdir()
     (tmp_path / "downloads/film.mp4").touch()
     journal = Journal(tmp_path, "a" * 64, "b" * 64)
     journal.spool[records.part_key(3, "b" * 64, "c" * 64)] = b"part"
     journal.spool.clear()
     assert [path.name for path in (tmp_path / "downloads").iterdir()] == ["film.mp4"]
-    journal.prepare(pending, private)
+    journal.prepare(pending, [b"part"], private)
     journal.commit()
     whole = (path := tmp_path / "journal.npz").read_bytes()
 
@@ -271,15 +268,17 @@ def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(UserError, match=f"{path}: No space left"):
-            journal.prepare(pending._replace(round=4), private)
+            journal.prepare(pending._replace(round=4), [], private)
     assert (path.read_bytes(), list(tmp_path.glob("*.partial"))) == (whole, [])
 
     def read():
         try:
-            found, arrays, _ = journal.read(private)
+            found, parts, arrays, _ = journal.read(private)
         except UserError as error:
             return f"{path} is damaged (" in str(error)
-        return found == pending and arrays[0].tobytes() == private[0].tobytes()
+        return (found, parts) == (pending, [b"part"]) and arrays[0].tobytes() == private[
+            0
+        ].tobytes()
 
     for place in range(0, len(whole), 3):
         flipped = whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
@@ -293,11 +292,8 @@ def test_a_damaged_journal_or_owner_and_a_full_disk_are_named(tmp_path, monkeypa
             Journal(tmp_path, "a" * 64, "b" * 64)
 
 
-def test_a_store_and_a_journal_of_version_1_still_open(tmp_path):
-    with tarfile.open(Path(__file__).with_name("version-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    (tmp_path / "0.pem").write_bytes(key_of("sample").pem())
-    with Peers(str(tmp_path / "store"), tmp_path) as peers:
-        exchange = peers.open(0)
-        _, kept = exchange.join(np.float32(0))
-        assert (exchange.round, kept, anchor_of(exchange)) == (3, 2, [-3, 0, 0, 0, 0, 0, 0, 0])
+def test_an_amendment_that_no_chain_would_read_is_refused(peers):
+    peers.create(1)
+    with pytest.raises(UserError, match="k would have no effect"):
+        swarm.amend(peers.url, key=peers.folder / "0.pem", k=4)
+    assert swarm.amend(peers.url, key=peers.folder / "0.pem", outer_learning_rate=0.5) == 1

@@ -1,4 +1,4 @@
-"""Default swarms of a founder and strangers, through the public class, under both anchors."""
+"""Default swarms of a founder and strangers, through the public class, sharded or not."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ import pytest
 
 import sparseloco_jax as sl
 from sparseloco_jax import swarm
-from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.views import status
 
 pytestmark = pytest.mark.xdist_group("swarm")
@@ -53,7 +53,7 @@ def in_rows(first, seed):
 
 
 def reasons(tmp_path):
-    return [e["reason"] for e in status.report(open_charter(tmp_path / "store"))["exclusions"]]
+    return [e["reason"] for e in status.report(open_store(tmp_path / "store"))["exclusions"]]
 
 
 @ANCHORS

@@ -7,11 +7,11 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from scripts.benchmarking import seaweed
 from sparseloco_jax import swarm as public
-from sparseloco_jax.swarm.peer import key_files
+from sparseloco_jax.swarm import key_files
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.state import strips
-from tests.swarm import processes, seaweed
+from tests.swarm import processes
 from tests.swarm.processes import Swarm, ended, wait_until
 
 pytestmark = pytest.mark.xdist_group("swarm")
@@ -19,8 +19,7 @@ ROUNDS = 8
 
 
 @pytest.fixture
-def swarm(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(strips, "PART_VALUES", processes.PART_VALUES)
+def swarm(url, tmp_path):
     with Swarm(url, tmp_path) as running:
         yield running
 
@@ -29,8 +28,7 @@ def swarm(url, tmp_path, monkeypatch):
 def unbroken(tmp_path_factory):
     """The checksums of two peers that meet no fault."""
     folder = tmp_path_factory.mktemp("unbroken")
-    with pytest.MonkeyPatch.context() as patch, Swarm(str(folder / "store"), folder) as swarm:
-        patch.setattr(strips, "PART_VALUES", processes.PART_VALUES)
+    with Swarm(str(folder / "store"), folder) as swarm:
         swarm.create("ab", ROUNDS)
         return swarm.checksums(swarm.start("a"), swarm.start("b"))
 
@@ -168,7 +166,7 @@ def test_bad_payloads_never_harm_the_anchor(swarm, unbroken):
     assert swarm.checksums(*honest)[:6] == unbroken[:6]
     assert ended(cheat) in (0, 2)
     for round, reason in {
-        0: "invalid: the message is truncated or altered: its checksum does not match",
+        0: "invalid: a part has the wrong length",
         1: "invalid: a level is not finite",
         2: "invalid: the message has version 2, and this release reads 1",
         6: "revoked",

@@ -1,22 +1,20 @@
 """The founder's commands, and what `join` leaves to a peer. Nothing here trains."""
 
-import json
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
+from scripts.benchmarking.made_up import Tally, key_of
 from sparseloco_jax import buckets, cli, named_code, swarm
 from sparseloco_jax.data import load_tokenizer
-from sparseloco_jax.swarm.peer import runs
-from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm import founder
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.store.retries import Store
-from tests.swarm.simulation import Tally, key_of
+from sparseloco_jax.swarm.store.store import Store
+from sparseloco_jax.swarm.trainer import runs
 
 
 @pytest.fixture(autouse=True)
@@ -43,31 +41,7 @@ def found(trainer=(), files=None, **rules):
     config = {"trainer": {"steps": 8, "sync_every": 2, **dict(trainer)}}
     files = load_tokenizer("bytes").files() if files is None else files
     store, key = Store(Bucket("store", make=True)), key_of("sample")
-    founding.found(store, key, Tally(), Settings(**rules), rounds=4, config=config, files=files)
-
-
-def test_a_version_1_swarm_is_amended_and_shuts_out_the_release_that_founded_it(capsys):
-    with tarfile.open(Path(__file__).with_name("trainer-version-1.tar.gz")) as archive:
-        archive.extractall(filter="data")
-    before = {path: path.read_bytes() for path in Path("store").rglob("*") if path.is_file()}
-    assert "at least" in refusal(capsys, "amend store --key key.pem --steps 2")
-    assert "--seed cannot be amended" in refusal(capsys, "amend store --key key.pem --seed 2")
-    assert "not a milestone" in refusal(capsys, "rollback store --key key.pem --round 4")
-    assert before == {p: p.read_bytes() for p in Path("store").rglob("*") if p.is_file()}
-
-    command("amend store --key key.pem --outer.learning-rate 0.5 --score --inner.schedule wsd")
-    said = capsys.readouterr().out
-    assert all(w in said for w in ("From round 6", "learning_rate 1.0 → 0.5", "score False → True"))
-    assert "own_data" not in said
-    charter = open_charter("store")
-    assert [charter.rules(n).settings.score for n in (5, 6)] == [False, True]
-    assert "own_data" in json.loads(Path("store/run.json").read_bytes())["body"]["settings"]
-    readable, newest = charter.version(2), charter.members
-    assert [m.admits(charter.founder) for m in (readable, newest)] == [False, True]
-    assert [b"founded_by" in m.encode() for m in (readable, newest)] == [False, True]
-    command("verify store")
-    command("prune store")
-    assert runs.load_anchor("store", 4).round == 4
+    founder.found(store, key, Tally(), Settings(**rules), rounds=4, config=config, files=files)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -79,7 +53,7 @@ def test_a_file_of_keys_is_admitted_whole_or_not_at_all(capsys, encoding):
         Path("bad").write_text(text)
         assert why in refusal(capsys, "admit store bad --key key.pem")
     command("admit store keys --key key.pem")
-    members = open_charter("store").members
+    members = open_store("store").log.members
     assert (members.version, members.name(a), members.table[b].slot) == (2, "ann", 2)
     assert not any(members.table[peer].seals for peer in (a, b))
 
@@ -89,10 +63,10 @@ def test_a_peer_seals_only_if_that_is_asked_for(capsys):
     peer = "ab" * 32
     for words, seals in ("", False), ("--seals", True), ("--name ann", True):
         command(f"admit store {peer} {words} --key key.pem")
-        assert open_charter("store").members.table[peer].seals == seals
+        assert open_store("store").log.members.table[peer].seals == seals
     command("revoke store ann --key key.pem")
     swarm.admit("store", peer, key="key.pem")
-    assert not open_charter("store").members.table[peer].seals
+    assert not open_store("store").log.members.table[peer].seals
     command("revoke store founder --key key.pem")
     assert "No peer may seal" in capsys.readouterr().err
 
@@ -102,7 +76,7 @@ def test_a_rule_is_amended_back_to_its_default_and_no_other_flag_takes_none(caps
     assert "needs a value" in refusal(capsys, "amend store --key key.pem --cap 9 --steps None")
     assert "an integer" in refusal(capsys, "amend store --key key.pem --cap None")
     command("amend store --key key.pem --score None --milestone-every=None")
-    assert open_charter("store").rules(1).settings == Settings()
+    assert open_store("store").log.rules(1).settings == Settings()
 
 
 @pytest.mark.parametrize("accepting", ["accept store", "amend store --steps 10"])
@@ -114,7 +88,7 @@ def test_a_mistyped_hand_over_costs_nothing_and_the_right_key_accepts(capsys, ac
     swarm.keygen("other.pem")
     assert "not offered" in refusal(capsys, "accept store --key other.pem")
     command(f"{accepting} --key heir.pem")
-    assert open_charter("store", heir).founder == heir
+    assert open_store("store", heir).log.founder == heir
     for words in "revoke store founder", "choose store --keep 2":
         assert "Only the founder" in refusal(capsys, f"{words} --key key.pem")
 

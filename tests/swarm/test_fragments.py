@@ -7,7 +7,7 @@ import pytest
 
 from sparseloco_jax import cli
 from sparseloco_jax.data.sequences import Stream
-from sparseloco_jax.swarm.peer.transport import Swarm
+from sparseloco_jax.swarm.trainer.transport import Swarm
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import load_anchor
 from tests.training import tiny

@@ -3,8 +3,9 @@
 import contextlib
 import re
 
-from sparseloco_jax.swarm.store import leases
-from tests.swarm.simulation import Tally, World
+from scripts.benchmarking.made_up import Tally
+from sparseloco_jax.swarm.store import snapshots
+from tests.swarm.simulation import World
 from tests.swarm.test_protocol import contributors, once
 
 
@@ -24,12 +25,12 @@ def test_a_snapshot_that_takes_many_rounds_to_fetch_is_kept_and_the_joiner_catch
         yield
 
     def download(node):
-        while f"snapshots/{4 * leases.LEASE}/index" not in world.objects:
+        while f"snapshots/{4 * snapshots.LEASE}/index" not in world.objects:
             node.sleep(max(chores[-1](), 0.1))
         fetched.append(first_part in world.objects)
 
     first_part = f"snapshots/0/{Tally().hashes()[0]}"
-    world, joiner = swarm_and_joiner(8 * leases.LEASE, hook=once("get", first_part, download))
+    world, joiner = swarm_and_joiner(8 * snapshots.LEASE, hook=once("get", first_part, download))
     joiner.meanwhile = meanwhile
     world.run().check()
     assert (fetched, len(chores)) == ([True], 1)

@@ -2,9 +2,10 @@
 
 import pytest
 
+from scripts.benchmarking.made_up import Scribe
 from sparseloco_jax.swarm.views import page
 from sparseloco_jax.swarm.views.server import Watcher
-from tests.swarm.histories import Scribe, story
+from tests.swarm.histories import story
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 MARKUP = "</script><img src=x onerror=alert(1)><!--"

@@ -5,23 +5,22 @@ from fnmatch import fnmatch
 
 import pytest
 
-from sparseloco_jax import cli
-from sparseloco_jax.cli import swarm_views
+from scripts.benchmarking import seaweed
+from scripts.benchmarking.made_up import Tally, key_of
+from sparseloco_jax import buckets, cli
 from sparseloco_jax.data.remote import listing
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm import founder, opening
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.store import founding
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.policies import policy
-from sparseloco_jax.swarm.store.retries import Store
-from tests.swarm import seaweed
-from tests.swarm.simulation import Tally, key_of
+from sparseloco_jax.swarm.store.store import Store
 
 URL = "s3://swarm/ours"
 PRUNED = [f"rounds/3/{folder}/a" for folder in ("payloads", "present", "wanted", "tickets")]
 PRUNED += ["parts/3/a", "snapshots/3/index", "leases/3-a"]
 KEPT = ["rounds/3/manifest.0", "reports/3/a"]
-FOUNDERS = ["run.json", "members/1", "copies/members/1", "amendments/1", "founders/1", "files/a"]
+FOUNDERS = ["run.json", "log/1", "copies/log/1", "copies/run.json", "files/a"]
 MAY = {
     "peer": {"write": PRUNED + KEPT, "delete": []},
     "pruner": {"write": [], "delete": PRUNED},
@@ -38,8 +37,9 @@ def test_a_policy_is_refused_for_a_store_that_it_could_not_name(url):
 def test_a_peers_policy_reads_the_corpus_that_the_swarm_names(tmp_path, monkeypatch, capsys):
     paths = ["s3://data/web/**/part-[01].txt", "s3://swarm/books/", "gs://elsewhere/a", "local"]
     config, store = {"trainer": {"data": {"path": paths}}}, Store(Bucket(str(tmp_path)))
-    founding.found(store, key_of("founder"), Tally(), Settings(), config=config)
-    monkeypatch.setattr(swarm_views, "Bucket", lambda _: store.backend)
+    founder.found(store, key_of("founder"), Tally(), Settings(), config=config)
+    monkeypatch.setattr(buckets, "open_bucket", lambda url, *_, **__: pytest.fail(f"Opened {url}."))
+    monkeypatch.setattr(opening, "Bucket", lambda _: store.backend)
 
     def readable(*words):
         cli.main(["swarm", "policy", URL, *words])
@@ -84,19 +84,19 @@ def test_each_role_can_do_its_part_and_no_more(tmp_path, monkeypatch):
     policies = [{"name": r, "content": json.dumps(policy(URL, r, [corpus]))} for r in MAY]
     config.write_text(json.dumps({"identities": users, "policies": policies}))
     with server:
-        keys, founder = PRUNED + KEPT + FOUNDERS, bucket(admin)
+        keys, owner = PRUNED + KEPT + FOUNDERS, bucket(admin)
         bucket(admin, "s3://swarm/theirs").create("parts/3/a", b"x")
         bucket(admin, corpus).create("a.txt", b"text")
         for role, may in MAY.items():
             for key in keys:
-                founder.create(key, b"x")
+                owner.create(key, b"x")
             ours, theirs = (bucket(f"key-of-{role}", url) for url in (URL, "s3://swarm/theirs"))
             assert [ours.get(key, 1) for key in [*keys, "absent"]] == [b"x"] * len(keys) + [None]
             assert ours.keys("parts") == ["parts/3/a"]
             assert [key for key in keys if allowed(ours.replace, key, b"x")] == may["write"]
             assert allowed(ours.create, "rounds/4/manifest.0", b"x") == (role == "peer")
             assert [key for key in keys if allowed(ours.delete, key)] == may["delete"]
-            [entry] = (data := listing.Bucket(corpus)).entries("corpus")
+            [entry] = (data := listing.CorpusBucket(corpus)).entries("corpus")
             assert data.read(entry, 0, 4) == b"text"
             assert not allowed(bucket(f"key-of-{role}", corpus).replace, "a.txt", b"")
             assert not allowed(theirs.get, "parts/3/a", 1)

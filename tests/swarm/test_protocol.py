@@ -4,14 +4,14 @@ import collections
 import json
 
 import pytest
-from msgspec import UNSET
 from msgspec.structs import replace
 
+from scripts.benchmarking.made_up import Tally, key_of, write_snapshot
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
-from sparseloco_jax.swarm.store import leases, snapshots
-from sparseloco_jax.swarm.store.retries import Store
-from tests.swarm.simulation import Crash, Direct, Tally, World, depots, key_of
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.store import Store
+from tests.swarm.simulation import Crash, World
 
 
 def swarm(peers=3, **settings):
@@ -32,7 +32,7 @@ def once(operation, fragment, action):
 
 
 def contributors(world):
-    name = world.charter.refresh().name
+    name = world.log.members.name
     return [{name(c.offer.peer) for c in m.contributions if c.weight} for m in world.manifests()]
 
 
@@ -58,7 +58,7 @@ def test_a_swarm_below_quorum_waits_and_says_why():
 def test_a_peer_waits_for_admission_and_says_how_to_get_it():
     world, _ = swarm(1)
     guest = world.add("guest", admit=False)
-    world.at(100, lambda: world.charter.admit(world.founder, guest.key.public))
+    world.at(100, lambda: world.admit(guest.key.public))
     world.run().check()
     assert f"swarm admit STORE {guest.key.public}" in guest.said[0]
 
@@ -121,7 +121,7 @@ def test_20_sealers_learn_the_winner_at_once_from_a_store_that_takes_one_write_a
 def test_renaming_a_peer_keeps_its_rights():
     world, _ = swarm(1)
     guest = world.add("guest", seals=False).key.public
-    assert not world.charter.admit(world.founder, guest, "renamed").seals
+    assert not world.admit(guest, "renamed").seals
 
 
 def test_the_grace_period_grows_with_the_rounds():
@@ -139,13 +139,15 @@ def test_32_peers_take_fair_turns_and_requests_grow_only_with_the_cap():
     requests = {}
     for cap in (5, 10, 20):
         world, nodes = swarm(32, rounds=4, cap=cap, grace=60, snapshot_every=100)
+        for node in nodes:
+            node.hook = once("create", "rounds/0/present", lambda node: node.requests.clear())
         world.run().check()
         turns = collections.Counter(name for names in contributors(world) for name in names)
         assert turns.total() == 4 * cap
         assert {turns[node.name] for node in nodes} == {4 * cap // 32, 4 * cap // 32 + 1}
         requests[cap] = max(node.requests.total() for node in nodes) / 4
     # A payload here has two parts, and its ticket takes up to 7 requests.
-    assert all(count <= 2 * cap + 34 for cap, count in requests.items()), requests
+    assert all(count <= 2 * cap + 30 for cap, count in requests.items()), requests
 
 
 def test_two_peers_sealing_at_once_follow_the_winner():
@@ -181,7 +183,7 @@ def test_pruning_keeps_two_snapshots_their_payloads_and_every_manifest():
     assert {k[1] for k in keys if k[-1] == "manifest.0"} == set(map(str, range(9)))
 
 
-@pytest.mark.parametrize(("rounds", "kept"), [(12, True), (2 * leases.LEASE + 4, False)])
+@pytest.mark.parametrize(("rounds", "kept"), [(12, True), (2 * snapshots.LEASE + 4, False)])
 def test_what_a_joiner_is_downloading_is_kept_until_its_lease_runs_out(rounds, kept):
     world, nodes = swarm(rounds=rounds)
     first_part = f"snapshots/0/{Tally().hashes()[0]}"
@@ -196,11 +198,25 @@ def changed(manifest, **changes):
     return replace(manifest, contributions=(replace(first, **changes), *rest))
 
 
+def signed(offer, name):
+    return dict(zip(("body", "signature"), offer.signed(key_of(name)), strict=True))
+
+
+def spoil_round_1(monkeypatch, spoil):
+    draft = OpenRound.draft
+
+    def spoiled(*arguments):
+        manifest = yield from draft(*arguments)
+        return spoil(manifest) if (manifest.round, manifest.attempt) == (1, 0) else manifest
+
+    monkeypatch.setattr(OpenRound, "draft", spoiled)
+
+
 def never_uploaded(manifest):
     def fake(contribution):
         name = next(n for n in ("p0", "p1", "p2") if key_of(n).public == contribution.offer.peer)
         offer = replace(contribution.offer, content="a" * 64)
-        return replace(contribution, offer=offer, signature=offer.sign(key_of(name)))
+        return replace(contribution, **signed(offer, name))
 
     return replace(manifest, contributions=tuple(map(fake, manifest.contributions)))
 
@@ -212,7 +228,7 @@ def never_uploaded(manifest):
         (lambda m: changed(m, weight=0), "wrong weights"),
         (lambda m: changed(m, clip=1), "wrong weights"),
         (lambda m: replace(m, trusted="b" * 64), "as trusted"),
-        (lambda m: replace(m, trusted=UNSET), "as trusted"),
+        (lambda m: replace(m, trusted=None), "as trusted"),
         (lambda m: replace(m, exponents=(5, 5)), "wrong weights"),
         (lambda m: changed(m, signature="00" * 64), "forged payload"),
         (lambda m: replace(m, contributions=m.contributions[:1]), "below the quorum"),
@@ -222,17 +238,13 @@ def never_uploaded(manifest):
         (lambda m: replace(m, round=m.round - 1), "another run, round"),
         (lambda m: replace(m, members=99), "does not exist"),
         (lambda m: replace(m, members=m.members - 1), "not admitted|outdated|may not seal"),
+        (lambda m: replace(m, membership="b" * 64), "does not exist"),
+        (lambda m: replace(m, amendments="b" * 64), "does not exist"),
         (never_uploaded, "missing"),
     ],
 )
 def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch, spoil, reason):
-    draft = OpenRound.draft
-
-    def spoiled(*arguments):
-        manifest = draft(*arguments)
-        return spoil(manifest) if (manifest.round, manifest.attempt) == (1, 0) else manifest
-
-    monkeypatch.setattr(OpenRound, "draft", spoiled)
+    spoil_round_1(monkeypatch, spoil)
     world, nodes = swarm(rounds=3, snapshot_every=100)
     nodes[2].starts = 1000 if reason == "missing" else 0
     world.run().check()
@@ -244,10 +256,10 @@ def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch
 def test_junk_and_manifests_by_peers_that_may_not_seal_are_passed_over():
     world, _ = swarm(2)
     world.add("guest", seals=False)
-    empty = records.Manifest(world.charter.terms.id, 0, 2, "0" * 64, "0" * 64, 4, (), (), ())
+    empty = records.Manifest(world.log.terms.id, 0, 2, "0" * 64, "0" * 64, 4, (), (), ())
     junk = [b"", b"[" * 10**5, records.sign(empty, key_of("guest"))]
     world.objects |= {records.manifest_key(0, n): data for n, data in enumerate(junk)}
-    world.objects |= {"members/5": b"junk", "members/99": b"", "snapshots/7/index": b"{}"}
+    world.objects |= {"log/5": b"junk", "log/99": b"", "snapshots/7/index": b"{}"}
     world.run().check()
     assert world.manifests()[0].attempt == 3
     assert "manifest 2 was invalid: its signer may not seal" in world.reasons(None)
@@ -262,9 +274,9 @@ def test_forged_and_replayed_payloads_neither_count_nor_crowd_out_their_victim()
         line, _, part = old.partition(b"\n")
         header = records.parse(line, records.Header)
         offer = replace(header.offer, round=1)
-        forged = replace(header, offer=offer, signature=offer.sign(key_of("outsider")))
+        forged = replace(header, **signed(offer, "outsider"))
         world.objects[key.replace("rounds/0", "rounds/1")] = old
-        world.objects[offer.key] = forged.encode() + b"\n" + part
+        world.objects[offer.key] = forged.data + b"\n" + part
         world.objects[offer.key.replace(victim, key_of("outsider").public)] = old
         nodes[2].sleep(3)
 
@@ -282,14 +294,12 @@ def test_forged_and_replayed_payloads_neither_count_nor_crowd_out_their_victim()
 def test_a_revoked_peer_is_told_and_counts_no_more_even_if_it_ignores_that():
     for obeys in True, False:
         world, nodes = swarm()
-        revoke = once(
-            "create", "rounds/2/present", lambda _, w=world: w.charter.revoke(w.founder, "p2")
-        )
+        revoke = once("create", "rounds/2/present", lambda _, w=world: w.revoke("p2"))
 
         def hook(node, *request, obeys=obeys, revoke=revoke):
             revoke(node, *request)
-            if not obeys and hasattr(node, "peer"):
-                node.peer._require_admitted = lambda: None
+            if not obeys and hasattr(node, "round"):
+                node.round._admitted = lambda: node.key
 
         nodes[2].hook, nodes[2].step = hook, 0.01
         world.run().check(but=[nodes[2]] if obeys else [])
@@ -332,13 +342,7 @@ def test_a_snapshot_that_no_quorum_signed_or_that_is_damaged_is_not_loaded():
         fake.updates = ["poison"]
         real = records.parse(world.objects["snapshots/4/index"], records.Snapshot)
         position = replace(real.position, round=3, state=records.root(fake.hashes()))
-        snapshots.write(
-            world.charter.store,
-            position,
-            0,
-            fake.hashes(),
-            depots(world.charter.store, fake).freeze(),
-        )
+        write_snapshot(world.store, fake, position)
         world.objects[f"snapshots/4/{real.parts[1]}"] = json.dumps(["poison"]).encode()
 
     world.at(999, spoil)
@@ -367,5 +371,5 @@ def test_a_peer_with_another_model_or_protocol_is_refused():
     assert "are not the swarm's" in nodes[2].refused
 
     world, nodes = swarm(1)
-    Direct(world.objects).objects["run.json"] = b'{"format": 2, "new": true}'
-    assert "version 2 of the protocol" in world.run().nodes[0].refused
+    world.objects |= dict.fromkeys(["run.json", "copies/run.json"], b'{"format": 3, "new": true}')
+    assert "version 3 of the protocol" in world.run().nodes[0].refused

@@ -1,13 +1,16 @@
-"""The protocol under hundreds of seeded schedules."""
+"""The protocol and the real anchor under hundreds of seeded schedules."""
 
 import pytest
 
+from sparseloco_jax.swarm.protocol.round import Round
 from tests.swarm.simulation import World
+
+FAULTS = {"failures": 0.05, "stalls": 0.004, "crashes": 0.006}
 
 
 def chaos(seed, decays=0):
     quorum = 1 if seed % 5 == 0 else 2
-    world = World(seed, rounds=5, failures=0.05, stalls=0.004, crashes=0.006, quorum=quorum, cap=3)
+    world = World(seed, real=True, rounds=5, quorum=quorum, cap=3, **FAULTS)
     pick = world.random
     if seed % 4 == 0:
         start = pick.uniform(0, 60)
@@ -34,7 +37,9 @@ def assert_rows_are_read_once(world):
     assert len(set(rows)) == len(rows)
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))]
+)
 def test_peers_agree_and_no_update_is_lost_or_applied_twice(first):
     for seed in range(first, first + 50):
         try:
@@ -61,6 +66,7 @@ def test_a_seed_replays_exactly():
 
 
 def test_the_check_notices_a_peer_that_keeps_an_unused_payload_out_of_its_buffer(monkeypatch):
-    monkeypatch.setattr("sparseloco_jax.swarm.peer.rounds.Peer._applied", lambda *_: 2**16)
+    outcome = Round.outcome
+    monkeypatch.setattr(Round, "outcome", lambda self, pending, _: outcome(self, pending, 2**16))
     with pytest.raises(AssertionError):
         [chaos(seed).check() for seed in range(20)]

@@ -1,27 +1,18 @@
 """What a sealer makes of payloads: copies, spikes, norms, claims of tokens and scores."""
 
-import functools
-
 import numpy as np
 import pytest
 
-from sparseloco_jax.swarm.protocol import screening
-from sparseloco_jax.swarm.protocol.records import Header, Offer
+from scripts.benchmarking.made_up import Scribe, admit, key_of
+from sparseloco_jax.swarm.anchor import measuring
+from sparseloco_jax.swarm.protocol import screening, tickets
+from sparseloco_jax.swarm.protocol.actions import Score
+from sparseloco_jax.swarm.protocol.records import ONE, Header, Offer
 from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.scoring import COUNTED, Scorer
-from sparseloco_jax.swarm.protocol.shared_state import ONE, SCORE_STEP
-from sparseloco_jax.swarm.protocol.verdicts import Delivery
-from sparseloco_jax.swarm.state import aggregate
-from sparseloco_jax.swarm.store import tickets
-from tests.swarm.histories import Scribe
-from tests.swarm.simulation import key_of
+from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Measure
 
 SIZE, SENT = 2**17, 4096
-
-
-@pytest.fixture(autouse=True)
-def _one_sample(monkeypatch):
-    monkeypatch.setattr(aggregate, "sketch", functools.partial(aggregate.sketch, salt=1))
 
 
 def update(seed, like=None, share=0.0, *, copied=False):
@@ -36,34 +27,44 @@ def update(seed, like=None, share=0.0, *, copied=False):
     return values
 
 
+def measured(values):
+    """In NumPy. A payload with every index is known by those of its large values."""
+    squares = np.square(np.float64(values))
+    sent = np.flatnonzero(squares > 4 * squares.mean())
+    sums = (int(x.sum() * 2.0 ** (40 * n)) for n, x in enumerate([squares, squares**2], 1))
+    sketch = measuring.sketch(sent, values[sent], 0, salt=1)
+    return Measure(next(sums), (float(np.abs(values).max()),), next(sums), sketch)
+
+
 class Sealer:
     """`a` is the founder, and with `sealers` alone may seal. The loss is the distance to `goal`."""
 
     def __init__(self, quorum=1, goal=None, sealers="", **settings):
         self.scribe, self.round = Scribe(list("abcde"), quorum=quorum, **settings), 0
         for name in "bcde":
-            self.scribe.charter.admit(key_of("a"), key_of(name).public, seals=name in sealers)
+            admit(self.scribe.store, key_of("a"), key_of(name).public, seals=name in sealers)
 
-        def gains(shares):
-            steps = (SCORE_STEP * share.clip / ONE * share.read for share in shares)
-            return [float(goal @ goal - np.sum(np.square(goal - step))) for step in steps]
-
-        order = functools.partial(tickets.order, self.scribe.store)
-        self.scorer = Scorer(None if goal is None else gains, order)
+        self.scorer, self.goal = Scorer(scores=goal is not None), goal
 
     def judge(self, unseen=(), tokens=(), **updates):
         """Peers send in the order given. Gives the reasons, and who counts."""
-        charter, verdicts = self.scribe.charter, {}
+        store, log, verdicts, goal = self.scribe.store, self.scribe.log, {}, self.goal
+        name = log.members.name
+
+        def gains(tried):
+            steps = (SCORE_STEP * clip / ONE * updates[name(h.offer.peer)] for h, clip in tried)
+            return [float(goal @ goal - np.sum(np.square(goal - step))) for step in steps]
+
         self.scorer.follow(self.round, verdicts)
-        for name, values in updates.items():
-            run, peer, claim = charter.terms.id, key_of(name).public, dict(tokens).get(name, 100)
-            offer = Offer(run, self.round, run, 1, peer, run, claim, 1, 0, 0)
-            tickets.take(charter.store, offer)
-            if name not in unseen:
-                measure = aggregate.measure([values])
-                verdicts[peer] = Delivery(Header(1, offer, "", ()), measure, values)
-        deliveries, name = [verdicts[peer] for peer in sorted(verdicts)], charter.members.name
-        found = self.scorer.assess(charter.rules(self.round), charter.members, deliveries)
+        for who, values in updates.items():
+            run, key, claim = log.terms.id, key_of(who), dict(tokens).get(who, 100)
+            offer = Offer(run, self.round, run, 1, key.public, run, claim, 1, 0, 0)
+            store.run(tickets.take(offer))
+            if who not in unseen:
+                verdicts[key.public] = Delivery(Header(*offer.signed(key), ()), measured(values))
+        deliveries = [verdicts[peer] for peer in sorted(verdicts)]
+        steps = self.scorer.assess(log.rules(self.round), log.members, deliveries)
+        found = store.run(steps, {Score: gains})
         self.round += 1
         self.last = {name(c.offer.peer): c for c in found.contributions}
         counted = sorted(name for name, c in self.last.items() if c.weight)
@@ -74,7 +75,7 @@ class Sealer:
 @pytest.mark.parametrize("copied", [False, True])
 def test_sketches_estimate_the_indices_in_common_and_how_the_values_agree(share, copied):
     pair = update(0), update(1, update(0), share, copied=copied)
-    alike = screening.likeness(*(aggregate.measure([x]) for x in pair))
+    alike = screening.likeness(*(measured(x) for x in pair))
     assert alike.indices == pytest.approx(share, abs=0.1)
     assert alike.values > 0.7 if copied else alike.values < 0.5
 
@@ -109,7 +110,9 @@ def test_whoever_copies_a_late_payload_cannot_have_its_owner_blamed():
 
 def test_whoever_keeps_a_ticket_out_of_the_lists_cannot_have_its_owner_blamed():
     sealer = Sealer()
-    sealer.scorer._order_of = lambda _: {(key_of("b").public, sealer.scribe.at.manifest): 64}
+    sealer.scribe.objects |= {f"rounds/0/tickets/{n}": b"junk" for n in range(tickets.TRIES)}
+    run, copier = sealer.scribe.log.terms.id, key_of("b").public
+    sealer.scribe.store.run(tickets.take(Offer(run, 0, run, 1, copier, run, 1, 1, 0, 0)))
     assert sealer.judge(a=update(0), b=update(0), c=update(1)) == ({}, "abc")
 
 

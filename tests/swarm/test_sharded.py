@@ -1,8 +1,6 @@
 """Peers of a sharded swarm, through the public class and the commands."""
 
 import json
-import tarfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +10,15 @@ import pytest
 from jax.sharding import AxisType
 
 import sparseloco_jax as sl
+from scripts.benchmarking import seaweed
 from sparseloco_jax import cli, models, swarm
-from sparseloco_jax.swarm.peer import runs
-from sparseloco_jax.swarm.state import cells, layouts
+from sparseloco_jax.swarm.anchor import cells
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.trainer import runs
 from sparseloco_jax.training.storage.checkpoints import load_anchor
 from sparseloco_jax.transforms.fragments import Fragments
-from tests.swarm import processes, seaweed
-from tests.swarm.simulation import key_of
-from tests.swarm.test_cells import noise
+from tests.swarm import processes
+from tests.swarm.test_anchor import noise
 from tests.swarm.test_exchange import Peers
 from tests.training import tiny
 
@@ -60,7 +59,7 @@ def assert_equal(first, second, atol=0):
 
 @slow
 @pytest.mark.parametrize("fragments", [1, 2])
-def test_peers_of_any_sharding_and_dtype_agree_with_each_other_and_with_numpy(
+def test_peers_of_any_sharding_and_dtype_agree_with_each_other_and_with_an_unsharded_swarm(
     peers, tmp_path, fragments
 ):
     likes = START, on_mesh(START, 2, AxisType.Auto), on_mesh(START, 4, AxisType.Explicit)
@@ -100,7 +99,7 @@ def test_a_late_payload_is_refunded_also_after_a_restart(peers, fragments):
     assert (kept, late.checksum) == (7, quick.checksum)
     assert_equal(params, expected)
     offered = Fragments(START, fragments)[0].take
-    assert_equal(offered(late._replica.state.error), offered(noise(2, SHAPES)), 1e-5)
+    assert_equal(offered(late.state.error), offered(noise(2, SHAPES)), 1e-5)
 
 
 def test_an_anchor_that_was_read_outlasts_later_rounds(peers):
@@ -159,11 +158,14 @@ def test_scoring_leaves_out_a_payload_that_raises_the_loss(peers):
 
 
 def test_a_large_model_is_sharded_unless_its_outer_optimizer_cannot_be(peers, monkeypatch, caplog):
-    monkeypatch.setattr(layouts, "SHARDED_FROM", 2**16)
-    for name, outer, layout in ("sgd", None, 2), ("adam", optax.adam(1.0), None):
+    monkeypatch.setattr(cells, "SHARDED_FROM", 2**16)
+    for name, outer, count in (
+        ("adam", optax.adam(1.0), 8),
+        ("clip", optax.clip_by_global_norm(1.0), 1),
+    ):
         swarm.create(peers.folder / name, START, outer=outer)
-        assert (swarm.peer.founder.open_charter(peers.folder / name).terms.layout or None) == layout
-    assert "first host will hold the whole anchor" in caplog.text
+        assert open_store(peers.folder / name).log.terms.cells == count
+    assert "devices will hold the whole anchor" in caplog.text
 
 
 @slow
@@ -187,7 +189,7 @@ def test_hosts_share_the_work_and_survive_a_kill(url, tmp_path):
         [port] = seaweed.free_ports(1)
         hosts = [run.start(name, key="a", hosts=(port, n)) for n, name in enumerate(["a", "a1"])]
         killed = run.checksums(single, *hosts)
-    with processes.Swarm(str(tmp_path / "store"), tmp_path / "whole") as run:
+    with processes.Swarm(str(tmp_path / "unbroken"), tmp_path / "whole") as run:
         run.create("ab", 4, quorum=2, sharded=True)
         assert run.checksums(run.start("a"), run.start("b")) == killed
     parts = [{p.name for p in (tmp_path / n).rglob("parts-*")} for n in ("a", "a1")]
@@ -224,15 +226,3 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     capsys.readouterr()
     cli.main(["swarm", "status", store, "--json"])
     assert json.loads(capsys.readouterr().out)["val_loss"] < 5.3
-
-
-def test_a_stored_bucket_and_journal_of_version_2_still_open(tmp_path):
-    """Of two rounds with save_every=2, so the second payload was recorded with no state."""
-    with tarfile.open(Path(__file__).with_name("sharded-version-2.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    (tmp_path / "key.pem").write_bytes(key_of("sample").pem())
-    places = {"directory": tmp_path / "peer", "key": tmp_path / "key.pem"}
-    with swarm.Exchange(tmp_path / "store", START, **places) as peer:
-        params, kept = peer.join(np.int32(0))
-        assert (peer.round, peer.checksum[:16], kept) == (2, "a48d5d4ca1d3b521", 7)
-        assert np.abs(params["w"]).sum() == pytest.approx(781)

@@ -2,37 +2,40 @@
 
 import collections
 import fnmatch
+import functools
 import itertools
 import json
 
 import msgspec
 import pytest
 
+from scripts.benchmarking.made_up import key_of
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer.amendments import revision
-from sparseloco_jax.swarm.protocol import amending, records
-from sparseloco_jax.swarm.protocol.records import Rollback, Terms
+from sparseloco_jax.swarm import founder, opening
+from sparseloco_jax.swarm.founder import revision
+from sparseloco_jax.swarm.protocol import amending, evidence, membership, records, repairs
+from sparseloco_jax.swarm.protocol.records import Damaged, Rollback
 from sparseloco_jax.swarm.protocol.rules import History
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.verdicts import Damaged
-from sparseloco_jax.swarm.store import repairs, snapshots, steering
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store import snapshots
 from sparseloco_jax.swarm.store.policies import policy
-from sparseloco_jax.swarm.store.retries import Store
+from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views.verify import verify
-from tests.swarm.histories import charter_of, sample
-from tests.swarm.simulation import HARMS, Crash, Node, World, harm, key_of, ledger_of
+from tests.swarm.histories import terms_of
+from tests.swarm.simulation import HARMS, Crash, Node, World, follow, harm, store_of
 
 
 def amend(world, back_to=None, key=None, **changes):
-    charter, key = charter_of(world.objects, writes=True), key or world.founder
-    return steering.amend(charter, key, revision(**changes), back_to=back_to)
+    store, key = store_of(world.objects, writes=True), key or world.founder
+    return founder.steer(store, key, revision(**changes), back_to)
 
 
 def state_at(objects, round=None):
-    ledger = ledger_of(charter_of(objects))
-    ledger.reload() if round is None else ledger.go_to(round)
-    return ledger.depots.own.shared.updates
+    return follow(store_of(objects), until=round)[1].updates
+
+
+def do(store, command, *arguments):
+    return store.run(command(store.log, *arguments))
 
 
 def swarm(peers=2, **options):
@@ -53,7 +56,7 @@ def again(world, until=10**5):
 def check(world):
     """All agree, and since the last rollback each update is applied once or is in a buffer."""
     peers = [node for node in world.nodes if type(node) is Node]
-    history, applied = charter_of(world.objects).history, state_at(world.objects)
+    history, applied = store_of(world.objects).log.history, state_at(world.objects)
     assert [(node.name, node.refused) for node in peers if not node.finished] == []
     assert {round for round, seen in world.states.items() if len(seen) > 1} == set()
     last = history.rollback()
@@ -77,8 +80,8 @@ class Founder(Node):
             pause, back_to, changes = self.plan.pop(0)
             self.sleep(pause)
             try:
-                charter = Charter(Store(self, self))
-                steering.amend(charter, self.key, revision(**changes), back_to=back_to)
+                store = opening.opened(Store(self, self), writes=True)
+                founder.steer(store, self.key, revision(**changes), back_to=back_to)
             except Damaged:
                 raise
             except UserError as error:
@@ -123,13 +126,13 @@ def test_amendments_and_rollbacks_race_with_sealing(first):
     for seed in range(first, first + 8):
         try:
             check(world := steered(seed))
-            assert verify(charter_of(world.objects)).damaged == {}
+            assert verify(store_of(world.objects)).damaged == {}
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
-        seen.update(bool(a.rollback) for a in charter_of(world.objects).amendments.entries)
+        seen.update(bool(a.rollback) for a in store_of(world.objects).log.amendments)
         writers = collections.defaultdict(set)
         for key, data in world.objects.written:
-            writers[key].add(b'"start":' in data)
+            writers[key].add(b'"log/amendment"' in data)
         seen["races"] += sum(len(kinds) > 1 for kinds in writers.values())
     assert min(seen[True], seen[False], seen["races"]) > 0, seen
 
@@ -143,14 +146,14 @@ def storied():
     world.left = state_at(world.objects), dict(world.objects)
     assert amend(world, back_to=3).start == 8
     world.rolled = state_at(world.objects), dict(world.objects)
-    again(world).charter.offer(world.founder, key_of("heir").public)
-    world.charter.accept(key_of("heir"))
+    do(again(world).store, membership.offer, world.founder, key_of("heir").public)
+    do(world.store, membership.accept, key_of("heir"))
     assert amend(world, key=key_of("heir"), rounds=15, k=3).start == 12
     return again(world)
 
 
 def test_history_replays_under_the_rules_of_its_day(storied):
-    first = charter_of(storied.objects).amendments.entries[0].start
+    first = store_of(storied.objects).log.amendments[0].start
     ks = {0: 1, 1: 1, 2: 1} | dict.fromkeys(range(first, 3), 2)
     ks |= dict.fromkeys(range(8, 12), 2) | dict.fromkeys(range(12, 15), 3)
     assert 0 < first < 3
@@ -164,7 +167,7 @@ def test_a_rollback_destroys_nothing_and_pruning_keeps_what_it_left(storied):
     assert before.items() <= after.items()
     assert rolled == state_at(storied.objects, 3) == state_at(storied.objects, 8) != left
     assert state_at(storied.objects, 7) == left
-    assert sorted(snapshots.by_round(storied.charter.store)) == [0, 3, 6, 9, 12, 14]
+    assert list(storied.store.run(evidence.stored_snapshots())) == [0, 3, 6, 9, 12, 14]
     payloads = {int(key.split("/")[1]) for key in storied.objects if "/payloads/" in key}
     assert payloads == {6, 12, 13, 14}
     for round, why in (4, "no longer kept.*0, 3, 6, 9, 12"), (16, "it is at round 15"):
@@ -197,98 +200,148 @@ def test_a_refused_amendment_changes_nothing_and_says_why(storied, changes, why)
 
 @pytest.mark.parametrize("how", HARMS)
 def test_any_one_object_of_the_founders_may_be_harmed_and_verify_names_it(storied, how):
-    charter, whole = charter_of(storied.objects), state_at(storied.objects)
-    assert vars(verify(charter)) == {"round": 15, "damaged": {}, "ignored": {}, "joinable": True}
-    places = [records.manifest_key(a.round, a.attempt) for a in charter.amendments.entries]
-    for key in *places[1:], "amendments/3", "copies/amendments/2", "founders/1", "founders/2":
+    store, whole = store_of(storied.objects), state_at(storied.objects)
+    assert vars(verify(store)) == {"round": 15, "damaged": {}, "ignored": {}, "joinable": True}
+    places = [records.manifest_key(a.round, a.attempt) for a in store.log.amendments]
+    for key in *places[1:], "log/8", "copies/log/5", "log/6", "log/7", "run.json":
         harm(objects := dict(storied.objects), key, how)
         assert state_at(objects) == whole
-        assert list(verify(charter_of(objects)).damaged) == [key]
+        assert list(verify(store_of(objects)).damaged) == [key]
 
 
 def test_a_log_that_is_damaged_twice_or_a_rotten_milestone_is_named(storied):
-    for name in "amendments/2", "founders/1", "founders/2":
+    for name in "log/3", "log/5", "log/6", "log/7":
         objects = dict(storied.objects)
         for key in name, f"copies/{name}":
             harm(objects, key, "flip")
         with pytest.raises(Damaged, match=name):
-            charter_of(objects)
+            store_of(objects)
     objects = dict(storied.objects)
-    harm(objects, key := snapshots.by_round(storied.charter.store)[9][0], "lose")
-    assert list(verify(charter_of(objects)).damaged) == [key]
+    harm(objects, key := storied.store.run(evidence.stored_snapshots())[9][0], "lose")
+    assert list(verify(store_of(objects)).damaged) == [key]
     with pytest.raises(Damaged, match=key):
-        steering.amend(charter_of(objects), key_of("heir"), revision(), back_to=9)
+        founder.steer(store_of(objects), key_of("heir"), revision(), back_to=9)
 
 
 @pytest.mark.parametrize("signer", ["p0", "p1"])
 def test_neither_a_peer_nor_the_former_founder_can_amend_or_admit(storied, signer):
-    charter, objects, key = charter_of(storied.objects), dict(storied.objects), key_of(signer)
-    forged = records.sign(amending.draft(charter.history, 4, 15, 0, revision(rounds=99)), key)
-    members = msgspec.structs.replace(charter.members, version=9, table={})
-    objects |= dict.fromkeys(["amendments/4", "rounds/15/manifest.0"], forged)
-    objects["members/9"] = records.sign(members, key)
+    log, objects, key = store_of(storied.objects).log, dict(storied.objects), key_of(signer)
+    forged = records.sign(amending.draft(log.history, log.head, 15, 0, revision(rounds=99)), key)
+    revoked = {p: msgspec.structs.replace(m, revoked=True) for p, m in log.members.table.items()}
+    objects |= dict.fromkeys(["log/9", "rounds/15/manifest.0"], forged)
+    objects["log/10"] = records.sign(
+        records.Membership(*log.following(records.Membership), revoked), key
+    )
     assert state_at(objects) == state_at(storied.objects)
-    heirs = charter_of(objects, writes=True)
-    assert (heirs.rules(15).finished, heirs.members) == (True, charter.members)
-    made = steering.amend(heirs, key_of("heir"), revision(rounds=16))
-    assert (made.number, made.attempt, charter_of(objects).rules(15).rounds) == (5, 1, 16)
+    heirs = store_of(objects, writes=True)
+    assert (heirs.log.rules(15).finished, heirs.log.members) == (True, log.members)
+    made = founder.steer(heirs, key_of("heir"), revision(rounds=16))
+    assert (made.number, made.attempt, store_of(objects).log.rules(15).rounds) == (4, 1, 16)
+
+
+def test_nothing_else_that_the_founder_has_signed_passes_for_an_entry_of_its_log():
+    world = swarm(rounds=2).run()
+    world.revoke("p1")
+    before = store_of(world.objects).log
+    signed = [data for data in world.objects.values() if world.founder.public.encode() in data]
+    world.objects |= {f"log/{5 + n}": data for n, data in enumerate(signed) if b"\n" not in data}
+    after = store_of(world.objects).log
+    assert (after.members, after.held) == (before.members, before.held)
+    world.admit(key_of("new").public)
+    assert store_of(world.objects).log.members.admits(key_of("new").public)
+
+
+def test_an_admission_that_overtakes_an_amendment_on_its_way_to_the_log_loses_neither():
+    world = swarm(rounds=2)
+    amend(world, rounds=3)
+    del world.objects["log/4"], world.objects["copies/log/4"]
+    early = store_of(world.objects)
+    early.run(evidence.attempts(early.log, 0))
+    world.admit(key_of("guest").public)
+    check(world.run())
+    world.revoke("p1")
+    early.run(early.log.refresh())
+    for log in early.log, store_of(world.objects).log:
+        assert (log.rules(2).rounds, log.members) == (3, world.log.members)
+        assert log.members.version == 5
 
 
 def test_a_hand_over_holds_only_once_the_new_key_has_accepted_it():
     world, heir, other = swarm(), key_of("heir"), key_of("other")
 
-    def founder():
-        return charter_of(world.objects, writes=True)
+    def afresh():
+        return store_of(world.objects, writes=True)
 
-    founder().offer(world.founder, other.public)
-    founder().revoke(world.founder, "p1")
+    do(afresh(), membership.offer, world.founder, other.public)
+    do(afresh(), membership.revoke, world.founder, "p1")
     amend(world, rounds=9)
-    stale = founder()
-    founder().offer(world.founder, world.founder.public)
+    stale = afresh()
+    do(afresh(), membership.offer, world.founder, world.founder.public)
     with pytest.raises(UserError, match="not offered"):
-        stale.accept(other)
+        do(stale, membership.accept, other)
 
-    founder().offer(world.founder, heir.public)
+    do(afresh(), membership.offer, world.founder, heir.public)
     amend(world, rounds=10)
     with pytest.raises(UserError, match="not by"):
-        charter_of(world.objects, heir.public)
+        store_of(world.objects, heir.public)
     with pytest.raises(UserError, match="not offered"):
-        founder().accept(other)
-    founder().accept(heir)
+        do(afresh(), membership.accept, other)
+    do(afresh(), membership.accept, heir)
     with pytest.raises(UserError, match="Only the founder"):
-        founder().offer(world.founder, other.public)
+        do(afresh(), membership.offer, world.founder, other.public)
 
-    founder().offer(heir, other.public)
-    founder().accept(other)
+    do(afresh(), membership.offer, heir, other.public)
+    do(afresh(), membership.accept, other)
     for key in world.founder, heir, other:
-        charter = charter_of(world.objects, key.public)
-        assert charter.founders == [world.founder.public, heir.public, other.public]
-        assert (charter.rules(9).rounds, charter.members.admits(key_of("p1").public)) == (10, False)
-    assert vars(verify(charter)) == {"round": 0, "damaged": {}, "ignored": {}, "joinable": True}
+        log = store_of(world.objects, key.public).log
+        assert log.founders == [world.founder.public, heir.public, other.public]
+        assert (log.rules(9).rounds, log.members.admits(key_of("p1").public)) == (10, False)
+    assert vars(verify(afresh())) == {"round": 0, "damaged": {}, "ignored": {}, "joinable": True}
 
 
 def test_a_key_that_was_offered_nothing_cannot_take_the_swarm():
     world, thief = swarm(), key_of("p1")
-    world.charter.offer(world.founder, key_of("heir").public)
-    log = world.charter.handovers
-    taken = records.Handover(world.charter.terms.id, 2, log.head, thief.public, 9, 0)
-    world.objects["founders/2"] = records.sign(taken, thief)
-    assert charter_of(world.objects).founder == world.founder.public
-    charter_of(world.objects, writes=True).accept(key_of("heir"))
-    assert charter_of(world.objects).founder == key_of("heir").public
+    do(world.store, membership.offer, world.founder, key_of("heir").public)
+    taken = records.Handover(*world.log.following(records.Handover), thief.public)
+    world.objects["log/5"] = records.sign(taken, thief)
+    assert store_of(world.objects).log.founder == world.founder.public
+    do(store_of(world.objects, writes=True), membership.accept, key_of("heir"))
+    assert store_of(world.objects).log.founder == key_of("heir").public
 
 
-@pytest.mark.parametrize("where", ["settings", None])
-def test_an_amendment_that_this_release_does_not_understand_is_refused(where):
+def as_written(record, key, change):
+    """Signed, as a later release might have it."""
+    change(body := json.loads(record.data))
+    return records.sign(records.parse(json.dumps(body, indent=1).encode(), records.Record), key)
+
+
+@pytest.mark.parametrize(
+    ("place", "change"),
+    [
+        ("rounds/0/manifest.0", lambda body: body["settings"].update(novelty=1)),
+        ("rounds/0/manifest.0", lambda body: body.update(novelty=1)),
+        ("log/4", lambda body: body.update(kind="log/novelty")),
+    ],
+)
+def test_a_record_of_the_founders_that_this_release_does_not_understand_is_refused(place, change):
     world = swarm()
-    body = json.loads(amending.draft(world.charter.history, 1, 0, 0, revision(rounds=9)).encode())
-    (body[where] if where else body)["novelty"] = 1
-    signature = world.founder.sign(
-        b"sparseloco 1 Amendment\n" + (text := json.dumps(body).encode())
-    )
-    signed = records.Signed(1, world.founder.public, signature, msgspec.Raw(text))
-    world.objects["rounds/0/manifest.0"] = signed.encode()
-    assert all("Upgrade" in node.refused for node in world.run().nodes)
+    amendment = amending.draft(world.log.history, world.log.head, 0, 0, revision(rounds=9))
+    world.objects[place] = as_written(amendment, world.founder, change)
+    assert all("Install a newer one" in node.refused for node in world.run().nodes)
+
+
+def test_a_peers_records_count_as_they_are_stored_whatever_fields_they_gain(monkeypatch):
+    def data(record):
+        return b'{ "novelty": 1, ' + msgspec.json.encode(record)[1:]
+
+    for kind in records.Offer, records.Manifest, records.Presence:
+        monkeypatch.setattr(kind, "data", functools.cached_property(data), raising=False)
+        kind.data.__set_name__(kind, "data")
+    world = swarm(rounds=3, snapshot_every=100).run().check()
+    monkeypatch.undo()
+    assert b"novelty" in world.objects["rounds/1/manifest.0"]
+    assert state_at(world.objects) == world.nodes[0].shared.updates
+    assert verify(store_of(world.objects)).damaged == {}
 
 
 def test_a_lower_quorum_frees_a_swarm_that_is_stuck():
@@ -301,26 +354,26 @@ def test_a_lower_quorum_frees_a_swarm_that_is_stuck():
 def test_an_amendment_holds_though_its_founder_dies_after_the_first_write():
     world = swarm(rounds=2)
     amend(world, rounds=3)
-    del world.objects["amendments/1"], world.objects["copies/amendments/1"]
+    del world.objects["log/4"], world.objects["copies/log/4"]
     check(world.run())
     assert len(world.manifests()) == 3
-    assert verify(charter_of(world.objects)).damaged == {}
+    assert verify(store_of(world.objects)).damaged == {}
 
 
 def test_a_milestone_is_written_though_its_sealer_never_does():
     world, skipped = swarm(rounds=8, milestone_every=3, snapshot_every=100), []
-    write = snapshots.write
+    write = snapshots.Frozen.write
 
-    def failing_once(store, agreement, *rest):
-        skipped.append(agreement.round)
-        return len(skipped) > 1 and write(store, agreement, *rest)
+    def failing_once(frozen, store):
+        skipped.append(frozen.snapshot.position.round)
+        return len(skipped) > 1 and write(frozen, store)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(snapshots, "write", failing_once)
+        patch.setattr(snapshots.Frozen, "write", failing_once)
         world.add("p2", step=0.2)
         world.run()
     assert skipped[:2] == [3, 3]
-    assert snapshots.milestones(world.charter) == [0, 3, 6]
+    assert do(world.store, evidence.milestones) == [0, 3, 6]
 
 
 @pytest.mark.parametrize(("rounds", "quorum"), [(4, 2), (12, 2), (12, 3)])
@@ -340,7 +393,7 @@ def test_a_milestone_outlives_the_death_of_every_peer_that_held_it(rounds, quoru
         world.add(f"p{n}", step=0.2, hook=power_cut, seals=n == 0)
     world.run(until=600)
     assert len(deaths) == quorum
-    assert snapshots.milestones(world.charter) == [*range(0, rounds if quorum == 2 else 4, 3)]
+    assert do(world.store, evidence.milestones) == [*range(0, rounds if quorum == 2 else 4, 3)]
     assert state_at(world.objects, 3)
 
 
@@ -351,14 +404,14 @@ def test_a_later_snapshot_waits_for_a_milestone_that_is_missing(monkeypatch):
         if operation == "create" and key.startswith("snapshots/3/"):
             raise SystemExit
 
-    monkeypatch.setattr(snapshots.Publisher, "stalled", lambda *_: None)
+    monkeypatch.setattr(snapshots.Publisher, "stall", lambda *_: None)
     world = World(rounds=6, milestone_every=3, snapshot_every=1)
     world.add("p0", step=0.2, hook=dying)
     others = [world.add(name, step=0.2, seals=False) for name in ("p1", "p2")]
-    world.at(300, lambda: world.charter.admit(world.founder, others[0].key.public, seals=True))
+    world.at(300, lambda: world.admit(others[0].key.public, seals=True))
     world.run()
-    indexes = [key for key, _ in world.objects.written if snapshots.is_index(key)]
-    assert list(dict.fromkeys(indexes)) == list(map(snapshots.index_key, range(6)))
+    indexes = [key for key, _ in world.objects.written if key.endswith("/index")]
+    assert list(dict.fromkeys(indexes)) == list(map(records.snapshot_key, range(6)))
 
 
 def test_by_default_a_few_snapshots_are_milestones_however_long_the_swarm_runs():
@@ -367,7 +420,7 @@ def test_by_default_a_few_snapshots_are_milestones_however_long_the_swarm_runs()
     assert len(kept) == 36
     assert all(Settings(snapshot_every=7).keeps(n) == (n in (0, 14, 28)) for n in range(30))
     world = swarm(rounds=15, milestone_every=None).run()
-    assert snapshots.milestones(world.charter) == [0, 10]
+    assert do(world.store, evidence.milestones) == [0, 10]
     assert amend(world, back_to=10).start == 16
     check(again(world))
 
@@ -376,7 +429,7 @@ def test_a_milestone_that_is_gone_without_a_trace_is_named():
     objects = swarm(rounds=8, milestone_every=3).run().objects
     for key in [key for key in objects if key.startswith("snapshots/3/")]:
         del objects[key]
-    assert set(verify(charter_of(objects)).damaged) == {"snapshots/3/index"}
+    assert set(verify(store_of(objects)).damaged) == {"snapshots/3/index"}
 
 
 def test_peers_need_no_right_to_delete_and_a_pruner_makes_up_for_it():
@@ -387,9 +440,9 @@ def test_peers_need_no_right_to_delete_and_a_pruner_makes_up_for_it():
     world = World(rounds=24, snapshot_every=1)
     nodes = [world.add(f"p{n}", step=0.01, hook=refuse) for n in range(2)]
     world.run().check()
-    assert len(snapshots.by_round(store := world.charter.store)) == 24
-    assert snapshots.prune(world.charter, 23, store.delete) > 100
-    assert sorted(snapshots.by_round(store)) == [22, 23]
+    assert len((store := world.store).run(evidence.stored_snapshots())) == 24
+    assert snapshots.prune(world.store, 23, store.delete) > 100
+    assert list(store.run(evidence.stored_snapshots())) == [22, 23]
     assert state_at(world.objects) == nodes[0].shared.updates
 
 
@@ -402,14 +455,14 @@ def test_peers_under_their_policy_outlast_what_only_the_founder_may_write():
             raise UserError("403")
 
     def strike():
-        del world.objects["members/2"]
-        assert repairs.post_to_all(charter_of(world.objects), ["run.json", "members/2"])
+        del world.objects["log/2"]
+        assert do(store_of(world.objects), repairs.post_to_all, ["run.json", "log/2"])
 
     world = World(rounds=2, snapshot_every=100)
     nodes = [world.add(f"p{n}", step=0.2, hook=enforce) for n in range(2)]
     amend(world, rounds=9)
-    del world.objects["amendments/1"], world.objects["copies/amendments/1"]
-    world.at(8, strike)
+    del world.objects["log/4"], world.objects["copies/log/4"]
+    world.at(3, strike)
     world.run()
     assert [(node.finished, node.refused) for node in nodes] == [(True, None)] * 2
     assert len(world.manifests()) == 9
@@ -420,18 +473,19 @@ def test_every_peer_takes_its_turn_at_every_fragment():
     world = swarm(4, rounds=8, cap=2, terms={"fragments": 2}).run().check()
     turns = [(m.round % 2, c.offer.peer) for m in world.manifests() for c in m.contributions]
     assert list(collections.Counter(turns).values()) == [2] * 8
-    assert world.nodes[0].peer.ledger.agreement.tokens == 16 * 10 // 2
+    assert world.nodes[0].round.agreement.tokens == 16 * 10 // 2
 
 
 def trainers(steps, sync_every, fragments):
     config = {"trainer": {"steps": steps, "sync_every": sync_every, "fragments": fragments}}
     rounds = (-(-steps // sync_every) + (fragments > 1)) * fragments
-    facts = Settings(), "senders", rounds, 100 * sync_every, "", "", config, fragments
-    return History(Terms("1" * 64, *facts))
+    return History(
+        terms_of(rounds=rounds, round_tokens=100 * sync_every, config=config, fragments=fragments)
+    )
 
 
 def amended(history, round, rollback=None, **trainer):
-    made = amending.draft(history, 1, round, 0, revision(config=trainer), rollback)
+    made = amending.draft(history, "0" * 64, round, 0, revision(config=trainer), rollback)
     return History(history.terms, [*history.amendments, made])
 
 
@@ -487,14 +541,3 @@ def test_a_new_mixture_begins_at_the_step_that_its_round_does():
     history.terms.config["trainer"]["data"] = {"path": ["a", "b"], "weights": [1, 1]}
     history = amended(history, 3, data={"weights": [0, 3]})
     assert history.rules(4).config["trainer"]["data"]["reweight"] == ["8:0.0,3.0"]
-
-
-def test_the_stored_sample_of_a_steered_swarm_still_replays():
-    """Two fragments and four rounds; k amended, a rollback to round 2, and a handover."""
-    objects = sample("steered-version-1")
-    ledger = ledger_of(charter := charter_of(objects, key_of("heir").public))
-    ledger.reload()
-    assert (ledger.agreement.round, ledger.agreement.hash[:16]) == (8, "761f83a43942a224")
-    assert (ledger.rules.config, ledger.rules.rolled_back) == ({"k": 2}, 6)
-    assert state_at(objects, 4)[-1] == "3 under [('k', 2)]"
-    assert verify(charter).damaged == {}

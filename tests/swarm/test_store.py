@@ -4,14 +4,14 @@ import threading
 
 import pytest
 
+from scripts.benchmarking import seaweed
+from scripts.benchmarking.made_up import Direct
 from sparseloco_jax.buckets import StoreDown, scrub
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.founder import probe
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.clock import Clock, Stopped
-from sparseloco_jax.swarm.store.founding import probe
-from sparseloco_jax.swarm.store.retries import Store
-from tests.swarm import seaweed
-from tests.swarm.simulation import Direct
+from sparseloco_jax.swarm.store.store import Store
 
 pytestmark = pytest.mark.xdist_group("swarm")
 
@@ -33,7 +33,7 @@ def test_objects_are_written_once_and_listed_by_folder(url):
     probe(store)
     assert store.create("rounds/1/a", b"first") == b"first"
     assert store.create("rounds/1/a", b"other") == b"first"
-    assert store.settle("rounds/10/b", 9) == store.create("rounds/10/b", b"late") == b""
+    assert store.create("rounds/10/b", b"", 9) == store.create("rounds/10/b", b"late") == b""
     assert store.put_back("rounds/1/a", b"mended")
     assert store.get("rounds/1/a", 9) == b"mended"
     assert store.keys("rounds/1") == ["rounds/1/a"]

@@ -3,17 +3,16 @@
 import json
 import os
 import signal
-import time
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from sparseloco_jax import cli, swarm
-from sparseloco_jax.swarm.peer.founder import open_charter
-from sparseloco_jax.swarm.peer.rounds import Peer
-from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.store import evidence, frontier
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.protocol import evidence, records, walk
+from sparseloco_jax.swarm.protocol.round import Round
+from sparseloco_jax.swarm.worker import Saver
 from sparseloco_jax.training.storage import checkpoints, folder
 from tests.swarm.processes import Swarm, ended, wait_until
 from tests.training.tiny import SETTINGS, TEXT
@@ -28,30 +27,34 @@ def command(*arguments):
 
 def peer(url, place, name, dies_in):
     """Sends a round's payload only once the test has opened that round's gate."""
-    upload, join = Peer._upload, Peer.join
+    upload, join, save = Round._upload, Round.join, Saver.save
 
-    def copied(store, round):
-        def originals():
-            return store.keys(f"{records.round_folder(round)}/payloads")
-
-        while not originals():
-            time.sleep(0.1)
-        return [store.get(originals()[0], 2**20).partition(b"\n")[2]]
+    def copying(self, hosts, pending):
+        store = self.parts.store
+        if pending.round == 1:
+            (place / f"{name}-in-1").touch()
+            wait_until(lambda: store.keys("rounds/1/payloads"))
+            header = records.parse(
+                store.get(store.keys("rounds/1/payloads")[0])[:-1], records.Header
+            )
+            keys = (records.part_key(1, header.offer.peer, part) for part in header.parts[1:])
+            self.anchor.dumps = lambda _: [b"", *map(store.get, keys)]
+        pending = save(self, hosts, pending)
+        vars(self.anchor).pop("dumps", None)
+        return pending
 
     def gated(self, pending):
         (place / f"{name}-in-{pending.round}").touch()
         wait_until((place / f"gate-{pending.round}").exists)
-        if name == "copier" and pending.round == 1:
-            pending = pending._replace(parts=copied(self._store, 1))
-        upload(self, pending)
+        yield from upload(self, pending)
         if pending.round == dies_in:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def arriving(self, where):
         wait_until(lambda: name != "late" or (place / "ada-in-3").exists())
-        join(self, where)
+        return join(self, where)
 
-    Peer._upload, Peer.join = gated, arriving
+    Round._upload, Round.join, Saver.save = gated, arriving, copying if name == "copier" else save
     own = "--key", place / f"{name}.pem", "--out", place / name, "--checkpoint.every", 1000
     command("swarm", "join", url, *own, "--log.sample-tokens", 0, "--log.eval-every", 4)
 
@@ -109,12 +112,14 @@ def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys, request):
     checksum = {m["round"]: m["checksum"] for m in metrics["ada"]}
     assert checksum[5] == checksum[2] != checksum[4]
     assert metrics["ada"][3]["bytes_sent"] < 0.75 * metrics["ada"][2]["bytes_sent"]
-    charter = open_charter(url)
-    assert frontier.open_round(charter).round == 9
+    store = open_store(url)
+    assert store.run(walk.open_round(store.log)).number == 9
     [left_out] = [
-        e for e in evidence.attempts(charter, 1).manifests[0].exclusions if "copy" in e.reason
+        e
+        for e in store.run(evidence.attempts(store.log, 1)).manifests[0].exclusions
+        if "copy" in e.reason
     ]
-    assert charter.members.name(left_out.peer) == "copier"
+    assert store.log.members.name(left_out.peer) == "copier"
 
     for round in 2, 5, 9:
         command("export", url, "--round", round, "--out", tmp_path / f"export-{round}")

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, models
 
 from sparseloco_jax import cli, data, swarm
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.peer import key_files, runs
-from sparseloco_jax.swarm.peer.founder import open_charter
+from sparseloco_jax.swarm import founder, key_files
+from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.store import steering
+from sparseloco_jax.swarm.trainer import runs
 from sparseloco_jax.training.storage import folder
 from tests.swarm import processes
 from tests.swarm.test_founders_commands import _here, command, found, refusal  # noqa: F401
@@ -41,13 +41,13 @@ def connect(directory="peer", **options):
 
 def sign_anew(key, **changes):
     """The same swarm, as whoever can write to the store and has this key can make it."""
-    charter, key = open_charter("store"), key_files.load(key, make=True)
-    for name in "members", "founders", "copies":
-        shutil.rmtree(f"store/{name}", ignore_errors=True)
-    Path("store/members").mkdir()
-    members = records.Members(changes.get("id", charter.terms.id), 1, charter.members.table)
-    Path("store/members/1").write_bytes(records.sign(members, key))
-    terms = msgspec.structs.replace(charter.terms, **changes)
+    log, key = open_store("store").log, key_files.load(key, make=True)
+    for name in "log", "copies":
+        shutil.rmtree(f"store/{name}")
+    Path("store/log").mkdir()
+    terms = msgspec.structs.replace(log.terms, founder=key.public, **changes)
+    members = records.Membership(terms.id, 1, terms.hash, log.members.table)
+    Path("store/log/1").write_bytes(records.sign(members, key))
     Path("store/run.json").write_bytes(records.sign(terms, key))
 
 
@@ -68,23 +68,25 @@ def test_a_pin_follows_hand_overs_and_a_former_founder_cannot_undo_one(keeps_log
         connect()
         swarm.hand_over("store", heir := swarm.keygen("heir.pem"), key="key.pem")
         swarm.accept("store", key="heir.pem")
-        running._connection._charter.refresh()
+        running._store.run(running._store.log.refresh())
     connect()
     if keeps_log:
-        terms = msgspec.structs.replace(open_charter("store").terms, config={"k": 1})
+        terms = msgspec.structs.replace(open_store("store").log.terms, config={"k": 1})
         Path("store/run.json").write_bytes(records.sign(terms, key_files.load("key.pem")))
     else:
         sign_anew("key.pem")
     for directory, named in ("peer", None), ("running", swarm.keygen("key.pem")):
-        with pytest.raises(UserError, match=f"founder as {heir}"):
+        with pytest.raises(
+            UserError, match="damaged.*log/1" if keeps_log else f"founder as {heir}"
+        ):
             connect(directory, founder=named)
 
 
 def test_a_false_run_cannot_escape_the_pin_by_naming_another_folder(capsys, joined):
     found(own_data=True)
-    charter = open_charter("store")
-    (directory := Path(runs.config_of(charter).out, "peer")).mkdir(parents=True)
-    runs.pins.hold(directory, charter, "store")
+    store = open_store("store")
+    (directory := Path(runs.config_of(store).out, "peer")).mkdir(parents=True)
+    key_files.pin(directory, store.log, "store")
     command("join store --data.path text.txt")
     sign_anew("thief.pem", id="f" * 64)
     assert "tampered" in refusal(capsys, "join ./store/ --data.path text.txt")
@@ -110,7 +112,7 @@ def test_no_local_path_reaches_the_store_and_the_printed_command_joins(capsys, j
     command("amend store --key key.pem --data.weights 2 1")
     stored = [path.read_bytes() for path in Path("store").rglob("*") if path.is_file()]
     assert not any(b"private-" in content for content in stored)
-    assert open_charter("store").file("tokenizer.model") == piece + b"\x12\x03\x18\x82\x01"
+    assert open_store("store").file("tokenizer.model") == piece + b"\x12\x03\x18\x82\x01"
 
     command("join store")
     assert joined[0].data.path == (str(text), f"{home}/*.txt")
@@ -143,11 +145,11 @@ def test_a_bucket_that_the_store_names_is_trained_on_only_if_it_is_the_founders_
 def test_neither_a_tokenizers_name_nor_an_amendment_leads_a_peer_to_a_file(capsys, monkeypatch):
     found({"data": {"tokenizer": "private"}}, files={}, own_data=True)
     assert "--data.tokenizer" in refusal(capsys, "join store --data.path text.txt")
-    charter = open_charter("store")
+    store = open_store("store")
     moved = {"trainer": {"steps": 8, "sync_every": 2, "data": {"path": ["b"], "tokenizer": "c"}}}
-    steering.amend(charter, key_files.load("key.pem"), lambda day: day._replace(config=moved))
-    config = runs.config_of(charter)
-    assert runs._amended(config, charter.terms.config, moved) == config
+    founder.steer(store, key_files.load("key.pem"), lambda day: day._replace(config=moved))
+    config = runs.config_of(store)
+    assert runs._amended(config, store.log.terms.config, moved) == config
 
 
 def test_a_flag_of_join_is_held_to_the_swarm_as_it_is_amended(capsys, joined):

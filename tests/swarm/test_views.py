@@ -11,15 +11,16 @@ import zlib
 
 import pytest
 
+from scripts.benchmarking.made_up import START, Direct, Scribe, admit
 from sparseloco_jax import cli
-from sparseloco_jax.swarm.protocol import ratings, records, reports
+from sparseloco_jax.swarm.protocol import ratings, records
+from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.store.bucket import Bucket
-from sparseloco_jax.swarm.views import standings, status
-from sparseloco_jax.swarm.views.chronicle import Chronicle, Mark
+from sparseloco_jax.swarm.views import status
 from sparseloco_jax.swarm.views.overview import Overview
 from sparseloco_jax.swarm.views.server import Watcher
-from tests.swarm.histories import START, Scribe, charter_of, sample, story
-from tests.swarm.simulation import Direct
+from sparseloco_jax.swarm.views.timeline import Mark
+from tests.swarm.histories import story
 
 
 def whole(scribe):
@@ -49,7 +50,7 @@ def test_status_gives_the_median_loss_the_tokens_the_time_left_and_the_last_sigh
 
 def test_one_of_two_reports_cannot_move_the_loss_that_is_shown():
     scribe = Scribe(["a", "b"])
-    scribe.charter.admit(scribe.founder, scribe.keys["b"].public, seals=False)
+    admit(scribe.store, scribe.founder, scribe.keys["b"].public, seals=False)
     scribe.seal("ab")
     scribe.report("a", train_loss=2.0)
     scribe.report("b", train_loss=1e6, val_loss=1e6)
@@ -62,24 +63,17 @@ def test_a_report_counts_only_within_bounds_and_from_its_own_peer_and_round():
     scribe.seal(["a", "b"])
     scribe.report("a", train_loss=1.5, val_loss=math.nan, mfu=7, seconds=None, other=1)
     a, b = (key.public for key in scribe.keys.values())
-    data, run = scribe.objects[reports.key(1, a)], scribe.charter.terms.id
-    assert reports.opened(data, run, 1, a) == {"train_loss": 1.5, "time": START + 60}
+    data, run = scribe.objects[reports.key(1, a)], scribe.log.terms.id
+
+    def read(data, round, peer):
+        scribe.objects[reports.key(round, peer)] = data
+        return reports.read(scribe.store, round, peer)
+
+    assert read(data, 1, a) == {"train_loss": 1.5, "time": START + 60}
     huge = records.sign(reports.Report(run, 1, {"train_loss": 1e300}), scribe.keys["a"])
-    assert reports.opened(huge, run, 1, a) == {}
-    for wrong in (data, run, 1, b), (data, run, 2, a), (data.replace(b"1.5", b"0.5"), run, 1, a):
-        assert reports.opened(*wrong) is None
-
-
-def test_the_stored_sample_of_reports_scores_and_files_is_still_read():
-    """Three rounds in which a scores above b, and c copies."""
-    charter = charter_of(sample("watched-version-1"))
-    found = status.report(charter)
-    assert (found["train_loss"], found["val_loss"], found["val_round"]) == (1.0, 2.5, 2)
-    (chronicle := Chronicle(charter)).read_last(3)
-    rows = [(r["name"], r["scored"], r["copies"]) for r in standings.table(chronicle)]
-    assert rows == [("a", 3, 0), ("b", 3, 0), ("c", 3, 3)]
-    assert charter.file("tokenizer.json") == b"{}"
-    assert charter.terms.settings.own_data
+    assert read(huge, 1, a) == {}
+    for wrong in (data, 1, b), (data, 2, a), (data.replace(b"1.5", b"0.5"), 1, a):
+        assert read(*wrong) is None
 
 
 def test_the_page_has_each_event_of_a_story():
@@ -162,7 +156,7 @@ def test_the_commands_export_ratings_choose_peers_and_write_the_page(tmp_path, c
     assert "3,000 tokens" in run("swarm", "status", store)[0]
     for flags, admitted in ((), "abcd"), (("--revoke", f"--key={key}"), "abc"):
         assert len(run("swarm", "choose", store, "--keep=2", *flags)) == 1
-        members = scribe.reader().members
+        members = scribe.reader().log.members
         assert sorted(m.name for m in members.table.values() if not m.revoked) == list(admitted)
     run("report", store, f"--out={out}")
     assert '"reason": "copy: of b"' in out.read_text()

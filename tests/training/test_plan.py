@@ -11,7 +11,7 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.plan import (
     Hardware,
-    Layout,
+    MeshLayout,
     choose_layout,
     estimate,
     step_seconds,
@@ -20,7 +20,7 @@ from sparseloco_jax.training.plan import (
 from sparseloco_jax.training.presets import load_config
 
 PAPER, WEIGHTS = load_config("llama-512m"), 512_398_848
-HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), Layout(8, 2)
+HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), MeshLayout(8, 2)
 
 
 def test_times_follow_from_a_gather_and_a_ring():
@@ -39,7 +39,7 @@ def test_times_follow_from_a_gather_and_a_ring():
 def test_bytes_are_within_2_percent_of_what_sharded_replicas_send():
     config = dataclasses.replace(PAPER, replicas=2)
     engine = Engine(config, Mesh(np.reshape(jax.devices(), (2, 4)), ("replica", "fsdp")))
-    planned = estimate(config, HARDWARE, Layout(2, 4))[0].bytes_per_round
+    planned = estimate(config, HARDWARE, MeshLayout(2, 4))[0].bytes_per_round
     assert planned == pytest.approx(engine.exchange_bytes(), rel=0.02)
 
 

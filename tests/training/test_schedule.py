@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparseloco_jax.settings import updated
-from sparseloco_jax.swarm.peer.amendments import revision
+from sparseloco_jax.swarm.founder import revision
 from sparseloco_jax.swarm.protocol.rules import Period
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.training.config import Config

@@ -67,7 +67,7 @@ class Numbered(NamedTuple):
     """Numbers, and the keys that a template looks up, can carry no mark."""
 
 
-class Outcome(NamedTuple):
+class Rendered(NamedTuple):
     """What a template made of a conversation."""
 
     whole: str
@@ -151,20 +151,20 @@ def _in_every_spelling(message: Json) -> Json:
     return message
 
 
-def _repaired(render: Render, given: Numbered, prompt: bool) -> tuple[list[Repair], Outcome]:
+def _repaired(render: Render, given: Numbered, prompt: bool) -> tuple[list[Repair], Rendered]:
     """Takes each repair that is meant for what is wrong, and leaves less wrong."""
     messages = given.plain
 
-    def attempt(chosen: list[Repair]) -> Outcome:
+    def attempt(chosen: list[Repair]) -> Rendered:
         whole, tagged = _render(render, chosen, messages, given.plain_variables, prompt)
         marked = _render(render, chosen, given.messages, given.variables, prompt)[0]
         places, lost = _found(given.texts, marked, whole)
         lost += [t for t in given.unmarked if not any(form in whole for form in _forms(t.text))]
-        return Outcome(whole, tagged, places, lost)
+        return Rendered(whole, tagged, places, lost)
 
     chosen: list[Repair] = []
     try:
-        best: Outcome | Exception = attempt(chosen)
+        best: Rendered | Exception = attempt(chosen)
     except Exception as error:  # A template can make Python raise anything.
         best = error
     for repair in repairs.REPAIRS:
@@ -182,7 +182,7 @@ def _repaired(render: Render, given: Numbered, prompt: bool) -> tuple[list[Repai
     return chosen, best
 
 
-def _faults(outcome: Outcome, messages: list[Json]) -> list[Text]:
+def _faults(outcome: Rendered, messages: list[Json]) -> list[Text]:
     return [t for t in outcome.lost if t.kind != "reasoning" or t.message == len(messages) - 1]
 
 
@@ -296,7 +296,7 @@ class _Locator(NamedTuple):
 
     render: Render
     given: Numbered
-    outcome: Outcome
+    outcome: Rendered
 
     def spans(self, learnt: list[int]) -> Iterator[list[Span]]:
         """Of each answer."""

@@ -68,7 +68,7 @@ def _last_reasoning_hidden(messages: list[Json]) -> list[Json]:
     return [*earlier, last | {"content": (last["content"] or "").replace(END, HIDDEN_END)}]
 
 
-class _Parts(collections.UserList[Json]):
+class _Unprintable(collections.UserList[Json]):
     """A list that a template can read, but not write out whole, brackets and all."""
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class _Parts(collections.UserList[Json]):
 def _in_parts(message: Json) -> Json:
     thought, text = message.get("reasoning_content"), message["content"]
     parts = [{"type": "thinking", "thinking": thought}] * bool(thought)
-    return message | {"content": _Parts([*parts, {"type": "text", "text": text or ""}])}
+    return message | {"content": _Unprintable([*parts, {"type": "text", "text": text or ""}])}
 
 
 _SYSTEM = ("system", "developer", "error")

@@ -31,7 +31,7 @@ def too_many_values(where: str) -> UserError:
     )
 
 
-class _Tally:
+class _ValueCounter:
     """Counts the values in JSON text that comes in blocks, without parsing it."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class _JsonStream:
 
     def _read_more(self) -> bool:
         """All that is held belongs to one unfinished record."""
-        held, more, tally = self._buffer[self._at :], [], _Tally()
+        held, more, tally = self._buffer[self._at :], [], _ValueCounter()
         if counting := len(held) > MAX_VALUES // 4:
             tally.add(held)
             if tally.values > MAX_VALUES:

@@ -45,7 +45,7 @@ def _on_disk(size: int) -> int:
     return size + -size % _PAGE
 
 
-class Cache:
+class DiskCache:
     """Entries are named by a SHA-256. Those that were used longest ago make room for new ones."""
 
     def __init__(self, gigabytes: float = DEFAULT_CACHE_GB) -> None:
@@ -140,7 +140,7 @@ class Cache:
         return used
 
 
-class Blocks:
+class CachedTokens:
     """Tokens whose blocks are entries of the cache, each named by its content.
 
     Args:
@@ -151,7 +151,7 @@ class Blocks:
 
     def __init__(
         self,
-        cache: Cache,
+        cache: DiskCache,
         count: int,
         dtype: np.dtype,
         sums: Callable[[], bytes],

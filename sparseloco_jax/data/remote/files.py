@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from sparseloco_jax import buckets
-from sparseloco_jax.data.remote.cache import Cache
-from sparseloco_jax.data.remote.listing import Bucket, Entry, Hub, open_store
+from sparseloco_jax.data.remote.cache import DiskCache
+from sparseloco_jax.data.remote.listing import CorpusBucket, Entry, Hub, open_store
 from sparseloco_jax.errors import UserError
 
 T = TypeVar("T")
@@ -45,9 +45,9 @@ def _insist(request: Callable[[], T], patience: float) -> T:
 class RemoteFile:
     """`open` brings it into the cache whole. `read` fetches a part, and keeps nothing."""
 
-    store: Bucket | Hub
+    store: CorpusBucket | Hub
     entry: Entry
-    cache: Cache
+    cache: DiskCache
     _checked: bool = False
 
     def __str__(self) -> str:
@@ -124,7 +124,7 @@ def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return same and _matches(pattern[1:], parts[1:])
 
 
-def list_files(url: str, cache: Cache) -> list[RemoteFile]:
+def list_files(url: str, cache: DiskCache) -> list[RemoteFile]:
     """The files that a URL names, as a file, a folder or a pattern, but for hidden ones."""
     store = open_store(url)
     pattern = [part for part in url[len(store.root) :].split("/") if part]

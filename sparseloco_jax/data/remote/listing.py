@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     """If something other than the store has told it."""
 
 
-class Bucket:
+class CorpusBucket:
     """S3, GCS or Azure."""
 
     least_request = 0
@@ -135,11 +135,11 @@ class Hub:
         return self._attempt(request)
 
 
-def open_store(url: str) -> Bucket | Hub:
+def open_store(url: str) -> CorpusBucket | Hub:
     buckets.refuse_credentials(url)
     if (scheme := url.partition("://")[0]) not in (*buckets.SCHEMES, "hf"):
         raise UserError(
             f"Data is read from a path, s3://…, gs://…, az://… or hf://…, not {url!r}. For an "
             "S3-compatible server, put its address in AWS_ENDPOINT_URL."
         )
-    return Hub(url) if scheme == "hf" else Bucket(url)
+    return Hub(url) if scheme == "hf" else CorpusBucket(url)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparseloco_jax.data.remote.cache import Blocks
+from sparseloco_jax.data.remote.cache import CachedTokens
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
 from sparseloco_jax.data.shards import BLOCK, INDEX, Index, block_sums, in_blocks, shard_name
 from sparseloco_jax.data.tokenizer import Tokenizer, from_files
@@ -40,7 +40,7 @@ class RemoteFolder:
         shards = map(self._shard, range(len(self.index.shard_tokens)))
         return self.index.tokens(shards, self._read, self.name)
 
-    def _shard(self, number: int) -> Blocks:
+    def _shard(self, number: int) -> CachedTokens:
         count, dtype = self.index.shard_tokens[number], self.index.stored_dtype
         file = self._files.get(shard_name(number))
         if file is None or file.entry.size != count * dtype.itemsize:
@@ -71,7 +71,7 @@ class RemoteFolder:
                     return wanted
             raise file.damaged()
 
-        return Blocks(file.cache, count, dtype, sums, fetch, together)
+        return CachedTokens(file.cache, count, dtype, sums, fetch, together)
 
     def _sums(self, number: int, file: RemoteFile) -> bytes:
         if (name := shard_name(number, "sums")) in self.index.other_sha256:

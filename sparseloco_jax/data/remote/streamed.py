@@ -15,7 +15,7 @@ from sparseloco_jax.data import order, spans
 from sparseloco_jax.data.documents import Job, token_batches
 from sparseloco_jax.data.files import places, size_of, stamps
 from sparseloco_jax.data.passes import Dealer, Lane, Stretch
-from sparseloco_jax.data.remote.cache import Blocks, Cache, remembered
+from sparseloco_jax.data.remote.cache import CachedTokens, DiskCache, remembered
 from sparseloco_jax.data.remote.files import TRIES, RemoteFile
 from sparseloco_jax.data.rows import Row, Rows, Shape
 from sparseloco_jax.data.shards import VERSION, in_blocks
@@ -45,7 +45,7 @@ def _in_parcels(files: Sequence[File]) -> Iterator[list[File]]:
 class _Parcel:
     """Its tokens are in the cache, and are made again if they have been pushed out."""
 
-    def __init__(self, job: Job, cache: Cache) -> None:
+    def __init__(self, job: Job, cache: DiskCache) -> None:
         self._job, self._cache, self._lock = job, cache, threading.RLock()
         self._tokens: Tokens | None = None
         self._losses, self.size, self.sums = 0, sum(map(size_of, job.files)), b""
@@ -71,7 +71,7 @@ class _Parcel:
                 self.sums = sums = bytes.fromhex(note["sums"])
                 self._file_tokens = note["file_tokens"]
                 dtype, starts = np.dtype(note["dtype"]), note["starts"]
-                blocks = Blocks(self._cache, note["count"], dtype, lambda: sums, self._again)
+                blocks = CachedTokens(self._cache, note["count"], dtype, lambda: sums, self._again)
                 masked = starts is not None
                 self._tokens = Tokens([blocks], masked, np.array(starts, int) if masked else None)
             return self._tokens
@@ -130,7 +130,7 @@ class Streamed:
     That is the first of the data set's own validation files if `own_split`, or else the first.
     """
 
-    def __init__(self, job: Job, cache: Cache, own_split: bool) -> None:
+    def __init__(self, job: Job, cache: DiskCache, own_split: bool) -> None:
         def parcels(files: Sequence[File]) -> list[_Parcel]:
             jobs = (dataclasses.replace(job, files=f, held_out=0) for f in _in_parcels(files))
             return [_Parcel(one, cache) for one in jobs]
@@ -184,10 +184,10 @@ class Streamed:
 
     def dealer(self, shape: Shape, seed: int) -> Dealer:
         at_least = int(_SURELY * self.about_tokens / shape.length)
-        return Dealer(_Reader(self, self._parcels, shape, seed).lanes, at_least)
+        return Dealer(_OpenParcels(self, self._parcels, shape, seed).lanes, at_least)
 
 
-class _Reader:
+class _OpenParcels:
     """The parcels that one replica has open."""
 
     def __init__(self, corpus: Streamed, parcels: list[_Parcel], shape: Shape, seed: int) -> None:
@@ -205,7 +205,7 @@ class _Reader:
             owned = (
                 order.shuffled(i, size, self._seed) for i in range(replica % size, size, replicas)
             )
-            lanes.append(Lane(Stretch(_Owned(self, n, place, sharers, epoch)) for n in owned))
+            lanes.append(Lane(Stretch(_ParcelShare(self, n, place, sharers, epoch)) for n in owned))
         return lanes
 
     def share(self, number: int, place: int, sharers: int) -> order.Share:
@@ -233,10 +233,10 @@ class _Reader:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Owned:
+class _ParcelShare:
     """One epoch of the rows of a parcel that fall to one of its `sharers`."""
 
-    reader: _Reader
+    reader: _OpenParcels
     number: int
     place: int
     sharers: int

@@ -1,1 +1,1 @@
-"""What peers sign and how they decide. Pure functions: no store, disk or clock."""
+"""What peers sign and how they decide, with no store, clock or thread. Start at round.py."""

@@ -1,27 +1,69 @@
-"""Drafting an amendment: where it starts, what it may change, and how it reads."""
+"""An amendment: where it starts, what it may change, how it wins its place, and how it reads."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol.records import Amendment, Rollback
+from sparseloco_jax.swarm.protocol import evidence, records, walk
+from sparseloco_jax.swarm.protocol.actions import Create, Steps
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.log import Log
+from sparseloco_jax.swarm.protocol.records import Agreement, Amendment, Rollback, Snapshot
 from sparseloco_jax.swarm.protocol.rules import History, Period, pace_of
 
 Revise = Callable[[Period], Period]
 """Changes the settings, the config or, for a loop of the founder's own, the rounds."""
 
 
+def milestone(log: Log, round: int) -> Steps[Snapshot]:
+    if round not in (kept := (yield from evidence.milestones(log))):
+        advice = (
+            f"Its milestones are: {evidence.in_words(kept)}."
+            if kept
+            else "It has none. `amend` with --milestone-every N keeps later ones."
+        )
+        if log.history.is_milestone(round):
+            advice += " A peer uploads this one after it has seen that round sealed."
+        raise UserError(f"Round {round} is not a milestone of this swarm. {advice}")
+    return (yield from evidence.snapshot(log, round))
+
+
+def amend(log: Log, key: Key, revise: Revise, back_to: Agreement | None) -> Steps[Amendment]:
+    """One write decides it, in a race with the peers that seal. The loser drafts anew."""
+    round, rollback = (yield from evidence.newest_agreement(log)).round, None
+    while True:
+        yield from log.require_founder(key)
+        found = yield from walk.Walk(log, round).to_open_round()
+        if back_to:
+            spares = max((yield from evidence.newest_agreement(log)).round, back_to.round)
+            state = back_to.round, back_to.state, back_to.tokens
+            rollback = Rollback(*state, log.members.version, spares, back_to.deals)
+        round, history = found.number, log.history
+        if history.before(round) != history or history.skips(round):
+            round = history.amendments[-1].round  # Another command of the founder's is ahead.
+            continue
+        first = max((a.attempt + 1 for a in history.amendments if a.round == round), default=0)
+        attempt = next(n for n in itertools.count(first) if n not in found.listing.attempts)
+        amendment = draft(history, log.head, round, attempt, revise, rollback)
+        if len(data := records.sign(amendment, key)) > records.LARGEST:
+            raise UserError(f"The config is too large: a record holds {records.LARGEST} bytes.")
+        if (yield Create(records.manifest_key(round, attempt), data)) == data:
+            yield from log.append(data)
+            return amendment
+
+
 def draft(
     history: History,
-    number: int,
+    previous: str,
     round: int,
     attempt: int,
     revise: Revise,
     rollback: Rollback | None = None,
 ) -> Amendment:
     """The amendment that would take this attempt of the open round."""
-    fragments, finished = history.fragments, history.rules(round).finished
+    fragments, finished = history.terms.fragments, history.rules(round).finished
     # Peers may be training for the open round already, unless the swarm has ended.
     start = round if finished and not rollback else (round // fragments + 1) * fragments
     old = history.period(start)._replace(start=start, progress=history.progress(start))
@@ -37,6 +79,11 @@ def draft(
         raise UserError(
             f"slots cannot change from {old.settings.slots}: peers would read each other's data."
         )
+    if unread := [name for name in history.terms.unread if name in new.config]:
+        raise UserError(
+            f"{unread[0]} would have no effect, as this swarm was created with a fixed chain. Only "
+            "a default one, or one that is given as a function of the config, follows amendments."
+        )
     new = _with_length(old, new, fragments)
     if rollback and new.rounds == start:
         raise UserError(
@@ -45,13 +92,13 @@ def draft(
         )
     return Amendment(
         run=history.terms.id,
-        number=number,
-        previous=history.pin or history.terms.id,
+        number=len(history.amendments) + 1,
+        previous=previous,
         round=round,
         attempt=attempt,
         start=start,
         progress=new.progress,
-        settings=dataclasses.asdict(new.settings),
+        settings=new.settings,
         config=new.config,
         rounds=new.rounds,
         round_tokens=new.round_tokens,

@@ -6,7 +6,7 @@ rows of a peer that it does not name are free again.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
@@ -42,8 +42,8 @@ def cut(spans: Iterable[Sequence[int]], first: int, count: int) -> list[Span]:
 def _without(spans: Iterable[Span], taken: Iterable[Span]) -> list[Span]:
     left = list(spans)
     for low, high in taken:
-        pieces = (((start, min(stop, low)), (max(start, high), stop)) for start, stop in left)
-        left = [(start, stop) for start, stop in itertools.chain(*pieces) if start < stop]
+        ends = (((start, min(stop, low)), (max(start, high), stop)) for start, stop in left)
+        left = [(start, stop) for start, stop in itertools.chain(*ends) if start < stop]
     return left
 
 
@@ -57,6 +57,17 @@ def _joined(spans: Iterable[Span]) -> list[Span]:
 def deals(rules: Rules, agreement: Agreement) -> Sequence[Deal]:
     """One for each corpus."""
     return agreement.deals or [Deal(((0, _END),), ())] * len(rules.portions)
+
+
+def in_shares(portion: Portion, slots: int, read: Mapping[int, int]) -> Deal:
+    """Once some slots have each read so many rows of their own stints, and go on from there."""
+    free, holds = [(0, _END)], []
+    for slot, count in sorted(read.items()):
+        laps, rest = divmod(count, portion.stint)
+        *whole, last = ((lap * slots + slot) * portion.stint for lap in range(laps + 1))
+        free = _without(free, ((start, start + portion.stint) for start in (*whole, last)))
+        holds.append(Reserved(slot, ((last + rest, last + portion.stint),), portion.rows, 0))
+    return Deal(tuple(free), tuple(holds))
 
 
 def reserved(deal: Deal, slot: int) -> Reserved | None:
@@ -87,7 +98,7 @@ def after(
 ) -> tuple[Deal, ...]:
     """A peer that the manifest leaves out has its payload back, and so keeps its rows."""
     left_out = {e.peer: None for e in manifest.exclusions if e.peer and members.admits(e.peer)}
-    counts = left_out | {c.offer.peer: c.offer.read or () for c in manifest.contributions}
+    counts = left_out | {c.offer.peer: c.offer.read for c in manifest.contributions}
     by_slot = {members.table[peer].slot: read for peer, read in counts.items()}
     most, found = _MOST_ROUNDS * rules.round_rows, []
     for n, (deal, portion) in enumerate(zip(deals(rules, before), rules.portions, strict=True)):

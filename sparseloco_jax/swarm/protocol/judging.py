@@ -1,59 +1,62 @@
-"""Whether a manifest is valid, what follows from it, and what proves that a round was decided."""
+"""Whether a payload or a manifest is valid, and what follows from one that is."""
 
-import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from msgspec import UNSET
-
-from sparseloco_jax.swarm.protocol import records, weighing
+from sparseloco_jax.swarm.protocol import dealing, records, weighing
+from sparseloco_jax.swarm.protocol.actions import Steps
+from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import (
+    ONE,
     Agreement,
     Amendment,
-    Deal,
     Header,
     Invalid,
     Manifest,
     Members,
-    Offer,
-    Presence,
-    Terms,
     Turn,
     Unreadable,
 )
-from sparseloco_jax.swarm.protocol.rules import History, Rules
-from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
-
-OTHER_AMENDMENTS = "names other amendments than those before it"
+from sparseloco_jax.swarm.protocol.rules import Rules
+from sparseloco_jax.swarm.protocol.verdicts import Delivery, Measure, Rejection
 
 
-def attested(
-    history: History,
-    members_of: Callable[[int], Members | None],
-    data: bytes,
-    round: int,
-    attempt: int,
-) -> Manifest:
+def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
+    """The header of a payload, if it and the first part are as its peer signed them."""
+    line, _, part = data.partition(b"\n")
+    header = records.parse(line, Header)
+    if (header.offer.run, header.offer.round) != (log.terms.id, round):
+        raise Invalid("replayed from another round or run")
+    if header.offer.key != key or not log.verifies(header):
+        raise Invalid("bad signature")
+    if not header.parts or records.root(header.parts) != header.offer.content:
+        raise Invalid("not the content that was signed")
+    if records.sha256(part) != header.parts[0]:
+        raise Invalid("truncated or altered")
+    return header
+
+
+def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]:
     """A manifest whose signatures hold: a sealer's, and a quorum's over its parent.
 
     This needs no payload, so it can be checked for ever.
     """
     try:
-        manifest, sealer = records.open_signed(data, Manifest)
+        manifest, sealer = log.open(data, Manifest)
     except Invalid as error:
         raise Unreadable(str(error), [records.manifest_key(round, attempt)]) from None
-    terms, history = history.terms, history.before(round, attempt)
-    if (manifest.run, manifest.round, manifest.attempt) != (terms.id, round, attempt):
+    if (manifest.run, manifest.round, manifest.attempt) != (log.terms.id, round, attempt):
         raise Invalid("made for another run, round or attempt")
-    if manifest.amendments != history.pin:
-        raise Invalid(OTHER_AMENDMENTS)
-    rules = history.rules(round)
-    if rules.finished or history.skips(round):
+    pin = log.history.before(round, attempt).pin
+    if manifest.amendments != pin or manifest.members not in log.versions:
+        yield from log.refresh(copies=True)
+    if manifest.amendments not in (None, *(amendment.hash for amendment in log.amendments)):
+        raise Unreadable("names an amendment that does not exist", [log.next_key])
+    if manifest.amendments != (history := log.history.before(round, attempt)).pin:
+        raise Invalid("names other amendments than those before it")
+    if (rules := history.rules(round)).finished or history.skips(round):
         raise Invalid("made after the swarm's end, or for a round that a rollback has ended")
-    members = members_of(manifest.members)
-    if members is None:
-        key = records.members_key(manifest.members)
-        raise Unreadable("names a membership that does not exist", [key])
+    if (members := log.versions.get(manifest.members)) is None:
+        raise Unreadable("names a membership that does not exist", [log.next_key])
     if not (members.admits(sealer) and members.table[sealer].seals):
         raise Invalid("its signer may not seal")
     peers = [c.offer.peer for c in manifest.contributions]
@@ -63,84 +66,60 @@ def attested(
         raise Invalid("below the quorum or above the cap")
     for contribution in manifest.contributions:
         offer = contribution.offer
-        if (offer.run, offer.round, offer.parent) != (terms.id, round, manifest.parent):
+        if (offer.run, offer.round, offer.parent) != (manifest.run, round, manifest.parent):
             raise Invalid("counts a payload of another round or state")
         # So a revoked sealer cannot hold on to the membership that admitted it.
         if offer.members > manifest.members:
             raise Invalid("names an outdated membership")
-        if not offer.signed_with(contribution.signature):
+        if not log.verifies(contribution):
             raise Invalid("counts a forged payload")
-        _require_version(terms, offer)
+    if members.hash != manifest.membership:
+        raise Invalid("names a membership that does not exist")
     return manifest
 
 
-def _require_version(terms: Terms, offer: Offer) -> None:
-    """What some of a swarm's peers cannot read must count for none of them."""
-    if offer.read is not UNSET and not terms.portions:
-        raise Invalid("another version of the protocol")
-
-
-def open_payload(terms: Terms, round: int, key: str, data: bytes) -> tuple[Header, bytes]:
-    """The header and the first part of a payload, if they are as its peer signed them."""
-    line, _, part = data.partition(b"\n")
-    if records.format_of(line) not in (None, records.FORMAT):
-        raise Invalid("another version of the protocol")
-    header = records.parse(line, Header)
-    if (header.offer.run, header.offer.round) != (terms.id, round):
-        raise Invalid("replayed from another round or run")
-    if header.offer.key != key or not header.offer.signed_with(header.signature):
-        raise Invalid("bad signature")
-    if not header.parts or records.root(header.parts) != header.offer.content:
-        raise Invalid("not the content that was signed")
-    if records.sha256(part) != header.parts[0]:
-        raise Invalid("truncated or altered")
-    _require_version(terms, header.offer)
-    return header, part
-
-
-def deliveries(
-    rules: Rules, members: Members, manifest: Manifest, verdicts: Sequence[Delivery | Rejection]
-) -> list[Delivery]:
-    """The manifest's payloads, if all are valid and it weighs them by the rules."""
+def measures(verdicts: Sequence[Delivery | Rejection]) -> list[Measure]:
+    """Of a manifest's payloads, if all are valid."""
     rejections = [verdict for verdict in verdicts if isinstance(verdict, Rejection)]
     if signed := [r for r in rejections if not r.unreadable]:
         raise Invalid(f"counts a payload that is {signed[0].reason}")
     if rejections:
         keys = [key for rejection in rejections for key in rejection.unreadable]
         raise Unreadable(f"counts a payload that is {rejections[0].reason}", keys)
-    valid = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
-    contributions = manifest.contributions
-    tokens, measures = [c.offer.tokens for c in contributions], [d.measure for d in valid]
-    weights, clips = zip(*((c.weight, c.clip) for c in contributions), strict=True)
-    trusted = {c.offer.peer: n for n, c in enumerate(contributions)}.get(manifest.trusted or "")
-    if trusted is None if rules.portions else manifest.trusted:
+    return [verdict.measure for verdict in verdicts if isinstance(verdict, Delivery)]
+
+
+def is_weighed(rules: Rules, members: Members, manifest: Manifest, found: list[Measure]) -> bool:
+    """Whether a manifest has the weights, clip factors and exponents that the rules give."""
+    counted = manifest.contributions
+    tokens, peers = [c.offer.tokens for c in counted], [c.offer.peer for c in counted]
+    if manifest.trusted not in peers:
         raise Invalid("names the wrong peer as trusted")
-    usable = weighing.weigh(rules, tokens, measures, (), trusted).weights
+    weights, clips = tuple(c.weight for c in counted), tuple(c.clip for c in counted)
+    trusted = peers.index(manifest.trusted)
+    usable = weighing.weigh(rules, tokens, found, (), trusted).weights
     dropped = [n for n, weight in enumerate(weights) if usable[n] and not weight]
-    expected = weighing.weigh(rules, tokens, measures, dropped, trusted)
-    allowed = weighing.most_dropped(rules, [members.table[c.offer.peer] for c in contributions])
-    if len(dropped) > allowed or (weights, clips, manifest.exponents) != expected:
-        raise Invalid("wrong weights, clip factors or exponents")
-    return valid
+    expected = weighing.weigh(rules, tokens, found, dropped, trusted)
+    allowed = weighing.most_dropped(rules, [members.table[peer] for peer in peers])
+    return len(dropped) <= allowed and (weights, clips, manifest.exponents) == expected
 
 
 def after(
-    rules: Rules, before: Agreement, manifest: Manifest, state: str, deals: Sequence[Deal] = ()
+    rules: Rules, members: Members, before: Agreement, manifest: Manifest, state: str
 ) -> Agreement:
-    """The agreement once `manifest` is applied, and has given `state` and `deals`."""
-    turns = dict(before.turns)
+    """The agreement once `manifest` is applied, and has given `state`."""
+    turns, round = dict(before.turns), before.round
     for c in manifest.contributions:
         last = turns.get(c.offer.peer)
         each = [last.of_fragment(f) if last else (-1, 0) for f in range(rules.fragments)]
-        each[rules.fragment] = before.round, each[rules.fragment][1] + 1
-        count, by_fragment = sum(n for _, n in each), tuple(each) if len(each) > 1 else UNSET
-        turn = before.round, c.offer.content, c.weight > 0, count, by_fragment
-        turns[c.offer.peer] = Turn(*turn, c.clip if rules.portions else UNSET)
+        each[rules.fragment] = round, each[rules.fragment][1] + 1
+        counts = sum(n for _, n in each), tuple(each) if len(each) > 1 else ()
+        turns[c.offer.peer] = Turn(round, c.offer.content, c.weight > 0, *counts, ONE - c.clip)
     most = 2**32 if rules.round_tokens is None else rules.round_tokens
     # Each token is claimed once for every fragment.
     new = sum(min(c.offer.tokens, most) for c in manifest.contributions) // rules.fragments
-    data = before.tokens + new, tuple(deals) or UNSET
-    return Agreement(before.round + 1, state, manifest.hash, manifest.members, turns, *data)
+    data = before.tokens + new, dealing.after(rules, before, manifest, members)
+    return Agreement(round + 1, state, manifest.hash, manifest.members, turns, *data)
 
 
 def after_rollback(amendment: Amendment) -> Agreement:
@@ -149,48 +128,3 @@ def after_rollback(amendment: Amendment) -> Agreement:
     assert back
     start, name = amendment.start, amendment.hash
     return Agreement(start, back.state, name, back.members, {}, back.tokens, back.deals)
-
-
-class Evidence(NamedTuple):
-    """What later rounds show of an earlier one."""
-
-    decided: bool
-    """It is proved that an honest peer has left the round."""
-    manifests: frozenset[str]
-    """The hashes of those by which it may have done so. Empty if they are not known."""
-    hints: int
-    """Members with an object in the next round's folder. Anyone may have put it there."""
-
-
-def followed(
-    rules: Rules,
-    members: Members,
-    manifests: Iterable[Manifest],
-    presences: Mapping[str, Presence],
-    trusted: Collection[str | None],
-) -> set[str]:
-    """The manifests that a round follows, on the word of a quorum or of a trusted key.
-
-    Fewer keys than a quorum are dishonest, so they cannot make an open round look decided.
-    """
-    here, quorum, found = (members.run, rules.round), rules.settings.quorum, set()
-    for manifest in manifests:
-        signers = {
-            c.offer.peer
-            for c in manifest.contributions[: rules.settings.cap]
-            if (c.offer.run, c.offer.round) == here and c.offer.signed_with(c.signature)
-        }
-        if len(signers & members.table.keys()) >= quorum:
-            found.add(manifest.previous)
-    votes = collections.Counter[str]()
-    for signer, presence in presences.items():
-        votes[presence.previous] += quorum if signer in trusted else 1
-    return found | {previous for previous, count in votes.items() if count >= quorum}
-
-
-def may_be_decided(quorum: int, found: Evidence, *, unreadable: bool, writes: bool) -> bool:
-    """For a swarm whose peers signed no presences, so that its last round has no proof.
-
-    Someone who only reads holds nobody up by refusing, and so needs no hint at all.
-    """
-    return found.hints >= quorum or (unreadable and (found.hints > 0 or not writes))

@@ -1,18 +1,46 @@
-"""Who gets which name and which slot."""
+"""Who takes part, under which name and slot, and who the founder is."""
 
 import re
+from collections.abc import Callable, Mapping
 
-import msgspec
+from msgspec.structs import replace
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.records import Member, Members
+from sparseloco_jax.swarm.protocol.actions import Steps
+from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.log import Log
+from sparseloco_jax.swarm.protocol.records import Handover, Member, Members, Membership
 
 
-def admitted(
+def _change(log: Log, key: Key, changed: Callable[[Members], Members]) -> Steps[None]:
+    """Tries anew whenever another change by the founder comes first."""
+    while True:
+        yield from log.require_founder(key)
+        old, new = log.members.table, changed(log.members).table
+        changes = {peer: member for peer, member in new.items() if old.get(peer) != member}
+        entry = Membership(*log.following(Membership), changes)
+        if not changes or (yield from log.append(records.sign(entry, key))):
+            return
+
+
+def admit(
+    log: Log, key: Key, names: Mapping[str, str | None], seals: bool | None = None
+) -> Steps[None]:
+    """All of these public keys, or none. One that is admitted keeps what is not given."""
+
+    def changed(members: Members) -> Members:
+        for peer, name in names.items():
+            member = _admitted(members, log.terms.settings.slots, peer, name, seals)
+            members = members._replace(table=members.table | {peer: member})
+        return members
+
+    return _change(log, key, changed)
+
+
+def _admitted(
     members: Members, slots: int, peer: str, name: str | None, seals: bool | None
-) -> Members:
-    """With this peer. One that is admitted keeps its slot, and what is not given here."""
+) -> Member:
     if name is not None and not re.match(records.NAME, name):
         raise UserError(
             f"A name is up to 32 letters, digits, dots, dashes or underscores, not {name!r}."
@@ -22,8 +50,7 @@ def admitted(
         raise UserError(f"Another peer is called {name} already.")
     slot = members.table[peer].slot if members.admits(peer) else _free_slot(slots, others)
     could_seal = members.admits(peer) and members.table[peer].seals
-    member = Member(name or members.name(peer), slot, could_seal if seals is None else seals)
-    return msgspec.structs.replace(members, table=members.table | {peer: member})
+    return Member(name or members.name(peer), slot, could_seal if seals is None else seals)
 
 
 def _free_slot(count: int, others: list[Member]) -> int:
@@ -33,3 +60,39 @@ def _free_slot(count: int, others: list[Member]) -> int:
     if not free:
         raise UserError(f"All {count} slots of this swarm are taken. Revoke a peer first.")
     return min(free)
+
+
+def revoke(log: Log, key: Key, who: str) -> Steps[None]:
+    """By name or public key."""
+
+    def changed(members: Members) -> Members:
+        admitted = {peer: member for peer, member in members.table.items() if not member.revoked}
+        for peer, member in admitted.items():
+            if who.strip() in (peer, member.name):
+                return members._replace(table={peer: replace(member, revoked=True)})
+        names = ", ".join(sorted(member.name for member in admitted.values())) or "nobody"
+        raise UserError(f"No admitted peer has that name or key. Admitted: {names}.")
+
+    return _change(log, key, changed)
+
+
+def offer(log: Log, key: Key, new: str) -> Steps[None]:
+    """Lets `new` accept the founder's rights. The founder's own key withdraws an offer."""
+    while True:
+        yield from log.require_founder(key)
+        if new == log.founder and not log.offered_to:
+            raise UserError("That key is the founder's already.")
+        entry = Handover(*log.following(Handover), new)
+        if new == log.offered_to or (yield from log.append(records.sign(entry, key))):
+            return
+
+
+def accept(log: Log, key: Key) -> Steps[None]:
+    """From now on, only `key` can admit, revoke, amend and hand over."""
+    while key.public != log.founder:
+        if key.public != log.offered_to:
+            raise UserError(
+                "The swarm is not offered to this key. Give --key the right file, or ask the "
+                f"founder to hand over to {key.public}."
+            )
+        yield from log.append(records.sign(Handover(*log.following(Handover), key.public), key))

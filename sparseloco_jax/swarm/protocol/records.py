@@ -1,27 +1,39 @@
-"""The records in the store, their names, and their signatures. See docs/swarm-protocol.md."""
+"""The records in the store, their names, and their signatures. See docs/swarm-protocol.md.
 
+What is signed and hashed is a record's bytes as they are stored, and those name its kind. So a
+peer's record may gain fields. The founder's may not: a peer that ignored one would train on apart.
+"""
+
+import collections
 import contextlib
+import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import UNSET, UnsetType
 
+from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol.keys import Key, verifies
-from sparseloco_jax.swarm.protocol.settings import RULES, Settings
+from sparseloco_jax.swarm.protocol.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 LARGEST = 2**23
 """Bytes in a record."""
-MOST_WANTED = 32
-MOST_CORPORA = 1024
-_MOST_CONTAINERS = 10**4
-_DEEPEST = 16
 LARGEST_PART = 2**28
 """For readers that do not know the model, which gives the real limit."""
+ONE = 2**16
+"""The weight of a full round, and the clip factor that changes nothing."""
+MOST_WANTED = 32
+MOST_CORPORA = 1024
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
+_MOST_CONTAINERS, _DEEPEST = 10**5, 16
+_NO_SNAPSHOT = (
+    "No whole snapshot comes after the damage. If a peer is still training, `sparseloco swarm "
+    "verify STORE --repair` asks it to mend the store. If none is, restore from a backup."
+)
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Name = Annotated[str, msgspec.Meta(pattern=NAME)]
@@ -47,13 +59,28 @@ class Absent(Unreadable):
     """They are not there at all, so they may have been pruned."""
 
 
-class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    def encode(self) -> bytes:
+class Damaged(UserError):
+    """Objects that the swarm's history needs have rotted, or are gone."""
+
+    def __init__(self, keys: Iterable[str], advice: str = _NO_SNAPSHOT) -> None:
+        self.keys = list(dict.fromkeys(keys))
+        self.final = False
+        """Whether running peers have been asked for them, in vain."""
+        names = ", ".join(self.keys[:5]) + " and more" * (len(self.keys) > 5)
+        super().__init__(f"In the swarm's store, damaged or missing: {names}. {advice}")
+
+
+class Record(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
+    """A default must be None, a boolean, 0, 1 or (): msgspec knows one by its identity."""
+
+    @functools.cached_property
+    def data(self) -> bytes:
+        """The bytes that it was read from, or else those that it will be stored as."""
         return msgspec.json.encode(self, order="sorted")
 
-    @property
+    @functools.cached_property
     def hash(self) -> str:
-        return sha256(self.encode())
+        return sha256(self.data)
 
 
 class Portion(Record, frozen=True):
@@ -81,104 +108,6 @@ class Deal(Record, frozen=True):
     reserved: tuple[Reserved, ...]
 
 
-class Terms(Record, frozen=True):
-    """What the founder fixes in run.json."""
-
-    id: Hex
-    settings: Settings
-    over: Literal["senders", "replicas"]
-    rounds: Count | None
-    round_tokens: Count | None
-    """What a peer trains on in a full round. A larger claim counts as this."""
-    model: Hex
-    """Names the shapes, the compressor and the outer optimizer."""
-    state: Hex
-    config: dict[str, Any]
-    fragments: Annotated[int, msgspec.Meta(ge=2, le=256)] | UnsetType = UNSET
-    layout: Literal[2] | UnsetType = UNSET
-    """Of payloads and snapshots, and with it the arithmetic: 2 is in cells, and else strips."""
-    portions: tuple[Portion, ...] | UnsetType = UNSET
-    """One for each corpus. A swarm from before there were any keeps the rules that all of its
-    peers know: it has no deals, no `Offer.read`, no `Turn.clip` and no `Manifest.trusted`."""
-
-
-class Rollback(Record, frozen=True):
-    """The milestone from which a swarm goes on."""
-
-    round: Count
-    state: Hex
-    tokens: Count
-    members: Count
-    spares: Count
-    """The newest snapshot of the history that is left. It and its later payloads are kept."""
-    deals: tuple[Deal, ...] | UnsetType = UNSET
-
-
-class Amendment(Record, frozen=True):
-    """All the terms that can change, as they are from round `start`.
-
-    It takes the place of an attempt at a manifest, so the store decides which of the two is first.
-    """
-
-    run: Hex
-    number: Count
-    previous: Hex
-    """The hash of the amendment before, or the run's id."""
-    round: Count
-    attempt: Count
-    start: Count
-    progress: Count
-    """The steps taken before `start`; in a loop of the founder's own, the rounds that count."""
-    settings: dict[str, Any]
-    """Not as `Settings`, whose later fields would change this record's hash."""
-    config: dict[str, Any]
-    rounds: Count | None
-    round_tokens: Count | None
-    rollback: Rollback | None
-
-    @property
-    def rules(self) -> Settings:
-        return Settings(**self.settings)
-
-    @property
-    def understood(self) -> bool:
-        return self.settings.keys() <= RULES
-
-
-class Handover(Record, frozen=True):
-    """That `key` signs all versions and amendments after these."""
-
-    run: Hex
-    number: Count
-    previous: Hex
-    key: Hex
-    members: Count
-    amendments: Count
-    offered: Literal[True] | UnsetType = UNSET
-    """Then nothing changes, but that `key` may sign the next entry, and so accept."""
-
-
-class Member(Record, frozen=True):
-    name: Name
-    slot: Count
-    seals: bool
-    revoked: bool = False
-
-
-class Members(Record, frozen=True):
-    run: Hex
-    version: Count
-    table: dict[Hex, Member]
-    founded_by: Hex | UnsetType = UNSET
-    """The first founder's key. A later founder, by signing it, accepts the swarm."""
-
-    def admits(self, peer: str) -> bool:
-        return peer in self.table and not self.table[peer].revoked
-
-    def name(self, peer: str) -> str:
-        return self.table[peer].name if peer in self.table else peer[:12]
-
-
 class Turn(Record, frozen=True):
     """The last time that a peer was in a manifest."""
 
@@ -187,9 +116,10 @@ class Turn(Record, frozen=True):
     used: bool
     count: Count
     """Of its turns so far."""
-    by_fragment: tuple[tuple[int, Count], ...] | UnsetType = UNSET
+    by_fragment: tuple[tuple[int, Count], ...] = ()
     """With fragments: for each, the round of its last turn, or -1, and the count of its turns."""
-    clip: Count | UnsetType = UNSET
+    clipped: Count = 0
+    """The share of its payload that was cut off, in units of 2**-16."""
 
     def of_fragment(self, fragment: int) -> tuple[int, int]:
         return self.by_fragment[fragment] if self.by_fragment else (self.round, self.count)
@@ -204,12 +134,111 @@ class Agreement(Record, frozen=True):
     """The hash of the previous round's manifest, or the run's id."""
     members: Count
     turns: dict[Hex, Turn]
-    tokens: int = 0
+    tokens: int
     """That all peers together have trained on, by their own account."""
-    deals: tuple[Deal, ...] | UnsetType = UNSET
+    deals: tuple[Deal, ...] = ()
 
 
-class Presence(Record, frozen=True):
+class Terms(Record, frozen=True, forbid_unknown_fields=True, tag_field="kind", tag="terms"):
+    """What the founder fixes in run.json, where its log begins."""
+
+    id: Hex
+    founder: Hex
+    settings: Settings
+    over: Literal["senders", "replicas"]
+    rounds: Count | None
+    round_tokens: Count | None
+    """What a peer trains on in a full round. A larger claim counts as this."""
+    model: Hex
+    """Names the shapes, the compressor and the outer optimizer."""
+    cells: Literal[1, 2, 4, 8, 16, 32, 64]
+    """Into which a leaf is cut, at most."""
+    portions: tuple[Portion, ...]
+    """One for each corpus."""
+    config: dict[str, Any]
+    start: Agreement
+    fragments: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
+    unread: tuple[str, ...] = ()
+    """Names in the config that neither the chains nor the loop read, so that none is amended."""
+    milestones: tuple[Hex, ...] = ()
+    """The hashes of agreements before `start` whose snapshots the founder vouches for."""
+    continues: Hex | None = None
+    """The hash of the run.json whose swarm led up to `start`."""
+
+
+class LogEntry(Record, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
+    """Of the founder's log."""
+
+    run: Hex
+    number: Count
+    """Among the entries of its kind, from 1."""
+    previous: Hex
+    """The hash of the newest entry that its writer knew, or of the terms."""
+
+
+class Member(Record, frozen=True, forbid_unknown_fields=True):
+    name: Name
+    slot: Count
+    seals: bool
+    revoked: bool = False
+
+
+class Membership(LogEntry, frozen=True, tag="log/membership"):
+    changes: dict[Hex, Member]
+
+
+class Handover(LogEntry, frozen=True, tag="log/handover"):
+    """The founder's offers its rights to `key`. That key's own accepts them."""
+
+    key: Hex
+
+
+class Rollback(Record, frozen=True, forbid_unknown_fields=True):
+    """The milestone from which a swarm goes on."""
+
+    round: Count
+    state: Hex
+    tokens: Count
+    members: Count
+    spares: Count
+    """The newest snapshot of the history that is left. It and its later payloads are kept."""
+    deals: tuple[Deal, ...] = ()
+
+
+class Amendment(LogEntry, frozen=True, tag="log/amendment"):
+    """All the terms that can change, as they are from round `start`.
+
+    It takes the place of an attempt at a manifest, so the store decides which of the two is first.
+    """
+
+    round: Count
+    attempt: Count
+    start: Count
+    progress: Count
+    """The steps taken before `start`; in a loop of the founder's own, the rounds that count."""
+    settings: Settings
+    config: dict[str, Any]
+    rounds: Count | None
+    round_tokens: Count | None
+    rollback: Rollback | None
+
+
+class Members(NamedTuple):
+    """As the log has them after so many changes."""
+
+    version: int
+    table: dict[str, Member]
+    hash: str | None = None
+    """Of the entry that made the last change."""
+
+    def admits(self, peer: str) -> bool:
+        return peer in self.table and not self.table[peer].revoked
+
+    def name(self, peer: str) -> str:
+        return self.table[peer].name if peer in self.table else peer[:12]
+
+
+class Presence(Record, frozen=True, tag_field="kind", tag="presence"):
     """What a peer signs when it starts a round, or finds the run finished."""
 
     run: Hex
@@ -226,7 +255,7 @@ class Wanted(Record, frozen=True):
     keys: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_WANTED)]
 
 
-class Offer(Record, frozen=True):
+class Offer(Record, frozen=True, tag_field="kind", tag="offer"):
     """What a peer signs about its payload."""
 
     run: Hex
@@ -241,37 +270,42 @@ class Offer(Record, frozen=True):
     training_ms: Count
     exchange_ms: Count
     """Of the round before. Like `size` and `training_ms`, it is only shown."""
-    read: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_CORPORA)] | UnsetType = UNSET
+    read: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_CORPORA)] = ()
     """For each corpus, the rows that it has read since its last turn."""
 
     @property
     def key(self) -> str:
         return f"{round_folder(self.round)}/payloads/{self.peer}-{self.hash}"
 
-    def sign(self, key: Key) -> str:
-        return key.sign(_message(Offer, self.encode()))
-
-    def signed_with(self, signature: str) -> bool:
-        return verifies(self.peer, _message(Offer, self.encode()), signature)
+    def signed(self, key: Key) -> tuple[msgspec.Raw, str]:
+        """The first two fields of a `SignedOffer`."""
+        return msgspec.Raw(self.data), key.sign(message(self.data))
 
 
-class Header(Record, frozen=True):
+class SignedOffer(Record, frozen=True, rename={"body": "offer"}):
+    body: msgspec.Raw
+    signature: str
+
+    def __post_init__(self) -> None:
+        self.offer  # noqa: B018  So that a malformed one spoils what holds it.
+
+    @functools.cached_property
+    def offer(self) -> Offer:
+        return parse(self.body, Offer)
+
+
+class Header(SignedOffer, frozen=True):
     """The first line of a payload's object. The first part follows it."""
 
-    format: int
-    offer: Offer
-    signature: str
     parts: tuple[Hex, ...]
 
 
-class Contribution(Record, frozen=True):
-    offer: Offer
-    signature: str
+class Contribution(SignedOffer, frozen=True):
     weight: Count
     """0 for a valid payload that is not used."""
     clip: Count
     """The factor on its values, in units of 2**-16."""
-    score: float | msgspec.UnsetType = msgspec.UNSET
+    score: float | None = None
     """The fall in held-out loss, by the sealer's account."""
 
 
@@ -280,7 +314,7 @@ class Exclusion(Record, frozen=True):
     reason: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,200}\Z")]
 
 
-class Manifest(Record, frozen=True):
+class Manifest(Record, frozen=True, tag_field="kind", tag="manifest"):
     run: Hex
     round: Count
     attempt: Count
@@ -290,18 +324,23 @@ class Manifest(Record, frozen=True):
     contributions: tuple[Contribution, ...]
     exponents: tuple[int, ...]
     exclusions: tuple[Exclusion, ...]
-    amendments: Hex | UnsetType = UNSET
+    membership: Hex | None = None
+    """The hash of that version of the members, so that no later one can make it valid."""
+    amendments: Hex | None = None
     """The hash of the last amendment before it."""
-    trusted: Hex | UnsetType = UNSET
+    trusted: Hex | None = None
     """The contributor that the sealer goes by where two leave no median."""
 
 
-class Snapshot(Record, frozen=True):
-    format: int
-    position: Agreement
+class Snapshot(Record, frozen=True, rename={"body": "position"}):
+    body: msgspec.Raw
     attempt: Count
     """Of the manifest in which a quorum signed this agreement."""
     parts: tuple[Hex, ...]
+
+    @functools.cached_property
+    def position(self) -> Agreement:
+        return parse(self.body, Agreement)
 
 
 class Signed(Record, frozen=True):
@@ -309,6 +348,10 @@ class Signed(Record, frozen=True):
     signer: Hex
     signature: str
     body: msgspec.Raw
+
+
+class _Versioned(Record, frozen=True):
+    format: int
 
 
 def sha256(data: bytes | memoryview) -> str:
@@ -322,58 +365,49 @@ def root(hashes: Iterable[str]) -> str:
 
 def parse(data: bytes | msgspec.Raw, kind: type[R]) -> R:
     try:
-        return msgspec.json.decode(data, type=kind)
+        record = msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError):
         raise Invalid("malformed") from None
+    vars(record)["data"] = bytes(data)
+    return record
 
 
 def format_of(data: bytes) -> int | None:
     """The version of a record, whatever else has changed in it."""
     try:
-        return msgspec.json.decode(data, type=_Versioned).format
-    except (ValueError, msgspec.MsgspecError, RecursionError):
+        return parse(data, _Versioned).format
+    except Invalid:
         return None
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def _message(kind: type, body: bytes) -> bytes:
-    name = "Run" if kind is Terms else kind.__name__  # As stored signatures have it.
-    return f"sparseloco {FORMAT} {name}\n".encode() + body
+def message(body: bytes) -> bytes:
+    return b"sparseloco %d\n%b" % (FORMAT, body)
 
 
 def sign(record: Record, key: Key) -> bytes:
-    body = record.encode()
-    signature = key.sign(_message(type(record), body))
-    return msgspec.json.encode(Signed(FORMAT, key.public, signature, msgspec.Raw(body)))
+    signature = key.sign(message(record.data))
+    return msgspec.json.encode(Signed(FORMAT, key.public, signature, msgspec.Raw(record.data)))
+
+
+def verified(data: bytes) -> Signed:
+    signed = parse(data, Signed)
+    if signed.format != FORMAT:
+        raise Invalid("another version of the protocol")
+    if not verifies(signed.signer, message(bytes(signed.body)), signed.signature):
+        raise Invalid("bad signature")
+    return signed
 
 
 def open_signed(data: bytes, kind: type[R]) -> tuple[R, str]:
     """The record, and the public key that signed it."""
-    signed = parse(data, Signed)
-    if signed.format != FORMAT:
-        raise Invalid("another version of the protocol")
-    if not verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature):
-        raise Invalid("bad signature")
+    signed = verified(data)
     return parse(signed.body, kind), signed.signer
 
 
-def signer_of(data: bytes, kind: type[Record]) -> str | None:
-    """If its signature is one of this version of the protocol, whatever its label and body say."""
-    try:
-        signed = parse(data, Signed)
-    except Invalid:
-        return None
-    valid = verifies(signed.signer, _message(kind, bytes(signed.body)), signed.signature)
-    return signed.signer if valid else None
-
-
-def remains_of(data: bytes, kind: type[Record], signer: str) -> bool:
+def remains_of(data: bytes, signer: str) -> bool:
     """Whether this looks like a record by `signer` that has rotted, or was cut short."""
     with contextlib.suppress(Invalid):
-        open_signed(data, kind)
+        verified(data)
         return False
     start = b'{"format":%d,"signer":"%b"' % (FORMAT, signer.encode())
     return signer.encode() in data or start.startswith(data) or not data.strip(b"\0")
@@ -402,21 +436,59 @@ def manifest_key(round: int, attempt: int) -> str:
     return f"{round_folder(round)}/manifest.{attempt}"
 
 
-def part_key(round: int, peer: str, part: str) -> str:
-    return f"parts/{round}/{peer}-{part}"
-
-
-def snapshot_key(round: int, part: str) -> str:
-    return f"snapshots/{round}/{part}"
-
-
 def present_key(round: int, peer: str) -> str:
     return f"{round_folder(round)}/present/{peer}"
 
 
-def members_key(version: int) -> str:
-    return f"members/{version}"
+def part_key(round: int, peer: str, part: str) -> str:
+    return f"parts/{round}/{peer}-{part}"
+
+
+def snapshot_key(round: int, part: str = "index") -> str:
+    return f"snapshots/{round}/{part}"
 
 
 def file_key(hash: str) -> str:
     return f"files/{hash}"
+
+
+def by_number(keys: Iterable[str], folder: str, rest: str = "/.+") -> dict[int, list[str]]:
+    """Only names that a swarm writes, in order: the folder may hold someone else's files too."""
+    found, name = collections.defaultdict(list), re.compile(f"{folder}/(0|[1-9][0-9]{{0,8}}){rest}")
+    for match in filter(None, map(name.fullmatch, keys)):
+        found[int(match[1])].append(match[0])
+    return dict(sorted(found.items()))
+
+
+_IN_A_ROUND = re.compile(
+    r"rounds/\d+/(?:present/(H)|payloads/(H)-H|manifest\.(0|[1-9][0-9]{0,8})|wanted/H)".replace(
+        "H", "[0-9a-f]{64}"
+    )
+)
+
+
+class Listing(NamedTuple):
+    """A round's folder."""
+
+    present: set[str]
+    payloads: dict[str, list[str]]
+    attempts: set[int]
+    wanted: set[str]
+
+    @property
+    def free_attempt(self) -> int:
+        return next(n for n in itertools.count() if n not in self.attempts)
+
+    @classmethod
+    def of(cls, keys: Iterable[str] = ()) -> "Listing":
+        found = cls(set(), {}, set(), set())
+        for match in filter(None, map(_IN_A_ROUND.fullmatch, keys)):
+            if match[1]:
+                found.present.add(match[1])
+            elif match[2]:
+                found.payloads.setdefault(match[2], []).append(match[0])
+            elif match[3]:
+                found.attempts.add(int(match[3]))
+            else:
+                found.wanted.add(match[0])
+        return found

@@ -75,19 +75,15 @@ class History(NamedTuple):
     terms: Terms
     amendments: Sequence[Amendment] = ()
 
-    @property
-    def fragments(self) -> int:
-        return self.terms.fragments or 1
-
     def before(self, round: int, attempt: int = NEVER) -> "History":
         """With only the amendments that were made before this attempt at a manifest."""
         made = [a for a in self.amendments if (a.round, a.attempt) < (round, attempt)]
         return History(self.terms, made)
 
     @property
-    def pin(self) -> str | msgspec.UnsetType:
-        """Names the whole log, since each amendment names the one before."""
-        return self.amendments[-1].hash if self.amendments else msgspec.UNSET
+    def pin(self) -> str | None:
+        """Names them all, since each names the entry before it."""
+        return self.amendments[-1].hash if self.amendments else None
 
     def took(self, round: int, attempt: int) -> bool:
         """Whether an amendment is in the place of this attempt."""
@@ -96,7 +92,7 @@ class History(NamedTuple):
     def period(self, round: int) -> Period:
         for a in reversed(self.amendments):
             if a.start <= round:
-                return Period(a.start, a.progress, a.rules, a.config, a.rounds, a.round_tokens)
+                return Period(a.start, a.progress, a.settings, a.config, a.rounds, a.round_tokens)
         terms = self.terms
         return Period(0, 0, terms.settings, terms.config, terms.rounds, terms.round_tokens)
 
@@ -107,7 +103,7 @@ class History(NamedTuple):
     def _progress(self, period: Period, round: int) -> int:
         if (pace := pace_of(period.config)) is None:
             return period.progress + round - period.start
-        steps = -((period.start - round) * pace.sync_every // self.fragments)
+        steps = -((period.start - round) * pace.sync_every // self.terms.fragments)
         return min(period.progress + steps, pace.steps)
 
     def rollback(self, round: int = NEVER) -> Amendment | None:
@@ -129,11 +125,15 @@ class History(NamedTuple):
         return any(a.rollback and a.rollback.spares <= round < a.start for a in self.amendments)
 
     def rules(self, round: int) -> Rules:
-        period, fragments, made = self.period(round), self.fragments, self.before(round).amendments
+        period, fragments, made = (
+            self.period(round),
+            self.terms.fragments,
+            self.before(round).amendments,
+        )
         settings, rounds, tokens = period.settings, period.rounds, period.round_tokens
         if made and made[-1].start > round:
             # A lower quorum holds at once, or a swarm that is stuck would never reach it.
-            quorum = min(settings.quorum, *(a.rules.quorum for a in made if a.start > round))
+            quorum = min(settings.quorum, *(a.settings.quorum for a in made if a.start > round))
             settings, rounds = dataclasses.replace(settings, quorum=quorum), made[-1].rounds
         rollback, steps = self.rollback(round), None
         rolled_back = rollback.start if rollback else 0
@@ -143,7 +143,7 @@ class History(NamedTuple):
                 synced = self.progress(max(round + 1 - fragments, rolled_back))
                 tokens = tokens // pace.sync_every * (steps[1] - synced)
         terms, fragment, config = self.terms, round % fragments, period.config
-        portions = terms.portions or ()
+        portions = terms.portions
         longer = max((period.round_tokens or 1) // (terms.round_tokens or 1), 1)
         data = portions, longer * sum(portion.rows for portion in portions)
         return Rules(

@@ -2,25 +2,17 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec import UNSET
-
-from sparseloco_jax.swarm.protocol import screening, weighing
-from sparseloco_jax.swarm.protocol.records import Contribution, Members
+from sparseloco_jax.swarm.protocol import screening, tickets, weighing
+from sparseloco_jax.swarm.protocol.actions import Score, Steps
+from sparseloco_jax.swarm.protocol.records import ONE, Contribution, Members
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.screening import Likeness, likeness
-from sparseloco_jax.swarm.protocol.shared_state import ONE, SCORE_STEP, Share
-from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
+from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Rejection
 
-Gains = Callable[[Sequence[Share]], Sequence[float]]
-Order = Mapping[tuple[str, str], int]
-"""Each peer and content of a round, by when it first existed."""
-TICKET_TRIES = 64
-"""Two are enough among honest peers. One that junk keeps out of so many lists sends all the same,
-and may then be the original of any payload in a later list."""
 Verdicts = Mapping[str, Delivery | Rejection]
 WORST = -1e30
 """The score of a payload after which the loss is not finite."""
@@ -43,20 +35,11 @@ def _name(delivery: Delivery) -> tuple[str, str]:
 
 
 class Scorer:
-    """One peer's judgement of payloads. `order_of` is asked only when two are alike."""
+    """One peer's judgement of payloads. It asks for tickets only when two are alike."""
 
-    def __init__(
-        self,
-        gains_of: Gains | None,
-        order_of: Callable[[int], Order],
-        *,
-        keeps_scores: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """`gains_of` is None for a peer with no loss to score with.
-
-        `keeps_scores()` is false while peers may run a release that cannot read them.
-        """
-        self._gains_of, self._order_of, self._keeps_scores = gains_of, order_of, keeps_scores
+    def __init__(self, *, scores: bool) -> None:
+        """`scores` says whether the peer has a loss to score with."""
+        self._has_loss = scores
         self._rounds: collections.deque[tuple[int, Verdicts]] = collections.deque(
             maxlen=_REMEMBERED + 1
         )
@@ -67,13 +50,15 @@ class Scorer:
         """Is given each round's verdicts before they are reached, to know old payloads again."""
         self._rounds.append((round, verdicts))
 
-    def _unseen(self, peer: str, round: int, verdicts: Verdicts) -> bool:
+    def _unseen(self, peer: str, round: int, verdicts: Verdicts) -> Steps[bool]:
         """Whether a peer sent a payload that was not read here. Others may have, and copied it."""
         seen = (_name(v)[0] for v in verdicts.values() if isinstance(v, Delivery))
-        return peer not in seen and any(p == peer for p, _ in self._order_of(round))
+        return peer not in seen and any(p == peer for p, _ in (yield from tickets.order(round)))
 
-    def _replays(self, delivery: Delivery, threshold: Likeness) -> Iterator[tuple[Delivery, float]]:
-        """Other peers' payloads of earlier rounds that this one repeats."""
+    def _replayed(
+        self, delivery: Delivery, threshold: Likeness
+    ) -> Steps[tuple[Delivery, float] | None]:
+        """Another peer's payload of an earlier round that this one repeats."""
         offer = delivery.header.offer
         for round, verdicts in self._rounds:
             seen = [v for v in verdicts.values() if isinstance(v, Delivery) and round < offer.round]
@@ -83,18 +68,19 @@ class Scorer:
                     continue
                 # The other may be the copy, of a payload that this peer now sends again.
                 ours = (likeness(d.measure, other.measure).reaches(threshold) for d in own.values())
-                if not (any(ours) or self._unseen(offer.peer, round, verdicts)):
-                    yield other, alike.indices
+                if not (any(ours) or (yield from self._unseen(offer.peer, round, verdicts))):
+                    return other, alike.indices
+        return None
 
     def _copies(
         self, rules: Rules, members: Members, deliveries: Sequence[Delivery]
-    ) -> dict[int, str]:
+    ) -> Steps[dict[int, str]]:
         def reason(original: Delivery, share: float) -> str:
             offer = original.header.offer
             whose = f"{members.name(offer.peer)}'s payload of round {offer.round}"
             return f"copy: it shares {share:.0%} of its entries with {whose}"
 
-        def sent_before(n: int) -> bool:
+        def sent_before(n: int) -> Steps[bool]:
             """Then the payload that came first may be a copy of that one, which was refunded."""
             round = rules.round - rules.fragments
             peer, verdicts = _name(deliveries[n])[0], dict(self._rounds).get(round, {})
@@ -103,7 +89,7 @@ class Scorer:
         found, threshold = {}, screening.copy_threshold([d.measure for d in deliveries])
         for n, delivery in enumerate(deliveries):
             higher = threshold._replace(indices=max(threshold.indices, _REPLAY))
-            if replay := next(self._replays(delivery, higher), None):
+            if replay := (yield from self._replayed(delivery, higher)):
                 found[n] = reason(*replay)
         alike = {
             pair: both.indices
@@ -113,45 +99,48 @@ class Scorer:
             for pair in ((m, n), (n, m))
         }
         if alike:
-            order = self._order_of(rules.round)
+            order = yield from tickets.order(rules.round)
             ticket = [order.get(_name(delivery), math.inf) for delivery in deliveries]
             for m, n in sorted(alike, key=lambda pair: ticket[pair[0]]):
-                later = ticket[m] < min(ticket[n], TICKET_TRIES)
-                if later and m not in found and not sent_before(n):
+                later = ticket[m] < min(ticket[n], tickets.TRIES)
+                if later and m not in found and not (yield from sent_before(n)):
                     found.setdefault(n, reason(deliveries[m], alike[m, n]))
         return found
 
-    def _gains(self, *tried: tuple[Delivery, float]) -> list[float]:
+    def _gains(self, *tried: tuple[Delivery, float]) -> Steps[list[float]]:
         """Of these payloads, each times a factor in units of 2**-16."""
-        assert self._gains_of
-        gains = self._gains_of([Share(d.read, ONE, int(factor)) for d, factor in tried])
+        gains = yield Score([(d.header, int(factor)) for d, factor in tried])
         return [gain if math.isfinite(gain) else WORST for gain in gains]
 
-    def _by_merit(self, rules: Rules, pair: Sequence[Delivery], trusted: int) -> int:
+    def _by_merit(self, rules: Rules, pair: Sequence[Delivery], trusted: int) -> Steps[int]:
         """Of two whose norms lie far apart, the loss may show the trusted one to be at fault."""
         other = 1 - trusted
         clips, clips_if_not = (_weighed(rules, pair, (), n).clips for n in (trusted, other))
         if clips[other] < ONE:
-            whole, cut = self._gains(*((pair[other], c / SCORE_STEP) for c in (ONE, clips[other])))
+            whole, cut = yield from self._gains(
+                *((pair[other], c / SCORE_STEP) for c in (ONE, clips[other]))
+            )
             return other if whole > max(cut, 0) else trusted
         if clips_if_not[trusted] < ONE:
-            ours, theirs = self._gains((pair[trusted], ONE), (pair[other], ONE))
+            ours, theirs = yield from self._gains((pair[trusted], ONE), (pair[other], ONE))
             return other if ours + self._scores[rules.fragment].chance < 0 < theirs else trusted
         return trusted
 
-    def assess(self, rules: Rules, members: Members, deliveries: Sequence[Delivery]) -> Assessment:
+    def assess(
+        self, rules: Rules, members: Members, deliveries: Sequence[Delivery]
+    ) -> Steps[Assessment]:
         """Payloads that fail the screening are left out, as far as the quorum allows."""
         measures, trusted = [d.measure for d in deliveries], _most_trusted(members, deliveries)
         suspects = screening.concentrated(measures, trusted)
-        suspects |= self._copies(rules, members, deliveries)
+        suspects |= yield from self._copies(rules, members, deliveries)
         reasons = {_name(deliveries[n])[0]: reason for n, reason in suspects.items()}
         spare = list(reasons)[: len(deliveries) - rules.settings.quorum]
         kept = [d for d in deliveries if _name(d)[0] not in spare]
         peers, trusted = [_name(d)[0] for d in kept], _most_trusted(members, kept)
         contributors = [members.table[peer] for peer in peers]
-        most = weighing.most_dropped(rules, contributors) if self._gains_of else 0
-        if len(kept) == 2 and self._gains_of and rules.settings.score is not False:
-            trusted = self._by_merit(rules, kept, trusted)
+        most = weighing.most_dropped(rules, contributors) if self._has_loss else 0
+        if len(kept) == 2 and self._has_loss and rules.settings.score is not False:
+            trusted = yield from self._by_merit(rules, kept, trusted)
         weights, clips, _ = _weighed(rules, kept, (), trusted)
         for peer, weight, clip in zip(peers, weights, clips, strict=True):
             if not weight:
@@ -159,7 +148,7 @@ class Scorer:
         used = [n for n, weight in enumerate(weights) if weight]
         dropped, scores = [], {}
         if (most := min(most, weighing.most_dropped(rules, [contributors[n] for n in used]))) > 0:
-            gains = self._gains(*((kept[n], clips[n]) for n in used))
+            gains = yield from self._gains(*((kept[n], clips[n]) for n in used))
             scores = {n: float(f"{gain:.4g}") for n, gain in zip(used, gains, strict=True)}
             dropped = [n for n in used if peers[n] in reasons]
             by_peer = {peers[n]: gain for n, gain in zip(used, gains, strict=True)}
@@ -180,11 +169,8 @@ class Scorer:
         for peer, weight in zip(peers, weights, strict=True):
             if weight and peer in reasons:
                 reasons[peer] += COUNTED
-        shown = scores if self._keeps_scores() else {}
         contributions = tuple(
-            Contribution(
-                d.header.offer, d.header.signature, weights[n], clips[n], shown.get(n, UNSET)
-            )
+            Contribution(d.header.body, d.header.signature, weights[n], clips[n], scores.get(n))
             for n, d in enumerate(kept)
         )
         return Assessment(contributions, exponents, list(reasons.items()), peers[trusted])
@@ -205,4 +191,4 @@ def _weighed(
     rules: Rules, deliveries: Sequence[Delivery], dropped: Sequence[int], trusted: int
 ) -> weighing.Weighing:
     tokens, measures = [d.header.offer.tokens for d in deliveries], [d.measure for d in deliveries]
-    return weighing.weigh(rules, tokens, measures, dropped, trusted if rules.portions else None)
+    return weighing.weigh(rules, tokens, measures, dropped, trusted)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloco_jax.swarm.protocol import weighing
-from sparseloco_jax.swarm.protocol.shared_state import SKETCH, Measure
+from sparseloco_jax.swarm.protocol.verdicts import SKETCH, Measure
 
 _FEWEST = SKETCH // 4
 """Smaller payloads can be alike by chance."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from msgspec import UNSET
-
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Manifest, Members
+from sparseloco_jax.swarm.protocol.actions import Steps
+from sparseloco_jax.swarm.protocol.log import Log
+from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Listing, Manifest, Members
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scoring import Scorer
-from sparseloco_jax.swarm.protocol.verdicts import Delivery, Listing, Rejection
+from sparseloco_jax.swarm.protocol.verdicts import Delivery, Rejection
 
 _MOST_EXCLUSIONS = 8192
 
@@ -18,14 +18,14 @@ class OpenRound:
 
     def __init__(
         self,
+        log: Log,
         rules: Rules,
-        members: Members,
         agreement: Agreement,
         listing: Listing,
         verdicts: Mapping[str, Delivery | Rejection],
     ) -> None:
         """The caller adds to `verdicts` those that `sure_of_a_turn` and `unchecked` name."""
-        self._rules, self._members, self._agreement = rules, members, agreement
+        self._log, self._rules, self._members, self._agreement = log, rules, log.members, agreement
         self._settings, self._payloads, self._verdicts = rules.settings, listing.payloads, verdicts
         recent = (peer for peer, t in agreement.turns.items() if t.round == agreement.round - 1)
         active = {*listing.present, *self._payloads, *recent}
@@ -87,7 +87,7 @@ class OpenRound:
 
     def draft(
         self, attempt: int, passed_over: Sequence[Exclusion], scorer: Scorer
-    ) -> Manifest | None:
+    ) -> Steps[Manifest | None]:
         """None if too few of the payloads that have arrived are valid."""
         chosen = sorted(self.arrived[: self._settings.cap])
         if len(chosen) < self._settings.quorum:
@@ -95,11 +95,11 @@ class OpenRound:
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
         agreement = self._agreement
-        found = scorer.assess(self._rules, self._members, deliveries)
+        found = yield from scorer.assess(self._rules, self._members, deliveries)
         notes = [*found.notes, *self._left_out(dict(zip(chosen, deliveries, strict=True)))]
         exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
-            run=self._members.run,
+            run=self._log.terms.id,
             round=agreement.round,
             attempt=attempt,
             parent=agreement.hash,
@@ -108,7 +108,9 @@ class OpenRound:
             contributions=found.contributions,
             exponents=found.exponents,
             exclusions=tuple(exclusions[:_MOST_EXCLUSIONS]),
-            trusted=found.trusted if self._rules.portions else UNSET,
+            membership=self._members.hash,
+            amendments=self._log.history.before(agreement.round, attempt).pin,
+            trusted=found.trusted,
         )
 
     def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str | None, str]]:

@@ -26,7 +26,7 @@ class Settings:
     """Rounds between the snapshots from which peers join."""
     slots: int = setting(32, 1, 4096)
     """Most peers admitted at one time."""
-    milestone_every: int | None = setting(None, 0, 10**6, formerly=0)
+    milestone_every: int | None = setting(None, 0, 10**6)
     """Rounds between the snapshots that are kept for good, to export or go back to. 0: none.
     Default: rounds 0, 10, 20 ... 80, and from there four each time that the swarm's age doubles."""
     own_data: bool = False
@@ -34,8 +34,8 @@ class Settings:
     own_batch_size: bool = False
     """Let a peer choose its --data.batch-size. A larger one gives it no more weight."""
     packed: bool = True
-    """In a sharded swarm, send payloads as the devices pack them. Entropy coding instead saves
-    about a tenth of the bytes, and costs much CPU time."""
+    """Send payloads as the devices pack them. Entropy coding instead saves about a tenth
+    of the bytes, and costs much CPU time."""
 
     def __post_init__(self) -> None:
         check(self)

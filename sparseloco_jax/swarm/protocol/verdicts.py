@@ -1,69 +1,84 @@
-"""A round's objects as a peer sees them: its own payload, the listing, and the verdicts."""
+"""A payload as the protocol sees it: in hashes and numbers."""
 
-import dataclasses
-import itertools
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparseloco_jax.errors import UserError
+import numpy as np
+
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import Header
-from sparseloco_jax.swarm.protocol.shared_state import Measure, Read
 
-_ADVICE = (
-    "No whole snapshot comes after the damage. If a peer is still training, `sparseloco swarm "
-    "verify STORE --repair` asks it to mend the store. If none is, restore from a backup."
-)
-
-
-class Damaged(UserError):
-    """Objects that the swarm's history needs have rotted, or are gone."""
-
-    def __init__(self, keys: Iterable[str], advice: str = _ADVICE) -> None:
-        self.keys = list(dict.fromkeys(keys))
-        self.final = False
-        """Whether running peers have been asked for them, in vain."""
-        names = ", ".join(self.keys[:5]) + " and more" * (len(self.keys) > 5)
-        super().__init__(f"In the swarm's store, damaged or missing: {names}. {advice}")
+SKETCH = 1024
+ENTRY = np.dtype([("hash", "<u8"), ("value", "<f8")])
+SCORE_STEP = 0.25
+"""The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
 
 
 class Pending(NamedTuple):
-    """A payload that has left the error buffer. Save it with the buffer before `exchange`."""
+    """This peer's payload, which has left the error buffer and is saved with it."""
 
     round: int
     tokens: int
-    parts: Sequence[bytes]
+    hashes: Sequence[str] = ()
+    """Of its parts."""
+    size: int = 0
     training_ms: int = 0
     exchange_ms: int = 0
-    hashes: tuple[str, ...] = ()
-    """Of all parts, where `parts` has only those of one host. `size` is then their bytes."""
-    size: int = 0
     read: Sequence[int] = ()
     """For each corpus of the swarm's, the rows that this peer has read since its last turn."""
     own_rows: int = 0
     """All that it has ever read of data of its own."""
 
     @property
-    def part_hashes(self) -> tuple[str, ...]:
-        return self.hashes or tuple(map(records.sha256, self.parts))
-
-    @property
     def content(self) -> str:
-        return records.root(self.part_hashes)
+        return records.root(self.hashes)
+
+
+def sampled(entries: np.ndarray) -> bytes:
+    if len(entries) > SKETCH:
+        entries = entries[np.argpartition(entries["hash"], SKETCH)[:SKETCH]]
+    return entries[np.argsort(entries["hash"])].tobytes()
+
+
+class Measure(NamedTuple):
+    """A payload, or a part of one, in numbers. All machines agree on them, but for the sketch."""
+
+    squares: int
+    """The sum of squares, in a fixed unit."""
+    peaks: tuple[float, ...]
+    """The largest magnitude in each cell."""
+    fourths: int = 0
+    """The sum of fourth powers, in the square of that unit."""
+    sketch: bytes = b""
+    """A sample of its entries: those whose indices have the `SKETCH` smallest hashes, in order."""
 
     @property
-    def bytes_sent(self) -> int:
-        return self.size or sum(map(len, self.parts))
+    def entries(self) -> np.ndarray:
+        return np.frombuffer(self.sketch, ENTRY)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Measure"]) -> "Measure":
+        return cls(
+            sum(part.squares for part in parts),
+            tuple(peak for part in parts for peak in part.peaks),
+            sum(part.fourths for part in parts),
+            sampled(np.frombuffer(b"".join(part.sketch for part in parts), ENTRY)),
+        )
 
 
-@dataclasses.dataclass(frozen=True)
-class Delivery:
+class Fault(NamedTuple):
+    """Of one part of a payload."""
+
+    reason: str
+    unreadable: list[str]
+    absent: bool
+
+
+class Delivery(NamedTuple):
     """A payload that passed every check."""
 
     header: Header
     measure: Measure
-    read: Read
 
 
 class Rejection(NamedTuple):
@@ -72,31 +87,3 @@ class Rejection(NamedTuple):
     """Whether its peer signed it for this round. If not, anyone may have put it there."""
     unreadable: tuple[str, ...] = ()
     """Its objects that are missing, or not as signed. If there are none, the verdict is final."""
-
-
-class Listing(NamedTuple):
-    """A round's folder."""
-
-    present: frozenset[str]
-    payloads: dict[str, list[str]]
-    attempts: frozenset[int]
-    wanted: frozenset[str]
-
-    @property
-    def free_attempt(self) -> int:
-        return next(n for n in itertools.count() if n not in self.attempts)
-
-    @classmethod
-    def of(cls, keys: Iterable[str]) -> "Listing":
-        present, attempts, wanted = set(), set(), set()
-        payloads: dict[str, list[str]] = {}
-        for key in keys:
-            if match := re.fullmatch(r"rounds/\d+/present/([0-9a-f]{64})", key):
-                present.add(match[1])
-            elif match := re.fullmatch(r"rounds/\d+/payloads/([0-9a-f]{64})-[0-9a-f]{64}", key):
-                payloads.setdefault(match[1], []).append(key)
-            elif match := re.fullmatch(r"rounds/\d+/manifest\.(0|[1-9][0-9]{0,8})", key):
-                attempts.add(int(match[1]))
-            elif re.fullmatch(r"rounds/\d+/wanted/[0-9a-f]{64}", key):
-                wanted.add(key)
-        return cls(frozenset(present), payloads, frozenset(attempts), frozenset(wanted))

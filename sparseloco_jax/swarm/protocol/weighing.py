@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from sparseloco_jax.swarm.protocol.records import Member
+from sparseloco_jax.swarm.protocol.records import ONE, Member
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.shared_state import ONE, Measure
+from sparseloco_jax.swarm.protocol.verdicts import Measure
 
 MOST_TOKENS = 4
 """Times the median, in a run that does not fix a round's tokens: they are a peer's own claim."""
@@ -23,9 +23,9 @@ class Weighing(NamedTuple):
     exponents: tuple[int, ...]
 
 
-def usual(values: Mapping[int, T], trusted: int | None) -> T:
+def usual(values: Mapping[int, T], trusted: int) -> T:
     """The lower median, which no one of three can move beyond the others. Of two, either could."""
-    if trusted is not None and len(values) == 2 and trusted in values:
+    if len(values) == 2 and trusted in values:
         return values[trusted]
     return statistics.median_low(values.values())
 
@@ -35,12 +35,9 @@ def weigh(
     tokens: Sequence[int],
     measures: Sequence[Measure],
     dropped: Collection[int] = (),
-    trusted: int | None = None,
+    trusted: int = 0,
 ) -> Weighing:
-    """A payload that is empty, dropped, or clipped to nothing gets a weight of 0.
-
-    `trusted` is None only in a swarm whose manifests name nobody so.
-    """
+    """A payload that is empty, dropped, or clipped to nothing gets a weight of 0."""
     norms = {n: m.squares for n, m in enumerate(measures) if m.squares and tokens[n]}
     weights, clips = [0] * len(measures), [ONE] * len(measures)
     if norms and rules.round_tokens != 0:
@@ -51,15 +48,14 @@ def weigh(
         # A short round gives a small norm, which is scaled up so as not to clip the others.
         scaled = {n: norm * Fraction(most, claims[n]) ** 2 for n, norm in norms.items()}
         limit, ordinary = bound * usual(scaled, trusted), usual(norms, trusted)
-        if trusted is not None and not rules.round_tokens:
+        if not rules.round_tokens:
             # One peer's word alone does not make the others' rounds look short.
             most = max(sorted(claims.values())[-2:][0], claims.get(trusted, 0))
         for n, norm in norms.items():
             clips[n] = min(ONE, math.isqrt(limit * ONE**2 // norm))
             weight = ONE * min(claims[n], most) // most
-            if trusted is not None:
-                # Whatever it claims, a tiny payload would only water the others down.
-                weight = min(weight, math.isqrt(bound * norm * ONE**2 // ordinary))
+            # Whatever it claims, a tiny payload would only water the others down.
+            weight = min(weight, math.isqrt(bound * norm * ONE**2 // ordinary))
             if clips[n] and n not in dropped:
                 weights[n] = max(1, weight)
 
@@ -77,4 +73,4 @@ def most_dropped(rules: Rules, contributors: Sequence[Member]) -> int:
     score, count = rules.settings.score, len(contributors)
     if not (any(not member.seals for member in contributors) if score is None else score):
         return 0
-    return 1 if count == 2 and rules.portions else (count - 1) // 2
+    return 1 if count == 2 else (count - 1) // 2

@@ -1,1 +1,1 @@
-"""The protocol over an object store."""
+"""Objects in a bucket or a directory: requests, retries, bulk transfers and pruning."""

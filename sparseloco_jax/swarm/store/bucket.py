@@ -1,7 +1,10 @@
 """Single requests to S3, GCS, Azure or a directory."""
 
 import contextlib
+import errno
+import os
 import urllib.parse
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -11,13 +14,61 @@ from obstore import exceptions
 
 from sparseloco_jax import buckets
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.store import directory
 
 T = TypeVar("T")
+_PASSING = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE}
+_PASSING |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN, errno.ETIMEDOUT}
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems sync only files.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _make(folder: Path, inside: Path | None = None) -> None:
+    """Makes a folder and its parents, but never `inside`: a store that is gone stays gone."""
+    if folder != inside and not folder.is_dir():
+        _make(folder.parent, inside)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def _write(root: Path, key: str, data: bytes, *, replace: bool) -> bool:
+    """Says whether it wrote the object, which appears whole or not at all, even after a power cut.
+
+    obstore's own writes are never synced.
+    """
+    path = root / key
+    # obstore lists no name that ends in # and digits.
+    partial = path.with_name(f"{path.name}#{uuid.uuid4().int % 10**18}")
+    try:
+        _make(path.parent, root)
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            (os.replace if replace else os.link)(partial, path)
+        except FileExistsError:
+            return False
+        sync_folder(path.parent)
+        return True
+    except OSError as error:
+        kind = buckets.StoreDown if error.errno in _PASSING else UserError
+        raise kind(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 class Bucket:
-    """Implements `retries.Backend`."""
+    """Implements `store.Backend`."""
 
     def __init__(self, url: str, *, make: bool = False) -> None:
         buckets.refuse_credentials(url)
@@ -37,7 +88,7 @@ class Bucket:
         self._root = Path(urllib.parse.unquote(place) if scheme else url).expanduser().absolute()
         try:
             if make:
-                directory.make(self._root)
+                _make(self._root)
             if not self._root.is_dir():
                 raise UserError(f"There is no swarm at {url}: no such directory.")
             self._store = obstore.store.LocalStore(self._root)
@@ -53,7 +104,7 @@ class Bucket:
 
     def _put(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool:
         if self._root:
-            return directory.write(self._root, key, data, replace=mode == "overwrite")
+            return _write(self._root, key, data, replace=mode == "overwrite")
 
         def put() -> bool:
             try:

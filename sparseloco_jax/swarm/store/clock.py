@@ -18,6 +18,13 @@ class Stopped(Exception):
     """The peer was told to stop while it waited."""
 
 
+def parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    if len(items := list(items)) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(TRANSFERS) as pool:
+        return list(pool.map(function, items))
+
+
 @dataclasses.dataclass
 class Clock:
     """All that a peer knows of time. Only differences are used, so peers need not agree."""
@@ -38,11 +45,7 @@ class Clock:
         return random.uniform(low, high)
 
     def parallel(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-        items = list(items)
-        if len(items) < 2:
-            return list(map(function, items))
-        with ThreadPoolExecutor(TRANSFERS) as pool:
-            return list(pool.map(function, items))
+        return parallel(function, items)
 
     def background(self, function: Callable[[], None]) -> Callable[[], None]:
         """Starts `function`, and returns a function that waits for it."""

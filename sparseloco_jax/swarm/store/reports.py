@@ -1,43 +1,90 @@
-"""Peers' reports in the store."""
+"""What a peer says of its own training. Nobody can check it, and no decision rests on it."""
 
-import re
+import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import records, reports
+from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.protocol.records import Count, Hex, Invalid, Record
+from sparseloco_jax.swarm.store.store import Store
+
+_LARGEST = 4096
+_LOSS, _SECONDS, _AMOUNT, _SHARE = (-1e6, 1e6), (0, 1e7), (0, 1e18), (0, 1)
+BOUNDS: dict[str, tuple[float, float]] = {
+    "train_loss": _LOSS,
+    "val_loss": _LOSS,
+    "seconds": _SECONDS,
+    "compute_seconds": _SECONDS,
+    "sync_seconds": _SECONDS,
+    "exchange_seconds": _SECONDS,
+    "tokens": _AMOUNT,
+    "step": _AMOUNT,
+    "steps_taken": _AMOUNT,
+    "bytes_sent": _AMOUNT,
+    "learning_rate": _AMOUNT,
+    "grad_norm": _AMOUNT,
+    "error_norm": _AMOUNT,
+    "mfu": _SHARE,
+    "time": (1e9, 1e10),
+}
+"""The figures that a report may hold. `time` is the peer's clock, in seconds since 1970."""
+VALIDATED = "reports/validated"
+"""Has an empty object for each round with a `val_loss`, so that readers need not search."""
 
 
-def post(charter: Charter, key: Key, round: int, figures: Mapping[str, Any]) -> None:
-    """Signs and stores a peer's figures, once `round` rounds are decided.
+class Report(Record, frozen=True, tag_field="kind", tag="report"):
+    run: Hex
+    round: Count
+    """How many rounds had been decided."""
+    figures: dict[str, float]
 
-    The first report for a round stands. Unknown names, and values out of bounds, are left out.
-    """
-    kept, store = reports.bounded({"time": time.time(), **figures}), charter.store
-    data = records.sign(reports.Report(charter.terms.id, round, kept), key)
+
+def key(round: int, peer: str) -> str:
+    return f"reports/{round}/{peer}"
+
+
+def _bounded(figures: Mapping[str, Any]) -> dict[str, float]:
+    """Those that are known, and are numbers within their bounds."""
+    kept = {}
+    for name, (low, high) in BOUNDS.items():
+        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+            if low <= (value := float(figures[name])) <= high:
+                kept[name] = value
+    return kept
+
+
+def post(store: Store, signer: Key, round: int, figures: Mapping[str, Any]) -> None:
+    """Signs and stores a peer's figures, once `round` rounds are decided. The first stand."""
+    kept = _bounded({"time": time.time(), **figures})
+    data = records.sign(Report(store.log.terms.id, round, kept), signer)
     try:
-        store.create(reports.key(round, key.public), data)
+        store.create(key(round, signer.public), data)
         if "val_loss" in kept:
-            store.create(f"{reports.VALIDATED}/{round}", b"")
+            store.create(f"{VALIDATED}/{round}", b"")
     except UserError as error:  # Training does not depend on it.
         store.say(f"This peer's figures were not reported. {error}")
 
 
-def read(charter: Charter, round: int, peer: str) -> dict[str, float] | None:
-    data = charter.store.get(reports.key(round, peer), reports.LARGEST)
-    return reports.opened(data, charter.terms.id, round, peer) if data else None
+def read(store: Store, round: int, peer: str) -> dict[str, float] | None:
+    """The figures, if this peer signed them for this round of this run."""
+    log = store.at(max(round - 1, 0)).log
+    try:
+        report, signer = log.open(store.get(key(round, peer), _LARGEST) or b"", Report)
+    except Invalid:
+        return None
+    fits = (signer, report.run, report.round) == (peer, log.terms.id, round)
+    return _bounded(report.figures) if fits else None
 
 
-def reporters(charter: Charter, round: int) -> list[str]:
+def reporters(store: Store, round: int) -> list[str]:
     """The members under whose names the round has a report, valid or not."""
-    names = (key.rpartition("/")[2] for key in charter.store.keys(reports.folder(round)))
-    return [name for name in names if name in charter.members.table]
+    names = (key.rpartition("/")[2] for key in store.keys(f"reports/{round}"))
+    return [name for name in names if name in store.log.members.table]
 
 
-def validated(charter: Charter) -> list[int]:
+def validated(store: Store) -> list[int]:
     """The rounds that may have a `val_loss`, in order."""
-    names = (key.rpartition("/")[2] for key in charter.store.keys(reports.VALIDATED))
-    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]{0,8}", name))
+    return list(records.by_number(store.keys(VALIDATED), VALIDATED, ""))

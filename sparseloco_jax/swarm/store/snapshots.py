@@ -1,239 +1,146 @@
-"""Snapshots of the shared state, and the pruning of what they make unnecessary."""
+"""Writing snapshots, keeping them for a joiner, and pruning what they make unnecessary."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from sparseloco_jax.swarm.protocol import judging, records
-from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Snapshot, Unreadable
-from sparseloco_jax.swarm.protocol.rules import NEVER
-from sparseloco_jax.swarm.store import evidence, leases
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.store.depot import Upload, snapshot_part
-from sparseloco_jax.swarm.store.depots import Depots
-from sparseloco_jax.swarm.store.retries import Store
+import msgspec
 
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol import evidence, records
+from sparseloco_jax.swarm.protocol.records import Agreement, Snapshot
+from sparseloco_jax.swarm.store.calls import AllHosts
+from sparseloco_jax.swarm.store.parts import Parts
+from sparseloco_jax.swarm.store.store import Store
+
+LEASE = 8
+"""Snapshots for which a lease holds. Counted so, since there is no shared clock."""
 _STALLED = 10
 """Seconds without a new part, after which a milestone is taken over if no later round will."""
+_WINDOW = 4
+"""Rounds over which a peer that is behind compares its pace with the swarm's."""
 _PRUNED = re.compile(
     r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H))|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
         "H", "[0-9a-f]{64}"
     )
 )
+_LEASE = re.compile(r"leases/([0-9]{1,9})-([0-9a-f]{64})(?:-([0-9]{1,9}))?")
+"""The round from which all is kept, the peer, and the newest snapshot at the last renewal."""
 
 
-def index_key(round: int) -> str:
-    return f"snapshots/{round}/index"
+def merged(answers: list[list[str]]) -> list[str]:
+    """The hash of each part of the state, from those that each host has."""
+    by_part = [set(hashes) - {""} for hashes in zip(*answers, strict=True)]
+    if any(len(hashes) != 1 for hashes in by_part):
+        raise UserError("This peer's hosts differ on a part of the anchor. Check the hardware.")
+    return [hashes.pop() for hashes in by_part]
 
 
-def is_index(key: str) -> bool:
-    return bool(re.fullmatch(r"snapshots/\d+/index", key))
+class Frozen(NamedTuple):
+    """A state that later rounds do not change, to be written at most once."""
 
+    snapshot: Snapshot
+    upload: Callable[[], bool]
 
-def write(
-    store: Store, agreement: Agreement, attempt: int, parts: list[str], upload: Upload
-) -> bool:
-    """The index goes last, so a snapshot that can be seen is complete."""
-    index = Snapshot(records.FORMAT, agreement, attempt, tuple(parts)).encode()
-    return (
-        upload(agreement.round, parts) and store.create(index_key(agreement.round), index) == index
-    )
-
-
-def by_round(store: Store) -> dict[int, list[str]]:
-    """Only names that a swarm writes: the folder may hold someone else's files too."""
-    found: dict[int, list[str]] = {}
-    for key in store.keys("snapshots"):
-        if match := re.fullmatch(r"snapshots/(0|[1-9][0-9]{0,8})/(index|[0-9a-f]{64})", key):
-            found.setdefault(int(match[1]), []).append(key)
-    return found
-
-
-def trusted(
-    charter: Charter, after: int = -1, damaged: list[str] | None = None, until: int = NEVER
-) -> Iterator[Snapshot]:
-    """Snapshots, newest first, of agreements that a quorum has signed; the first is the founder's.
-
-    So whoever uploads one need not be trusted. What is in the way of others is added to `damaged`.
-    """
-    before, given = None, set[int]()
-    # Until two listings agree: all that one shows may be pruned before it is read.
-    while (rounds := {n for n in by_round(charter.store) if after < n <= until}) != before:
-        before = rounds
-        for round in sorted(rounds - given, reverse=True):
-            for last_try in False, True:  # The first download may be damaged.
-                try:
-                    snapshot = vouched_for(charter, round)
-                except Unreadable as error:
-                    if last_try and damaged is not None:
-                        damaged += error.keys
-                else:
-                    yield snapshot
-                    given.add(round)
-                    break
-
-
-def vouched_for(charter: Charter, round: int) -> Snapshot:
-    """The index of a snapshot, or else `Unreadable`."""
-    try:
-        data = charter.store.get(index_key(round), records.LARGEST)
-        snapshot = records.parse(data or b"", Snapshot)
-        agreement, signed = snapshot.position, charter.genesis.hash
-        if round:
-            key = records.manifest_key(round, snapshot.attempt)
-            data = charter.store.get(key, records.LARGEST)
-            if data is not None and not charter.is_amendment(data, round, snapshot.attempt):
-                signed = charter.attested(data, round, snapshot.attempt).parent
-            elif later := evidence.attempts(charter, round).manifests:
-                signed = later[0].parent
-            elif evidence.quorum_stands_at(charter, agreement):
-                signed = agreement.hash
-            else:  # The manifest is lost, or the index names the wrong one.
-                raise Unreadable("missing", [key, index_key(round)])
-        found = snapshot.format, agreement.hash, agreement.round, records.root(snapshot.parts)
-        if found != (records.FORMAT, signed, round, agreement.state):
-            raise Invalid("not what a quorum signed")
-    except Unreadable:
-        raise
-    except Invalid as error:
-        raise Unreadable(str(error), [index_key(round)]) from None
-    return snapshot
-
-
-def starts(
-    charter: Charter, until: int, damaged: list[str]
-) -> Iterator[tuple[Agreement, Snapshot]]:
-    """Where a replay up to round `until` can begin, newest first, and the state to load there."""
-    rollback = charter.history.rollback(until)
-    after = rollback.start - 1 if rollback else -1
-    yield from ((s.position, s) for s in trusted(charter, after, damaged, until))
-    if rollback and rollback.rollback:
-        key = index_key(rollback.rollback.round)
-        for _ in range(2):
-            with contextlib.suppress(Invalid):
-                snapshot = records.parse(charter.store.get(key, records.LARGEST) or b"", Snapshot)
-                found = snapshot.position.round, records.root(snapshot.parts)
-                if found == (rollback.rollback.round, rollback.rollback.state):
-                    yield judging.after_rollback(rollback), snapshot
-                    return
-        damaged.append(key)
-
-
-def milestones(charter: Charter) -> list[int]:
-    """The rounds of the snapshots that are kept for good."""
-    history, found = charter.history, by_round(charter.store)
-    return [n for n in sorted(found) if history.is_milestone(n) and index_key(n) in found[n]]
-
-
-def in_words(rounds: Sequence[int]) -> str:
-    shown = rounds if len(rounds) <= 12 else [*rounds[:3], "...", *rounds[-8:]]
-    return ", ".join(map(str, shown))
-
-
-def check(store: Store, snapshot: Snapshot) -> None:
-    """Raises `Unreadable` unless every part is whole."""
-    numbers = range(len(snapshot.parts))
-    store.clock.parallel(
-        lambda n: len(snapshot_part(store, snapshot, n, records.LARGEST_PART)), numbers
-    )
-
-
-def load(snapshot: Snapshot, depots: Depots) -> None:
-    """Raises `Unreadable` if a part is damaged or has been pruned."""
-    try:
-        if len(snapshot.parts) != len(depots.own.shared.snapshot_limits):
-            raise Invalid("made for another model")
-        depots.load(snapshot)
-    except Unreadable:
-        raise
-    except Invalid as error:
-        raise Unreadable(str(error), [index_key(snapshot.position.round)]) from None
-
-
-_Frozen = tuple[Agreement, int, list[str], Upload]
+    def write(self, store: Store) -> bool:
+        """The index goes last, so a snapshot that can be seen is complete."""
+        key, data = records.snapshot_key(self.snapshot.position.round), self.snapshot.data
+        return self.upload() and store.create(key, data) == data
 
 
 class Publisher:
     """Writes the snapshots that fall to one peer, in the background."""
 
-    def __init__(self, charter: Charter, depots: Depots) -> None:
-        self._charter, self._store, self._depots = charter, charter.store, depots
-        self._wait: Callable[[], None] = lambda: None
+    def __init__(self, parts: Parts, hosts: AllHosts) -> None:
+        self._store, self._parts, self._call = parts.store, parts, hosts.call
+        self.wait: Callable[[], None] = lambda: None
         self._wanted = False
-        self._owed: dict[int, _Frozen] = {}
+        self._owed: dict[int, Frozen] = {}
         """The milestones that this peer has passed, and that were not whole in the store."""
         self._seen: dict[int, int] = {}
         """How many objects each of them had there at the last look."""
+        self._numbers, self._forgotten = itertools.count(), list[int]()
 
-    def wait(self) -> None:
-        self._wait()
+    def hashes(self) -> list[str]:
+        return merged(self._call(self._parts.hashes))
 
-    def passing(self, agreement: Agreement, attempt: int, *, sealed: bool) -> None:
+    def freeze(self, agreement: Agreement, attempt: int = 0) -> Frozen:
+        number, forgotten, hashes = next(self._numbers), self._forgotten[:], self.hashes()
+        del self._forgotten[: len(forgotten)]
+        self._call(self._parts.freeze, number, forgotten)
+
+        def upload() -> bool:
+            return all(self._call(self._parts.publish, number, agreement.round, hashes))
+
+        weakref.finalize(upload, self._forgotten.append, number)
+        return Frozen(Snapshot(msgspec.Raw(agreement.data), attempt, tuple(hashes)), upload)
+
+    def preserve(self, agreement: Agreement, attempt: int, sealed: bool) -> None:
         """Is told of the state before a round, which the round's manifest vouches for."""
-        round, history = agreement.round, self._charter.history
-        if not (round and self._charter.writes):
+        round, log = agreement.round, self._store.log
+        if round == log.terms.start.round or not log.writes:
             return
-        milestone, stuck = history.is_milestone(round), self._look()
-        due = self._wanted or round % history.period(round).settings.snapshot_every == 0
+        milestone, stuck = log.history.is_milestone(round), self._look()
+        due = self._wanted or round % log.history.period(round).settings.snapshot_every == 0
         self._wanted = False
         if sealed and (due or milestone):
-            self._publish(self._freeze(agreement, attempt))
+            self._publish(self.freeze(agreement, attempt))
         elif sealed and stuck:
             self._publish()
         elif milestone and not self._is_stored(round):
-            self._owed[round] = self._freeze(agreement, attempt)
-        if history.rules(round + 1).finished and self._owed:
+            self._owed[round] = self.freeze(agreement, attempt)
+        if log.rules(round + 1).finished and self._owed:
             self._publish(patient=True)
 
     def _is_stored(self, round: int) -> bool:
-        return self._store.get(index_key(round), 0) is not None
+        return self._store.get(records.snapshot_key(round), 0) is not None
 
     def _look(self) -> bool:
         """Forgets the milestones that have arrived. Says whether the upload of one has stalled."""
         stuck = False
         for round in list(self._owed):
             keys = self._store.keys(f"snapshots/{round}")
-            if index_key(round) in keys:
+            if records.snapshot_key(round) in keys:
                 del self._owed[round]
             else:
                 stuck |= len(keys) <= self._seen.get(round, 0)
                 self._seen[round] = len(keys)
         return stuck
 
-    def stalled(self, agreement: Agreement, attempt: int) -> None:
+    def stall(self, agreement: Agreement, attempt: int) -> None:
         """The round may be waiting for the very peer that needs a snapshot, or was writing one."""
-        if self._wanted and evidence.quorum_stands_at(self._charter, agreement):
-            self._publish(self._freeze(agreement, attempt))
+        if self._wanted and self._store.run(evidence.quorum_stands_at(self._store.log, agreement)):
+            self._publish(self.freeze(agreement, attempt))
             self._wanted = False
         elif self._owed:
             self._publish(patient=True)
 
-    def _freeze(self, agreement: Agreement, attempt: int) -> _Frozen:
-        return agreement, attempt, self._depots.hashes(), self._depots.freeze()
-
-    def _publish(self, frozen: _Frozen | None = None, *, patient: bool = False) -> None:
+    def _publish(self, frozen: Frozen | None = None, *, patient: bool = False) -> None:
         """Writes the milestones that are owed, and only then a later snapshot.
 
         So while one is missing, every joiner replays through it, and nothing before it is pruned.
         """
-        owed, self._owed = self._owed, {}
+        store, owed, self._owed = self._store, self._owed, {}
 
         def publish() -> None:
             for round, milestone in sorted(owed.items()):
                 if patient:
                     self._await_upload(round)
                 if not self._is_stored(round):
-                    write(self._store, *milestone)
-            if frozen and write(self._store, *frozen) and self._store.may_delete:
-                prune(self._charter, frozen[0].round, self._store.discard)
+                    milestone.write(store)
+            if frozen and frozen.write(store) and store.may_delete:
+                prune(store, frozen.snapshot.position.round, store.discard)
 
         self.wait()
-        self._wait = self._store.clock.background(publish)
+        self.wait = store.clock.background(publish)
 
     def _await_upload(self, round: int) -> None:
         """For as long as another peer gets on with it, so that not all upload the same."""
         clock, count = self._store.clock, -1
-        while index_key(round) not in (keys := self._store.keys(f"snapshots/{round}")):
+        while records.snapshot_key(round) not in (keys := self._store.keys(f"snapshots/{round}")):
             if len(keys) > count:
                 count, since = len(keys), clock.now()
             if (idle := clock.now() - since) >= _STALLED:
@@ -243,39 +150,101 @@ class Publisher:
     def make_up_for(self, lost: Iterable[str], agreement: Agreement) -> None:
         """Objects that nobody can put back are not needed once a snapshot comes after them."""
         found = (re.match(r"(?:rounds|parts|snapshots)/([0-9]{1,9})/", key) for key in lost)
-        rounds = [int(match[1]) for match in found if match]
-        if self._depots.torn:
-            return
-        if rounds and agreement.round == 0:  # The state is still that of the founder's snapshot.
-            hashes = self._depots.hashes()
-            index = Snapshot(records.FORMAT, agreement, 0, tuple(hashes)).encode()
-            write(self._store, agreement, 0, hashes, self._depots.freeze())
-            self._store.put_back(index_key(0), index)
-        elif rounds and max(by_round(self._store), default=0) <= max(rounds) < agreement.round:
+        rounds, store = [int(match[1]) for match in found if match], self._store
+        if rounds and agreement.round == store.log.terms.start.round:
+            (first := self.freeze(agreement)).upload()
+            store.put_back(records.snapshot_key(agreement.round), first.snapshot.data)
+        elif rounds and _newest(store) <= max(rounds) < agreement.round:
             self._wanted = True
 
 
-def prune(charter: Charter, newest: int, delete: Callable[[str], None]) -> int:
+def _newest(store: Store) -> int:
+    return max(store.run(evidence.stored_snapshots()), default=0)
+
+
+class Lease:
+    """Keeps what a peer needs to replay from being pruned, while it lives and gains ground."""
+
+    def __init__(self, store: Store, me: str) -> None:
+        self._store, self._me = store, me
+        self._round = self._frontier = 0
+        self._hopeless = False
+        self.reset()
+
+    def reset(self) -> None:
+        """The peer has reached the open round, or starts from a snapshot."""
+        self._sizes: list[int] = []
+        self._mark: tuple[float, int] | None = None
+
+    @contextlib.contextmanager
+    def held(self, round: int) -> Iterator[None]:
+        store, began = self._store, self._store.clock.now()
+        keys, seen = [f"leases/{round}-{self._me}"], [round]
+        self._round, self._hopeless = round, False
+        self.reset()
+
+        def renew() -> float:
+            with contextlib.suppress(UserError):  # The download meets the same, and says so.
+                if (now := _newest(store)) > seen[-1] and not self._hopeless:
+                    seen.append(now)
+                    keys.append(f"leases/{self._round}-{self._me}-{now}")
+                    store.create(keys[-1], b"")
+                    store.discard(keys.pop(0))
+            return min((store.clock.now() - began) / len(seen) / 2, 60)
+
+        store.create(keys[0], b"")
+        try:
+            with store.clock.meanwhile(renew):
+                yield
+        except Exception:
+            if not store.clock.stopped():
+                store.clock.parallel(store.discard, keys)
+            raise
+        store.clock.parallel(store.discard, keys)
+
+    def applied(self, round: int, size: int) -> None:
+        """Is told of each round, with the bytes of its payloads."""
+        self._round = round + 1
+        self._sizes.append(size)
+        if len(self._sizes) < (_WINDOW if self._mark else 2):
+            return
+        self._frontier = max(self._frontier, self._round)
+        while self._store.keys(records.round_folder(self._frontier + 1)):
+            self._frontier += 1
+        mark, self._mark = self._mark, (self._store.clock.now(), self._frontier)
+        sizes, self._sizes = self._sizes, []
+        if mark is None:
+            return
+        seconds, decided = self._mark[0] - mark[0], self._frontier - mark[1]
+        self._hopeless = decided >= len(sizes) and self._frontier > self._round + 1
+        if self._hopeless:
+            reached = 8e-6 * sum(sizes) / seconds
+            self._store.say(
+                f"This peer is {self._frontier - self._round} rounds behind, and cannot catch up: "
+                f"it downloads and applies payloads at {reached:.3g} Mbit/s, and needs more than "
+                f"{reached * decided / len(sizes):.3g}. Use a faster link or machine."
+            )
+
+
+def prune(store: Store, newest: int, delete: Callable[[str], None]) -> int:
     """Keeps the snapshot before `newest`, those under a lease, and the payloads since then.
 
     It also keeps the milestones, and what a rollback spares. Gives the number of objects deleted.
     """
-    store = charter.store
-    floor = next((s.position.round for s in trusted(charter) if s.position.round < newest), 0)
-    oldest_lease = newest - leases.LEASE * charter.rules(newest).settings.snapshot_every
-    doomed = []
-    for key in store.keys("leases"):
-        if lease := leases.parse(key):
-            round, peer, seen = lease
-            # One that is renewed for the far future would hold for ever.
-            if oldest_lease <= seen <= 2 * newest - oldest_lease and charter.members.admits(peer):
-                floor = min(floor, round)
-            else:
-                doomed.append(key)
-    charter.amendments.refresh()
-    history = charter.history
-    old = {n: keys for n, keys in by_round(store).items() if n < floor}
-    old = {n: keys for n, keys in old.items() if not history.is_milestone(n)}
+    log, doomed = store.log, []
+    earlier = store.run(evidence.snapshots(log, until=newest - 1))
+    floor = earlier[0].position.round if earlier else 0
+    oldest_lease = newest - LEASE * log.rules(newest).settings.snapshot_every
+    for lease in filter(None, map(_LEASE.fullmatch, store.keys("leases"))):
+        # One that is renewed for the far future would hold for ever.
+        fresh = oldest_lease <= int(lease[3] or lease[1]) <= 2 * newest - oldest_lease
+        if fresh and log.members.admits(lease[2]):
+            floor = min(floor, int(lease[1]))
+        else:
+            doomed.append(lease[0])
+    store.run(log.refresh(copies=True))
+    history, stored = log.history, store.run(evidence.stored_snapshots())
+    old = {n: keys for n, keys in stored.items() if n < floor and not history.is_milestone(n)}
     # The oldest go first and snapshots last, so that the next pruner finds what this one leaves.
     for round in (n for n in range(floor - 1, -1, -1) if not history.spares(n)):
         keys = store.keys(records.round_folder(round)) + store.keys(f"parts/{round}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.store import reports
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.store import Store
 
 Figures = dict[str, float]
 VOICES = 3
@@ -25,8 +25,8 @@ def thinned(rounds: Iterable[int], most: int) -> list[int]:
 
 
 class Claims:
-    def __init__(self, charter: Charter) -> None:
-        self._charter, self._parallel = charter, charter.store.clock.parallel
+    def __init__(self, store: Store) -> None:
+        self._store, self._parallel = store, store.clock.parallel
         self._open = -1
         self._validated: set[int] = set()
         self._reporters: dict[int, list[str]] = {}
@@ -40,12 +40,12 @@ class Claims:
         now = self._parallel(self._reporters_of, recent[-_RECENT:])
         # This listing grows with the run, so it waits until something has been reported.
         if before != open_round or now != list(earlier.values()):
-            self._validated = {n for n in reports.validated(self._charter) if n <= open_round}
+            self._validated = {n for n in reports.validated(self._store) if n <= open_round}
 
     def _reporters_of(self, round: int) -> list[str]:
         """In an order that changes with the round, so that no peer always speaks for it."""
         if round not in self._reporters:
-            found = reports.reporters(self._charter, round)
+            found = reports.reporters(self._store, round)
             self._reporters[round] = sorted(
                 found, key=lambda p: records.sha256(f"{round}{p}".encode())
             )
@@ -55,7 +55,7 @@ class Claims:
         if round > self._open - _RECENT and peer not in self._reporters_of(round):
             return None
         if (round, peer) not in self._reports:
-            self._reports[round, peer] = reports.read(self._charter, round, peer)
+            self._reports[round, peer] = reports.read(self._store, round, peer)
         return self._reports[round, peer]
 
     def _point(self, round: int) -> Figures:
@@ -67,7 +67,7 @@ class Claims:
             if sum(needed in figures for figures in heard.values()) == VOICES:
                 break
         # Of fewer voices, a liar's would be half the median or all of it. A sealer is trusted.
-        table, point = self._charter.members.table, Figures()
+        table, point = self._store.log.members.table, dict[str, float]()
         sealers = sorted((p for p in heard if table[p].seals), key=lambda p: table[p].slot)
         for name in {name for figures in heard.values() for name in figures}:
             values = [figures[name] for figures in heard.values() if name in figures]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views import page
 from sparseloco_jax.swarm.views.overview import Overview
 
@@ -54,8 +54,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class Watcher(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, charter: Charter, host: str, port: int, every: float) -> None:
-        self._overview, self._every = Overview(charter), every
+    def __init__(self, store: Store, host: str, port: int, every: float) -> None:
+        self._overview, self._every = Overview(store), every
         self.data = self._overview.data() | {"every": every}
         self.asked = threading.Event()
         try:

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from sparseloco_jax.swarm.protocol import ratings
 from sparseloco_jax.swarm.protocol.ratings import Rating
-from sparseloco_jax.swarm.views.chronicle import Chronicle
+from sparseloco_jax.swarm.views.timeline import Timeline
 
 ROUNDS = 1000
 """That a rating looks back, by default."""
@@ -22,17 +22,17 @@ _FAULTS = {
 }
 
 
-def rated(chronicle: Chronicle, rounds: int = ROUNDS) -> dict[str, Rating]:
-    return ratings.rate(past.scores for past in chronicle.last(rounds).values())
+def rated(timeline: Timeline, rounds: int = ROUNDS) -> dict[str, Rating]:
+    return ratings.rate(past.scores for past in timeline.last(rounds).values())
 
 
-def table(chronicle: Chronicle, rounds: int = ROUNDS) -> list[dict[str, Any]]:
+def table(timeline: Timeline, rounds: int = ROUNDS) -> list[dict[str, Any]]:
     """A row for each member, the best first, from those of the last `rounds` that are read."""
-    members, found = chronicle.charter.members, rated(chronicle, rounds)
+    members, found = timeline.store.log.members, rated(timeline, rounds)
     counts: dict[str | None, collections.Counter[str]] = collections.defaultdict(
         collections.Counter
     )
-    for past in chronicle.last(rounds).values():
+    for past in timeline.last(rounds).values():
         for peer in past.used:
             counts[peer].update(used=1, tokens=past.tokens[peer])
         for who, reason in past.exclusions:
@@ -50,7 +50,7 @@ def table(chronicle: Chronicle, rounds: int = ROUNDS) -> list[dict[str, Any]]:
             "scored": rating.scored if rating else 0,
             "used": count["used"],
             # Each token is claimed once for every fragment.
-            "tokens": count["tokens"] // chronicle.charter.history.fragments,
+            "tokens": count["tokens"] // timeline.store.log.terms.fragments,
             **{name: count[name] for name in (*_FAULTS.values(), "other_faults")},
         }
 

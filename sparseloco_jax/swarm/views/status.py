@@ -10,20 +10,20 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from sparseloco_jax.swarm.protocol.records import ONE
 from sparseloco_jax.swarm.protocol.sealing import waiting
-from sparseloco_jax.swarm.protocol.shared_state import ONE
-from sparseloco_jax.swarm.store.charter import Charter
-from sparseloco_jax.swarm.views.chronicle import Chronicle, Mark
+from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views.claims import Claims
+from sparseloco_jax.swarm.views.timeline import Mark, Timeline
 
 _PACE_ROUNDS = 5
 _MOST_NAMED = 6
 _NOT_ITS_TURN = "over the cap: another peer's turn"
 
 
-def _states(chronicle: Chronicle) -> dict[str, str]:
-    members, listing = chronicle.charter.members, chronicle.listing
-    finished = chronicle.charter.rules(chronicle.round).finished
+def _states(timeline: Timeline) -> dict[str, str]:
+    members, listing = timeline.store.log.members, timeline.listing
+    finished = timeline.store.log.rules(timeline.round).finished
 
     def state(peer: str) -> str:
         if not members.admits(peer):
@@ -37,14 +37,14 @@ def _states(chronicle: Chronicle) -> dict[str, str]:
     return {peer: state(peer) for peer in members.table}
 
 
-def _peers(chronicle: Chronicle, claims: Claims, rounds: int) -> list[dict[str, Any]]:
-    listing, states, shown = chronicle.listing, _states(chronicle), chronicle.last(rounds)
+def _peers(timeline: Timeline, claims: Claims, rounds: int) -> list[dict[str, Any]]:
+    listing, states, shown = timeline.listing, _states(timeline), timeline.last(rounds)
     here = {*listing.present, *listing.payloads} & states.keys()
-    seen = chronicle.last_delivery | dict.fromkeys(here, chronicle.round)
+    seen = timeline.last_delivery | dict.fromkeys(here, timeline.round)
     latest = claims.latest(seen)
 
     def describe(peer: str) -> dict[str, Any]:
-        member, turn = chronicle.charter.members.table[peer], chronicle.last_turn.get(peer)
+        member, turn = timeline.store.log.members.table[peer], timeline.last_turn.get(peer)
         round, figures = latest.get(peer, (None, {}))
         last = None
         if turn and turn.offer.round in shown:
@@ -73,12 +73,12 @@ def _peers(chronicle: Chronicle, claims: Claims, rounds: int) -> list[dict[str, 
     return sorted(map(describe, states), key=lambda peer: (peer["slot"], peer["name"]))
 
 
-def _round_seconds(chronicle: Chronicle, claims: Claims) -> float | None:
+def _round_seconds(timeline: Timeline, claims: Claims) -> float | None:
     """By the peers' clocks, or else by what their payloads say that they took."""
-    points = claims.points(range(chronicle.round - _PACE_ROUNDS, chronicle.round + 1))
+    points = claims.points(range(timeline.round - _PACE_ROUNDS, timeline.round + 1))
     times = [(round, point["time"]) for round, point in points.items() if "time" in point]
     paces = [(t - s) / (n - m) for (m, s), (n, t) in itertools.pairwise(times) if t > s]
-    paces = paces or [past.seconds for past in chronicle.last(_PACE_ROUNDS).values()]
+    paces = paces or [past.seconds for past in timeline.last(_PACE_ROUNDS).values()]
     return statistics.median(paces) if any(paces) else None
 
 
@@ -87,10 +87,10 @@ def _some(names: list[str]) -> str:
     return ", ".join(names) + (f" and {more} more" if more > 0 else "")
 
 
-def _doing(chronicle: Chronicle) -> str:
+def _doing(timeline: Timeline) -> str:
     """What the swarm is waiting for."""
-    members, round, states = chronicle.charter.members, chronicle.round, _states(chronicle)
-    rules = chronicle.charter.rules(round)
+    members, round, states = timeline.store.log.members, timeline.round, _states(timeline)
+    rules = timeline.store.log.rules(round)
     arrived, training, away = (
         [members.name(peer) for peer in states if states[peer] == state]
         for state in ("delivered", "training", "away")
@@ -115,10 +115,10 @@ def _doing(chronicle: Chronicle) -> str:
     return text
 
 
-def summary(chronicle: Chronicle, claims: Claims, rounds: int) -> dict[str, Any]:
+def summary(timeline: Timeline, claims: Claims, rounds: int) -> dict[str, Any]:
     """All of `report` but the exclusions. The last `rounds` rounds must have been read."""
-    charter, round, states = chronicle.charter, chronicle.round, _states(chronicle)
-    rules, pace = charter.rules(round), _round_seconds(chronicle, claims)
+    store, round, states = timeline.store, timeline.round, _states(timeline)
+    rules, pace = store.log.rules(round), _round_seconds(timeline, claims)
     arrived, missing = ([p for p in states if states[p] == s] for s in ("delivered", "training"))
     quorum = rules.settings.quorum
     below = not rules.finished and len(arrived) < quorum
@@ -126,36 +126,36 @@ def summary(chronicle: Chronicle, claims: Claims, rounds: int) -> dict[str, Any]
     train, val = (claims.newest(name, rules.rolled_back) for name in ("train_loss", "val_loss"))
     left = None if rules.rounds is None or pace is None else (rules.rounds - round) * pace
     return {
-        "run": charter.terms.id,
-        "founder": charter.founder,
+        "run": store.log.terms.id,
+        "founder": store.log.founder,
         "round": round,
         "rounds": rules.rounds,
         "finished": rules.finished,
-        "waiting": waiting(round, quorum, charter.members, arrived, missing) if below else None,
-        "doing": _doing(chronicle),
-        "tokens": chronicle.tokens().get(round),
+        "waiting": waiting(round, quorum, store.log.members, arrived, missing) if below else None,
+        "doing": _doing(timeline),
+        "tokens": timeline.tokens().get(round),
         "train_loss": train and train[1],
         "val_loss": val and val[1],
         "val_round": val and val[0],
         "round_seconds": pace,
         "seconds_left": 0.0 if rules.finished else left,
-        "rounds_shown": len(chronicle.last(rounds)),
-        "peers": _peers(chronicle, claims, rounds),
+        "rounds_shown": len(timeline.last(rounds)),
+        "peers": _peers(timeline, claims, rounds),
     }
 
 
-def report(charter: Charter, rounds: int = 10) -> dict[str, Any]:
+def report(store: Store, rounds: int = 10) -> dict[str, Any]:
     """The swarm, its peers, and the exclusions of its last `rounds` rounds, as JSON data."""
-    chronicle, claims = Chronicle(charter), Claims(charter)
-    chronicle.read_last(rounds)
-    claims.refresh(chronicle.round)
+    timeline, claims = Timeline(store), Claims(store)
+    timeline.read_last(rounds)
+    claims.refresh(timeline.round)
     exclusions = []
-    for round, past in reversed(chronicle.last(rounds).items()):
-        queued = (p for p in chronicle.columns if chronicle.mark(past, p) == Mark.NOT_ITS_TURN)
+    for round, past in reversed(timeline.last(rounds).items()):
+        queued = (p for p in timeline.columns if timeline.mark(past, p) == Mark.NOT_ITS_TURN)
         for peer, reason in (*past.exclusions, *((p, _NOT_ITS_TURN) for p in sorted(queued))):
-            name = peer and charter.members.name(peer)
+            name = peer and store.log.members.name(peer)
             exclusions.append({"round": round, "peer": name, "reason": reason})
-    return summary(chronicle, claims, rounds) | {"exclusions": exclusions}
+    return summary(timeline, claims, rounds) | {"exclusions": exclusions}
 
 
 def _span(seconds: float) -> str:

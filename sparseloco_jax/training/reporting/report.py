@@ -38,20 +38,20 @@ _SAMPLE_CHARACTERS = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
+class _ReportedRun:
     name: str
     config: Config
     metrics: Metrics
     sample: str | None
 
 
-def _read(out: Path) -> _Run:
+def _read(out: Path) -> _ReportedRun:
     config, records = folder.read_config(out), folder.read_metrics(out)
     if not records:
         raise UserError(f"{out} has not finished a round yet, so there is nothing to report.")
     path = out / "sample.txt"
     sample = path.read_bytes().decode(errors="replace") if path.is_file() else None
-    return _Run(str(out), config, Metrics(records), sample and sample[:_SAMPLE_CHARACTERS])
+    return _ReportedRun(str(out), config, Metrics(records), sample and sample[:_SAMPLE_CHARACTERS])
 
 
 def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -61,12 +61,12 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f'<div class="wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
 
 
-def _name(number: int, run: _Run) -> str:
+def _name(number: int, run: _ReportedRun) -> str:
     return f'<span style="color: {charts.color(number)}">{escape(run.name)}</span>'
 
 
-def _overview(runs: Sequence[_Run]) -> str:
-    def row(number: int, run: _Run) -> list[str]:
+def _overview(runs: Sequence[_ReportedRun]) -> str:
+    def row(number: int, run: _ReportedRun) -> list[str]:
         metrics, config = run.metrics, run.config
         seconds, sync = metrics.total("seconds"), metrics.total("sync_seconds")
         figures = [
@@ -89,7 +89,7 @@ def _overview(runs: Sequence[_Run]) -> str:
     return _table(head, (row(number, run) for number, run in enumerate(runs)))
 
 
-def _differences(runs: Sequence[_Run]) -> str:
+def _differences(runs: Sequence[_ReportedRun]) -> str:
     values = [dict(settings.flatten(run.config)) for run in runs]
     names = [n for n in values[0] if n != "out" and any(v[n] != values[0][n] for v in values)]
     rows = (
@@ -100,7 +100,7 @@ def _differences(runs: Sequence[_Run]) -> str:
     return f"<h2>Settings that differ</h2>{_table(head, rows)}" if names else ""
 
 
-def _figure(chart: charts.Chart, runs: Sequence[_Run]) -> str:
+def _figure(chart: charts.Chart, runs: Sequence[_ReportedRun]) -> str:
     drawing = charts.draw(chart, [run.metrics for run in runs])
     caption = f"<figcaption>{chart.title}<small>{chart.note}</small></figcaption>"
     return f"<figure>{caption}{drawing or '<p>None of these runs recorded this.</p>'}</figure>"

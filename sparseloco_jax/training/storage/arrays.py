@@ -10,7 +10,7 @@ from etils import epath
 from jax import lax
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training.storage.damage import Damaged, read_on_all_hosts
+from sparseloco_jax.training.storage.damage import Altered, read_on_all_hosts
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def read(path: epath.Path, wanted: Any, expected: dict[str, int]) -> Any:
     arrays = read_on_all_hosts(lambda: handler.restore(path, args=args), path)
     for name, checksum in checksums(arrays).items():
         if checksum != expected.get(name):
-            raise Damaged(f"{name} does not match its checksum")
+            raise Altered(f"{name} does not match its checksum")
     found = (arrays[name] for name in names)
     return jax.tree.map(
         lambda x: next(found) if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding), wanted

@@ -30,7 +30,7 @@ from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.schedule import is_last_stable
 from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
 from sparseloco_jax.training.storage import arrays, folder, ownership
-from sparseloco_jax.training.storage.damage import Damaged, first_line, read_on_all_hosts
+from sparseloco_jax.training.storage.damage import Altered, first_line, read_on_all_hosts
 from sparseloco_jax.training.storage.place import directory, saved_rounds
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def _digest(record: Record) -> str:
 def _read_record(path: epath.Path) -> Record:
     record = json.loads((path / "record" / "metadata").read_bytes())
     if record.pop("sha256") != _digest(record):
-        raise Damaged("its record does not match its checksum")
+        raise Altered("its record does not match its checksum")
     return record
 
 
@@ -64,7 +64,7 @@ def _newest_whole(
         path = root / str(number)
         try:
             return read(path, read_on_all_hosts(lambda path=path: _read_record(path), path))  # type: ignore[misc]
-        except Damaged as error:
+        except Altered as error:
             if only is not None:
                 raise UserError(f"The checkpoint {path} is damaged ({error}).") from error
             _log.warning("The checkpoint %s is damaged (%s). Trying the one before.", path, error)

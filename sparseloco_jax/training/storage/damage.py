@@ -19,13 +19,13 @@ _OF_A_REQUEST = re.compile(
 )
 
 
-class Damaged(ValueError):
+class Altered(ValueError):
     """What was read is not what was written."""
 
 
 def _is_damage(error: BaseException) -> bool:
     """Only on evidence: a good checkpoint that is taken for a bad one costs its rounds."""
-    if isinstance(error, Damaged):
+    if isinstance(error, Altered):
         return True
     if isinstance(error, _OF_DATA):
         return error.__cause__ is None or _is_damage(error.__cause__)
@@ -40,7 +40,7 @@ def first_line(error: BaseException) -> str:
 
 
 def read_on_all_hosts(read: Callable[[], T], place: object) -> T:
-    """All hosts raise alike: `Damaged` if the data fails twice, and else `RunFailed`."""
+    """All hosts raise alike: `Altered` if the data fails twice, and else `RunFailed`."""
     for _ in range(2):
         try:
             result, failure = read(), None
@@ -51,4 +51,4 @@ def read_on_all_hosts(read: Callable[[], T], place: object) -> T:
         damaged, reason = failures[0]
         if not damaged:
             raise RunFailed(f"{place} could not be read ({reason}). It is left as it is.")
-    raise Damaged(reason)
+    raise Altered(reason)

@@ -67,7 +67,7 @@ def is_swarm(location: str) -> bool:
     """Whether this names a swarm's store, rather than a run's directory or a model."""
     # A run's directory has a run.json too, and a store's may be damaged or lost.
     path = Path(location).expanduser()
-    signs = (path / RUN, path / "members", path / "snapshots")
+    signs = (path / RUN, path / "log", path / "rounds", path / "snapshots")
     return "://" in location or sum(sign.exists() for sign in signs) >= 2
 
 

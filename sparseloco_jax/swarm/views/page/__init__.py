@@ -6,7 +6,7 @@ import json
 from importlib import resources
 from typing import Any
 
-from sparseloco_jax.swarm.store.charter import Charter
+from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views.overview import Overview
 
 _SCRIPTS = "text.js", "curves.js", "grid.js", "page.js"
@@ -37,9 +37,9 @@ def render(data: dict[str, Any], *, live: bool) -> str:
 """
 
 
-def report(charter: Charter) -> str:
+def report(store: Store) -> str:
     """The page with all of the swarm's history, as it stands."""
-    overview = Overview(charter)
+    overview = Overview(store)
     while not overview.whole:
         overview.read_more()
     return render(overview.data(), live=False)

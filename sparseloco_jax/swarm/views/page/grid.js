@@ -1,6 +1,6 @@
 // Each peer's part in each round. A canvas, as there may be millions.
 
-// In the order of `Mark` in chronicle.py: the colour, the words, and the weight in a blend.
+// In the order of `Mark` in timeline.py: the colour, the words, and the weight in a blend.
 const MARKS = [
   ["--absent", "absent", 1],
   ["--late", "late", 4],

@@ -1,0 +1,105 @@
+"""Carries out a `Round`'s actions on the anchor. The first host decides, and all do their share."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.swarm.protocol import actions, records
+from sparseloco_jax.swarm.protocol.actions import Steps, T
+from sparseloco_jax.swarm.protocol.records import Header, Invalid, Manifest, Snapshot, Unreadable
+from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store.calls import AllHosts
+from sparseloco_jax.swarm.store.parts import Parts
+
+
+class Peer:
+    """It blocks, and knows time only through its store's clock."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        me: str | None = None,
+        hosts: AllHosts | None = None,
+        loss: Callable[[], float] | None = None,
+    ) -> None:
+        """`loss` gives the held-out loss of the weights that the anchor is trying out."""
+        if parts.anchor.model != parts.store.log.terms.model:
+            raise UserError(
+                "This peer's parameters, compressor or outer optimizer are not the swarm's. Use "
+                "the founder's settings, and the same release of sparseloco-jax."
+            )
+        hosts = hosts or AllHosts()
+        self.parts, self._store, self._call, self._loss = parts, parts.store, hosts.call, loss
+        self.publisher = snapshots.Publisher(parts, hosts)
+        self._lease = snapshots.Lease(parts.store, me) if me else None
+        self._leased = contextlib.ExitStack()
+        self._handlers: dict[type, Callable[..., Any]] = {
+            actions.Restore: self._load,
+            actions.Arrive: self._arrive,
+            actions.Enter: lambda rules: self._call(parts.enter, rules)[0],
+            actions.Upload: self._upload,
+            actions.Download: parts.first,
+            actions.Check: self._check,
+            actions.Score: self._score,
+            actions.Preserve: self.publisher.preserve,
+            actions.Apply: self._apply,
+            actions.PutBack: lambda key: any(self._call(parts.put_back, key)),
+            actions.MakeUpFor: self.publisher.make_up_for,
+            actions.Stall: self.publisher.stall,
+        }
+
+    def run(self, steps: Steps[T]) -> T:
+        with self._leased:
+            return self._store.run(steps, self._handlers)
+
+    def _load(self, snapshot: Snapshot, round: int) -> None:
+        self._leased.close()
+        if self._lease:
+            self._leased.enter_context(self._lease.held(round))
+        try:
+            self._call(self.parts.load, snapshot)
+        except Unreadable:
+            raise
+        except Invalid as error:
+            raise Unreadable(str(error), [records.snapshot_key(snapshot.position.round)]) from None
+
+    def _arrive(self) -> None:
+        self._leased.close()
+        if self._lease:
+            self._lease.reset()
+
+    def _upload(self, header: Header) -> None:
+        """The header goes last, so a payload that can be seen is complete."""
+        if all(self._call(self.parts.upload, header)):
+            offer, data = header.offer, header.data + b"\n" + self.parts.own[0]
+            self.parts.keep(offer.round, offer.key, data)
+            self._store.put_back(offer.key, data)
+
+    def _check(self, headers: list[Header]) -> list[list[Any]]:
+        """A fault on any host counts."""
+        found: list[dict[int, Any]] = [{} for _ in headers]
+        answers = self._call(self.parts.check, headers) if headers else []
+        for number, part, measure, fault in itertools.chain(*answers):
+            found[number][part] = fault or found[number].get(part, measure)
+        return [[parts[n] for n in range(len(parts))] for parts in found]
+
+    def _score(self, tried: list[tuple[Header, int]]) -> list[float]:
+        def loss_after(header: Header | None, factor: int) -> float:
+            assert self._loss
+            self._call(self.parts.try_out, header, factor)
+            return self._loss()
+
+        before = loss_after(None, 0)
+        return [before - loss_after(*one) for one in tried]
+
+    def _apply(self, manifest: Manifest, signed: bytes, headers: list[Header]) -> str:
+        pairs = zip(headers, manifest.contributions, strict=True)
+        counted = [(header, c.weight, c.clip) for header, c in pairs if c.weight]
+        hashes = snapshots.merged(self._call(self.parts.apply, counted, list(manifest.exponents)))
+        round = manifest.round
+        self.parts.keep(round, records.manifest_key(round, manifest.attempt), signed)
+        if self._lease:
+            self._lease.applied(round, sum(header.offer.size for header in headers))
+        return records.root(hashes)

@@ -1,1 +1,0 @@
-"""A peer: its rounds, its thread, `Exchange`, and the trainer's transport."""

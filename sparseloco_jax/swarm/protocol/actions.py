@@ -1,0 +1,149 @@
+"""All that the protocol can ask of the world.
+
+Its procedures are generators. One yields an action, and is sent the event that answers it, or is
+thrown the error. `Store.run` carries out the first group, and `Peer` the second.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from sparseloco_jax.swarm.protocol.records import (
+    LARGEST,
+    Agreement,
+    Header,
+    Manifest,
+    Snapshot,
+)
+from sparseloco_jax.swarm.protocol.rules import Rules
+
+T = TypeVar("T")
+Steps = Generator[Any, Any, T]
+
+
+class Get(NamedTuple):
+    """Gives the object, None if it is absent, or no bytes if it is larger than `limit`."""
+
+    key: str
+    limit: int = LARGEST
+
+
+class Keys(NamedTuple):
+    """Gives the names of all objects under a folder."""
+
+    folder: str
+
+
+class Create(NamedTuple):
+    """Writes an object unless it exists. Gives what is stored, whoever wrote it."""
+
+    key: str
+    data: bytes
+    limit: int = LARGEST
+
+
+class Mend(NamedTuple):
+    """Makes an object hold its only right content. Gives whether the store allowed that."""
+
+    key: str
+    data: bytes
+
+
+class Discard(NamedTuple):
+    key: str
+
+
+class Each(NamedTuple):
+    """Carries out several actions or procedures at once. Gives the list of what they give."""
+
+    jobs: Sequence[Any]
+
+
+class Now(NamedTuple):
+    """Gives the seconds on this peer's own clock."""
+
+
+class Sleep(NamedTuple):
+    seconds: float
+
+
+class Say(NamedTuple):
+    text: str
+
+
+class Restore(NamedTuple):
+    """Replaces the anchor, and keeps all from `round` on from being pruned until `Arrive`."""
+
+    snapshot: Snapshot
+    round: int
+
+
+class Arrive(NamedTuple):
+    """This peer has reached the open round."""
+
+
+class Enter(NamedTuple):
+    """Tells the anchor which round payloads are for. Gives the number of their parts."""
+
+    rules: Rules
+
+
+class Upload(NamedTuple):
+    """Sends the payload in this peer's journal."""
+
+    header: Header
+
+
+class Download(NamedTuple):
+    """Gives what `check` makes of a payload's first object, or else raises `Unreadable`."""
+
+    round: int
+    key: str
+    check: Callable[[bytes], object]
+
+
+class Check(NamedTuple):
+    """Downloads all parts of these payloads. Gives for each part a `Measure` or a `Fault`."""
+
+    headers: list[Header]
+
+
+class Score(NamedTuple):
+    """Gives how much each payload, times its factor, lowers the held-out loss."""
+
+    tried: list[tuple[Header, int]]
+
+
+class Preserve(NamedTuple):
+    """The state is about to change. Writes a snapshot of it, if that falls to this peer."""
+
+    agreement: Agreement
+    attempt: int
+    sealed: bool
+
+
+class Apply(NamedTuple):
+    """Averages a manifest's payloads and takes the outer step. Gives the new state's hash."""
+
+    manifest: Manifest
+    signed: bytes
+    headers: list[Header]
+
+
+class PutBack(NamedTuple):
+    """Mends an object from this peer's downloads. Gives whether it could."""
+
+    key: str
+
+
+class MakeUpFor(NamedTuple):
+    """Sees that a snapshot comes after these objects, which nobody could put back."""
+
+    keys: list[str]
+    agreement: Agreement
+
+
+class Stall(NamedTuple):
+    """The round has been below its quorum for a while, perhaps for want of a snapshot."""
+
+    agreement: Agreement
+    attempt: int

@@ -1,1 +1,0 @@
-"""The anchor, its integer average, and what a peer keeps on disk."""

@@ -1,0 +1,114 @@
+"""What a swarm would cost one peer, worked out from shapes and measured rates."""
+
+import dataclasses
+import math
+
+import jax
+
+from sparseloco_jax import models
+from sparseloco_jax.swarm.anchor.anchor import Anchor
+from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.methods import build_method, count
+from sparseloco_jax.training.plan import Hardware, MeshLayout, PeerResources, step_seconds
+from sparseloco_jax.training.state import state_shapes
+
+# Core-seconds for a byte, from scripts/bench_swarm.py on an AMD EPYC.
+_CHECK, _AVERAGE = 29e-9, 34e-9
+"""Of each packed payload."""
+_DECODE = 57e-9
+_HASH, _SAVE, _COMPRESS = 0.8e-9, 1.6e-9, 4e-9
+"""Of float32 state."""
+_GOODPUT = 0.95
+"""Of a link, after the headers of TCP and IP."""
+_REQUESTS, _REQUESTS_PER_PEER = 30, 1
+"""In a round, other than for parts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Seconds are of one cycle of fragments. Work on the devices is counted at a host's speed."""
+
+    payload_bytes: int
+    upload_seconds: float
+    download_seconds: float
+    codec_seconds: float
+    """Checking and decoding, which go on during the download."""
+    local_seconds: float
+    """Compressing, saving, averaging and hashing."""
+    exchange_seconds: float
+    snapshot_seconds: float
+    join_seconds: float | None
+    """With the rounds that pass meanwhile. None if a joiner would never catch up."""
+    requests_per_round: int
+    memory_per_host: int
+    disk_per_host: int
+
+
+def of_anchor(
+    anchor: Anchor,
+    rules: Settings,
+    peers: int,
+    down_mbps: float,
+    peer: PeerResources,
+    training_seconds: float,
+    private_copies: float = 1,
+) -> Costs:
+    """A peer saves `private_copies` of the weights in each round: its error buffer, and more."""
+    hosts, others = peer.hosts or 1, min(peers, rules.cap) - 1
+    cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
+    limits = [limit for n in range(fragments) for limit in anchor.limits_of(n) if limit]
+    weights = 4 * sum(math.prod(shape) for held in anchor.by_fragment for shape in held.shapes)
+    payload, snapshot = sum(limits), sum(anchor.snapshot_limits)
+    journal = private_copies * weights
+    down, up = (_GOODPUT * 1e6 / 8 * x for x in (down_mbps, peer.up_mbps or down_mbps))
+
+    upload, download = payload / up, others * payload / down
+    codec = (others + 1) * payload * (_CHECK + (0 if rules.packed else _DECODE)) / cores
+    applying = ((others + 1) * payload * _AVERAGE + snapshot * _HASH) / cores
+    # A host writes its journal with one thread.
+    local = applying + weights * _COMPRESS / cores + fragments * journal * _SAVE / hosts
+    exchange = local + upload + max(download, codec)
+
+    fetch = snapshot / down + snapshot * _HASH / cores
+    replay, cycle = max(download + payload / down, codec) + applying, training_seconds + exchange
+    behind = rules.snapshot_every / fragments / 2 + fetch / cycle
+    join = fetch + behind * replay / (1 - replay / cycle) if replay < cycle else None
+
+    requests = (others + 1) * (len(limits) / fragments + _REQUESTS_PER_PEER) + _REQUESTS
+    held = min(2 * rules.snapshot_every / fragments * (others + 1) * payload, snapshot)
+    return Costs(
+        payload,
+        *(upload, download, codec, local, exchange, fetch, join),
+        requests_per_round=round(requests),
+        memory_per_host=round((journal + 2 * payload) / hosts + 2 * (others + 1) * max(limits)),
+        # Two journals while one takes the other's place, a snapshot on its way, and downloads.
+        disk_per_host=round((2 * journal + snapshot + max(held, (others + 1) * payload)) / hosts),
+    )
+
+
+def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerResources) -> Costs:
+    """A swarm under the default rules, with a peer for each of the run's replicas."""
+    shapes, method = models.build(config.model).shapes, build_method(config)
+    anchor = Anchor.for_founding(shapes, lambda _: method, {}, Spread([None], 0), None)
+    saved = [jax.eval_shape(chain.init, shapes) for chain in (method.inner, method.sender)]
+    hosts = peer.hosts or -(-layout.fsdp // 8)
+    found = of_anchor(
+        anchor,
+        Settings(),
+        config.replicas,
+        hardware.link_mbps,
+        dataclasses.replace(peer, hosts=hosts),
+        config.sync_every * step_seconds(config, hardware, layout),
+        private_copies=count(saved) / count(shapes) + (config.fragments > 1),
+    )
+    # The trainer's checkpoints come on top. The oldest goes only when a new one is whole.
+    checkpoint = 4 * count(state_shapes(method, shapes, 1)) // hosts
+    kept = 0 if "://" in (config.checkpoint.directory or "") else config.checkpoint.keep + 1
+    return dataclasses.replace(
+        found,
+        memory_per_host=found.memory_per_host + checkpoint,
+        disk_per_host=found.disk_per_host + kept * checkpoint,
+    )
