@@ -147,7 +147,7 @@ class Exchange:
             self._programs = self._compiled(json.dumps(terms.config))
             self._journal = journal.Journal(directory, terms.id, public)
             if self._key:
-                key_files.pin(directory, self._store.log, self._url)
+                key_files.pin(directory, self._store.log, self._url, founder)
             parts = Parts(self._store, anchor, self._journal.spool, 2 * rules.snapshot_every)
             self._saver = Saver(anchor, self._journal, parts)
         self._worker: Worker | None = None

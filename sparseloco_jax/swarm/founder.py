@@ -61,6 +61,14 @@ def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     return {**old, **new, **{name: merged(old[name], new[name]) for name in tables}}
 
 
+def _unread(
+    compressor: Chain | None, outer: Chain | None, config: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """The settings of the default chains on which fixed ones do not depend."""
+    chains = {"k": compressor, "outer_learning_rate": outer}
+    return tuple(n for n, x in chains.items() if x and not callable(x) and n not in config)
+
+
 def create(
     store: Location,
     params: Any,
@@ -92,8 +100,7 @@ def create(
         raise UserError(f"rounds ({rounds}) must be a multiple of fragments ({fragments}).")
     config = as_config(config or {})
     methods = method_of(compressor, outer, over=over, fragments=fragments)
-    chains = {"k": compressor, "outer_learning_rate": outer}
-    unread = tuple(n for n, x in chains.items() if x and not callable(x) and n not in config)
+    unread = _unread(compressor, outer, config)
     terms = {"over": over, "rounds": rounds, "fragments": fragments, "unread": unread}
     establish(str(store), key, params, methods, config, settings or Settings(), sharded, **terms)
 
@@ -372,4 +379,5 @@ def upgrade(
         raise UserError("This swarm runs the trainer. Upgrade it with: sparseloco swarm upgrade")
     methods = method_of(compressor, outer, over=terms.over, fragments=terms.fragments)
     defaults = upgrading.own_defaults(compressor is None, outer is None)
-    return upgrading.upgrade(opened, key_files.load(key), params, methods, defaults)
+    filling = defaults._replace(unread=_unread(compressor, outer, terms.config))
+    return upgrading.upgrade(opened, key_files.load(key), params, methods, filling)

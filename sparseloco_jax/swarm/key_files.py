@@ -1,6 +1,8 @@
 """Keys on disk: a peer's own, lists of public ones, and the founder's that a peer has pinned."""
 
+import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import filelock
@@ -76,11 +78,13 @@ class _Pin(records.Record, frozen=True):
     """The hash of run.json's, which a former founder could otherwise sign anew."""
     founders: list[records.Hex]
     """From the first to the latest that this peer has seen."""
+    named: tuple[records.Hex, ...] = ()
+    """By the user. An upgraded swarm's log lacks the founders from before."""
 
 
-def _pin(log: Log, store: str) -> _Pin:
+def _pin(log: Log, store: str, named: Iterable[str] = ()) -> _Pin:
     place = store.rstrip("/") if "://" in store else str(Path(store).expanduser().absolute())
-    return _Pin(ascii(place)[1:-1], log.terms.hash, log.founders)
+    return _Pin(ascii(place)[1:-1], log.terms.hash, log.founders, (*sorted(named),))
 
 
 def check_pin(
@@ -98,7 +102,7 @@ def check_pin(
         return
     except records.Invalid:
         raise UserError(f"{path} is damaged. Delete it, and name the founder's key.") from None
-    if not (own or pin.store == now.store) or named not in (None, *pin.founders):
+    if not (own or pin.store == now.store) or named not in (None, *pin.founders, *pin.named):
         return
     followed = pin.terms == now.terms and pin.founders == now.founders[: len(pin.founders)]
     if not followed and pin.founders[-1:] != now.founders[:1]:
@@ -109,7 +113,10 @@ def check_pin(
         )
 
 
-def pin(directory: Path, log: Log, store: str) -> None:
+def pin(directory: Path, log: Log, store: str, founder: str | None = None) -> None:
     """So that no other run.json can take a peer over. It keeps up with later hand-overs."""
-    log.handed_over = lambda: write_atomically(directory / _PIN, _pin(log, store).data)
+    path, named = directory / _PIN, {founder} if founder else set()
+    with contextlib.suppress(FileNotFoundError):
+        named.update(records.parse(path.read_bytes(), _Pin).named)
+    log.handed_over = lambda: write_atomically(path, _pin(log, store, named).data)
     log.handed_over()

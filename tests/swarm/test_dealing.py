@@ -73,14 +73,25 @@ def test_rows_count_once_and_none_is_left_behind_as_peers_come_go_lag_and_overla
     assert min(unread, default=len(counted)) > len(counted) - 3 * len(slots) * H
 
 
-def test_a_false_count_skips_little_and_leaves_the_others_their_rows():
+@pytest.mark.parametrize(("steps", "most"), [((0, H), 2), (None, 64)], ids=["trainer", "own loop"])
+def test_a_false_count_skips_little_and_leaves_the_others_their_rows(steps, most):
     swarm = Swarm(Portion(H))
+    swarm.rules = swarm.rules._replace(steps=steps)
     for round in range(50):
         following = numbers(swarm.rows(0)[0], H, H)
         swarm.seal({0: (H,), 1: (2**52, 7)})
         assert numbers(swarm.rows(0)[0], 0, H) == following
-        assert dealing.rows_read(swarm.at.deals[0]) == 65 * H * (round + 1)
+        assert dealing.rows_read(swarm.at.deals[0]) == (most + 1) * H * (round + 1)
     assert len(swarm.at.data) < 2000
+
+
+def test_a_trainer_that_was_late_has_all_its_rows_struck_out():
+    swarm = Swarm(Portion(H))
+    swarm.rules = swarm.rules._replace(steps=(0, H))
+    for _ in range(9):
+        swarm.seal({0: (H,)}, late=[1])
+    swarm.seal({0: (H,), 1: (10 * H,)})
+    assert dealing.rows_read(swarm.at.deals[0]) == 20 * H
 
 
 def test_a_peer_keeps_to_one_stint_at_a_time():

@@ -80,6 +80,13 @@ def test_sketches_estimate_the_indices_in_common_and_how_the_values_agree(share,
     assert alike.values > 0.7 if copied else alike.values < 0.5
 
 
+@pytest.mark.parametrize(("share", "unlike"), [(0, True), (0.2, True), (0.8, False), (1, False)])
+def test_a_first_look_passes_over_honest_payloads_and_no_replay(share, unlike):
+    for seed in range(1, 6):
+        pair = update(0), update(seed, update(0), share, copied=True)
+        assert screening.plainly_unlike(*map(measured, pair)) == unlike
+
+
 @pytest.mark.parametrize("share", [1.0, 0.7])
 @pytest.mark.parametrize(("original", "copier"), ["ab", "ba"])
 def test_the_later_of_two_alike_payloads_is_the_copy(original, copier, share):

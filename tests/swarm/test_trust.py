@@ -61,6 +61,20 @@ def test_a_peer_refuses_a_run_that_another_key_has_signed_unless_that_key_is_nam
     connect()
 
 
+@pytest.mark.parametrize("admitted_before", [0, 1])
+def test_junk_in_the_log_may_be_deleted_at_any_time(admitted_before):
+    swarm.create("store", START, key="key.pem")
+    (junk := Path("store/log/2")).write_text("junk")
+    running = open_store("store")
+    for _ in range(admitted_before):
+        swarm.admit("store", "ab" * 32, key="key.pem")
+    junk.unlink()
+    swarm.admit("store", "cd" * 32, key="key.pem")
+    running.run(running.log.refresh())
+    assert running.log.members == open_store("store").log.members
+    assert len(running.log.members.table) == 2 + admitted_before
+
+
 @pytest.mark.parametrize("keeps_log", [False, True])
 def test_a_pin_follows_hand_overs_and_a_former_founder_cannot_undo_one(keeps_log):
     swarm.create("store", START, key="key.pem")

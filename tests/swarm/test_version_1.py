@@ -7,6 +7,7 @@ with --snapshot-every 2. The peer was killed once it had uploaded its payload of
 import json
 import re
 import tarfile
+import time
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ from sparseloco_jax import cli, swarm
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.legacy.swarm import buckets, whole
 from sparseloco_jax.legacy.swarm.rounds import EarlierRound, weigh
-from sparseloco_jax.swarm import opening
+from sparseloco_jax.swarm import key_files, opening
 from sparseloco_jax.swarm.anchor import weights
 from sparseloco_jax.swarm.anchor.anchor import method_of
 from sparseloco_jax.swarm.opening import open_store
@@ -338,3 +339,50 @@ def test_a_swarm_with_an_outer_adam_goes_on_with_its_buffers_milestones_and_hist
     used = {peer["name"]: peer["used"] for peer in found["peers"]}
     assert (found["founder"], used) == (key_of("heir").public, {"founder": 6, "late": 0, "heir": 0})
     assert verify(store).damaged == {}
+
+
+def test_a_pin_holds_when_the_founder_from_before_the_upgrade_is_named(unpack):
+    unpack("adam-version-1")
+    Path("heir.pem").write_bytes(key_of("heir").pem())
+    like, first = {"w": np.zeros((128, 4), np.float32)}, key_of("sample").public
+    swarm.upgrade("store", like, key="heir.pem", **ADAM)
+    with pytest.raises(UserError, match="no effect"):
+        swarm.amend("store", key="heir.pem", config={"outer_learning_rate": 0.5})
+    for named in first, None:
+        swarm.Exchange("store", like, directory="sample", founder=named, **KEY, **ADAM).close()
+    swarm.create("other", like, **KEY)
+    with pytest.raises(UserError, match="tampered"):
+        key_files.check_pin(Path("sample"), open_store("other").log, "store", first)
+
+
+def test_an_undecided_payload_that_was_recorded_with_no_state_still_counts(unpack):
+    """0783f1b wrote it in strips, with save_every=2, in a file that says version 2."""
+    unpack("unusual-version-1")
+    like, end = {"w": np.zeros((128, 4), np.float32)}, time.monotonic() + 30
+    assert swarm.upgrade("sent", like, **KEY) == 1
+    swarm.amend("sent", settings={"quorum": 1}, **KEY)
+    options = {"directory": "sent-peer", "stop": lambda: time.monotonic() > end}
+    with swarm.Exchange("sent", like, **options, **KEY) as peer:
+        peer.join()
+        assert peer.round == 2
+    assert [peer["used"] for peer in status.report(open_store("sent"))["peers"]] == [2]
+
+
+def test_a_swarm_with_huge_chunks_and_a_bfloat16_momentum_goes_on_as_the_release_did(unpack):
+    """0783f1b ran two rounds of two fragments, and then two more for these sums."""
+    unpack("unusual-version-1")
+    like = {"a": np.zeros((256, 256), np.float32), "b": np.zeros((64, 64), np.float32)}
+    sender = sl.error_feedback(optax.chain(sl.chunked_top_k(20000, 2**16), sl.quantize(2)))
+    chains = {"compressor": sender, "outer": optax.sgd(0.7, 0.9, accumulator_dtype="bfloat16")}
+    assert swarm.upgrade("odd", like, **KEY, **chains) == 2
+    with swarm.Exchange("odd", like, directory="odd-peer", **KEY, **chains) as peer:
+        params, _ = peer.join()
+        for _ in range(2):
+            peer.send(params := jax.tree.map(every_seventh_raised, params), 1)
+            params = peer.receive(params)
+        sums = [np.abs(x).sum() for x in peer.anchor.values()]
+    assert sums == pytest.approx([31772.69, 1599.14], rel=1e-4)
+
+
+def every_seventh_raised(x):
+    return x + np.float32(np.arange(x.size) % 7 == 0).reshape(x.shape)

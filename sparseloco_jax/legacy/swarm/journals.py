@@ -31,12 +31,17 @@ def _from_first(blob: np.ndarray | None, size: int) -> np.ndarray:
     ]
 
 
+def _in_strips(facts: dict[str, Any]) -> bool:
+    """A swarm that was not sharded wrote no hashes, even in a sent.npz that says version 2."""
+    return facts.get("format") in (1, 2) and not facts.get("hashes")
+
+
 def _loaded(path: Path) -> tuple[dict[str, Any], list[np.ndarray]] | None:
     """On every host."""
     with hosts.together():
         facts, blobs = journal.load(path) or ({}, [])
     first, sizes = hosts.from_first([facts, list(map(len, blobs))])
-    if first.get("format") == 1 and jax.process_count() > 1:
+    if _in_strips(first) and jax.process_count() > 1:
         own = blobs if hosts.is_first() else [None] * len(sizes)
         return first, list(map(_from_first, own, sizes))
     return (facts, blobs) if facts else None
@@ -76,7 +81,7 @@ def _payload(
     rules, undecided = log.rules(facts["round"]), facts["round"] >= log.terms.start.round
     hashes = facts.get("hashes") or list(map(records.sha256, parts))
     size = facts.get("size") or sum(map(len, parts))
-    if facts["format"] == 1:
+    if _in_strips(facts):
         anchor.enter(rules)
         parts = anchor.dumps(anchor.collect(Strips(anchor.payloads).joined(parts)))
         own = {n: (records.sha256(parts[n]), len(parts[n])) for n in anchor.payload_duties.held}
@@ -94,21 +99,24 @@ def _payload(
 
 def upgrade(kept: Journal, log: Log, anchor: Anchor, like: Any) -> None:
     """Every host calls it. `like` is what this peer saves."""
-    if not log.terms.continues or hosts.from_first(kept.formats()) in ([], [journal.FORMAT]):
+    if not log.terms.continues:
+        return
+    if not any({1, 2} & set(formats) for formats in hosts.from_all(kept.formats())):
         return
     # The file with no state goes first: left behind, its payload could be sent a second time.
     for path in kept.sent, kept.path:
-        if found := _loaded(path):
-            facts, blobs = found
-            parts, blobs = [x.tobytes() for x in blobs[: facts["parts"]]], blobs[facts["parts"] :]
-            if facts["format"] not in (1, 2):
-                kept.prepare(journal.pending_of(facts), parts, None if path == kept.sent else blobs)
-                continue
-            with hosts.together():
-                swapped = "trainer" in log.terms.config
-                private = None if path == kept.sent else _private(path, facts, blobs, like, swapped)
-            payload = _payload(facts, parts, log, anchor)
-            with hosts.together():
+        facts, blobs = _loaded(path) or ({"format": None, "parts": 0}, [])
+        parts, blobs = [x.tobytes() for x in blobs[: facts["parts"]]], blobs[facts["parts"] :]
+        # After a crash some hosts are ahead, and must still meet the others at every step.
+        earlier, private = facts["format"] in (1, 2), None if path == kept.sent else blobs
+        with hosts.together():
+            if earlier and private is not None:
+                private = _private(path, facts, blobs, like, "trainer" in log.terms.config)
+        payload = _payload(facts, parts, log, anchor) if earlier else None
+        with hosts.together():
+            if payload:
                 kept.prepare(*payload, private)
+            elif facts["format"] == journal.FORMAT:
+                kept.prepare(journal.pending_of(facts), parts, private)
     with hosts.together():
         kept.commit()

@@ -37,6 +37,7 @@ class Filling(NamedTuple):
     deals: Callable[[Agreement], tuple[Deal, ...]] = lambda _: ()
     """What is still to be read at an agreement."""
     files: Mapping[str, bytes] = {}
+    unread: tuple[str, ...] = ()
 
 
 def own_defaults(compressor: bool, outer: bool) -> Filling:
@@ -140,6 +141,7 @@ def upgrade(store: Store, key: Key, params: Any, methods: MethodOf, filling: Fil
         log.terms,
         **{"founder": key.public, "model": new.model, "cells": new.cells, "config": config},
         **{"portions": filling.portions, "start": start, "milestones": tuple(milestones)},
+        unread=filling.unread,
         continues=records.sha256(log.held[RUN]),
     )
     store.run(log.refresh())

@@ -183,7 +183,7 @@ class Anchor:
     def _outer(self, config: str, like: int) -> Outer:
         found = Outer(self._method_of(config).receiver, self._shapes(like), self.portable_scalars)
         if self.fragments.count > 1 and any(x.shape for x in found.scalars.values()):
-            raise UserError("With fragments, the outer optimizer's state must be in float32.")
+            raise UserError("With fragments, an outer state must be scalars or shaped as weights.")
         if found.inexact and self.cells > 1:
             raise Unshardable(
                 "The outer optimizer of a sharded swarm must treat each weight on its own, as SGD "
@@ -201,8 +201,6 @@ class Anchor:
                 )
             if not tiling.cuts_on_tiles(format.shape, *cut, format.chunk_size):
                 raise UserError("A sharded swarm's chunk size cannot be amended to wider tiles.")
-            if any(region.keep > measuring.MOST_KEPT for region in format.regions):
-                raise UserError(f"A swarm keeps at most {measuring.MOST_KEPT} of a chunk.")
         if max(layout.limits) > records.LARGEST_PART:
             raise UserError("A cell of these payloads is too large for one object. Compress them.")
         return layout

@@ -18,8 +18,8 @@ from sparseloco_jax.swarm.anchor.cells import host_device
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.verdicts import ENTRY, Measure, sampled
 
-MOST_KEPT = 2**14
-"""In a chunk. With more, the squares of a norm would have too few bits."""
+_GROUP = 2**14
+"""Entries that are summed in one int32. With more, their squares would have too few bits."""
 LARGEST_VALUE = 2.0**32
 UNIT = 163
 """Sums of squares count in units of 2**(-2·UNIT), which makes even the smallest an integer."""
@@ -40,7 +40,7 @@ def sketch(indices: np.ndarray, values: np.ndarray, first: int, salt: int) -> by
 
 def _precision(region: Region) -> int:
     """Bits of a value, below its chunk's largest, whose squares can be summed in an int32."""
-    return (30 - region.keep.bit_length()) // 2
+    return (30 - min(region.keep, _GROUP).bit_length()) // 2
 
 
 class _Measured(NamedTuple):
@@ -74,11 +74,19 @@ def _block(format: Format, region: Region, words_NxW: jax.Array, tables: Any) ->
     if indices is not None:
         before = jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
         misplaced = (indices > region.size) | ((indices <= before) & (indices != region.size))
-    total, fourths, faults = rows.sums(squares, jnp.square(squares >> precision), misplaced)
+    terms, groups = (
+        [squares, jnp.square(squares >> precision), misplaced],
+        -(-region.keep // _GROUP),
+    )
+    if groups > 1:
+        terms = [
+            jnp.pad(x, ((0, 0), (0, -region.keep % _GROUP))).reshape(-1, _GROUP) for x in terms
+        ]
+    total, fourths, faults = (x.reshape(-1, groups) for x in rows.sums(*terms))
     if indices is None:
-        large = squares > 4 * (total // region.keep)
+        large = squares > 4 * (total // region.keep).sum(1, keepdims=True)
         indices = jnp.where(large, bits.iota(region.keep, size), region.size)
-    return _Measured(peak[:, 0], total[:, 0], fourths[:, 0], faults[:, 0], levels, indices, values)
+    return _Measured(peak[:, 0], total, fourths, faults, levels, indices, values)
 
 
 class _Span(NamedTuple):
@@ -120,7 +128,9 @@ class Measurer:
             np.maximum.at(peaks, cells, np.maximum.reduceat(found.peaks, starts))
             exponents, precision = found.peaks >> 23, _precision(region)
             # Sums of integers below 2**53, so exact.
-            by_exponent = (np.bincount(exponents, x) for x in (found.squares, found.fourths))
+            by_exponent = (
+                np.bincount(exponents, x.sum(1, np.int64)) for x in (found.squares, found.fourths)
+            )
             for exponent, (two, four) in enumerate(
                 zip(*map(np.ndarray.tolist, by_exponent), strict=True)
             ):

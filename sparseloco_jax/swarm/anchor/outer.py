@@ -64,17 +64,21 @@ class Outer:
         """For each leaf, the positions of its copies among the state's leaves."""
         self.scalars: dict[int, jax.ShapeDtypeStruct] = {}
         """The rest of the state, such as counts, which every host holds."""
+        self._narrow: dict[int, Any] = {}
+        """The types of copies with fewer bits, which are held in float32 between steps."""
         for place, (path, x) in enumerate(jax.tree.leaves_with_path(state)):
             endings = ((path[n:], x.shape) for n in range(len(path) + 1))
             leaf = next((numbers[key] for key in endings if key in numbers), None)
-            if leaf is not None and x.dtype == np.float32:
+            if leaf is not None and x.dtype.name in ("float32", "bfloat16", "float16"):
                 self.copies[leaf].append(place)
+                self._narrow |= {} if x.dtype == np.float32 else {place: x.dtype}
             else:
                 self.scalars[place] = x
         self.inexact = ""
         """What the chain does that has no exact formula, if anything."""
         try:
-            if any(x.shape or x.dtype.kind not in "iuf" for x in self.scalars.values()):
+            odd = (x.shape or x.dtype.kind not in "iuf" for x in self.scalars.values())
+            if self._narrow or any(odd):
                 raise Inexact("a state that is neither a scalar nor a float32 copy")
             self._update = exact.traced(chain.update, portable, params, state, params)
             first = exact.traced(chain.init, portable, params)(self._inputs(0))
@@ -110,6 +114,8 @@ class Outer:
 
     def split(self, params: Any, state: Any) -> tuple[Arrays, list[np.ndarray]]:
         flat, pairs = jax.tree.leaves(state), zip(jax.tree.leaves(params), self.copies, strict=True)
+        for place in self._narrow:
+            flat[place] = cleaned(np.asarray(flat[place], np.float32))
         arrays = [[np.asarray(x) for x in (leaf, *(flat[p] for p in own))] for leaf, own in pairs]
         return arrays, [np.asarray(flat[p], like.dtype) for p, like in self.scalars.items()]
 
@@ -123,5 +129,8 @@ class Outer:
         """`means` lacks the leaves that are empty."""
         leaves, (tree, states) = [own[0] for own in arrays], self._structures
         average = jax.tree.unflatten(tree, itertools.starmap(means.get, enumerate(leaves)))
-        state = jax.tree.unflatten(states, self._flat([own[1:] for own in arrays], scalars))
+        flat = self._flat([own[1:] for own in arrays], scalars)
+        for place, dtype in self._narrow.items():
+            flat[place] = flat[place].astype(dtype)
+        state = jax.tree.unflatten(states, flat)
         return self.split(*step(self._chain, jax.tree.unflatten(tree, leaves), state, average))

@@ -100,9 +100,18 @@ def after(
     left_out = {e.peer: None for e in manifest.exclusions if e.peer and members.admits(e.peer)}
     counts = left_out | {c.offer.peer: c.offer.read for c in manifest.contributions}
     by_slot = {members.table[peer].slot: read for peer, read in counts.items()}
-    most, found = _MOST_ROUNDS * rules.round_rows, []
+    paced, found = rules.steps and not rules.settings.own_batch_size, []
+
+    def most(deal: Deal, slot: int) -> int:
+        """A trainer's pace is known. Twice that allows for rounds that were made longer."""
+        waited = held.waited if (held := reserved(deal, slot)) else 0
+        return min(2 * (waited + 1) if paced else _MOST_ROUNDS, _MOST_ROUNDS) * rules.round_rows
+
     for n, (deal, portion) in enumerate(zip(deals(rules, before), rules.portions, strict=True)):
-        read = {s: r if r is None else min(sum(r[n : n + 1]), most) for s, r in by_slot.items()}
+        read = {
+            slot: None if count is None else min(sum(count[n : n + 1]), most(deal, slot))
+            for slot, count in by_slot.items()
+        }
         found.append(_dealt(deal, portion, read, rules.settings.slots))
     return tuple(found)
 

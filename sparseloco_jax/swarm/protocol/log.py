@@ -196,7 +196,7 @@ class Log:
         if self._last and self._last not in listed:
             yield from self.audit()
         copied = (yield from numbers(COPIES)) if copies else listed
-        new = sorted((listed | copied) - self._passed)
+        new = sorted((listed | copied) - {n for n in self._passed if n <= self._last})
         found = (yield Each([Get(f"{LOG}/{n}") for n in new])) if new else []
         for number, data in zip(new, found, strict=True):
             yield from self._read(number, data, copied=number in copied)
@@ -268,7 +268,7 @@ class Log:
             if not (found and (found[0].hash in self._signed or self._is_next(found[0]))):
                 return False
             taken = self._passed | (yield from numbers())
-            number = next(n for n in itertools.count(1) if n not in taken)
+            number = next(n for n in itertools.count(self._last + 1) if n not in taken)
             if (yield Create(key := f"{LOG}/{number}", data)) == data:
                 yield Mend(COPIES + key, data)
             yield from self.refresh()

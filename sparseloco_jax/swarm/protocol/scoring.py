@@ -64,6 +64,8 @@ class Scorer:
             seen = [v for v in verdicts.values() if isinstance(v, Delivery) and round < offer.round]
             own = {_name(d): d for d in seen if _name(d)[0] == offer.peer}
             for other in (d for d in seen if _name(d) not in own):
+                if screening.plainly_unlike(delivery.measure, other.measure):
+                    continue
                 if not (alike := likeness(delivery.measure, other.measure)).reaches(threshold):
                     continue
                 # The other may be the copy, of a payload that this peer now sends again.

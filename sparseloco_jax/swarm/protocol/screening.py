@@ -3,6 +3,8 @@
 Only the peer that seals a round screens it, so none of this is needed to replay one.
 """
 
+import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloco_jax.swarm.protocol import weighing
-from sparseloco_jax.swarm.protocol.verdicts import SKETCH, Measure
+from sparseloco_jax.swarm.protocol.verdicts import ENTRY, SKETCH, Measure
 
 _FEWEST = SKETCH // 4
 """Smaller payloads can be alike by chance."""
@@ -52,6 +54,24 @@ def likeness(first: Measure, second: Measure) -> Likeness:
     fitting = np.argsort(abs(x * (x @ y) - y * (x @ x)))[: len(x) - len(x) // 20]
     share, x, y = len(x) / fewer, x[fitting], y[fitting]
     return Likeness(share, round(float(abs(x @ y) / np.linalg.norm(x) / np.linalg.norm(y)), 9))
+
+
+@functools.lru_cache(maxsize=512)
+def _start(sketch: bytes) -> tuple[list[int], frozenset[int]]:
+    hashes = np.frombuffer(sketch, ENTRY)["hash"][: SKETCH // 8].tolist()
+    return hashes, frozenset(hashes)
+
+
+def plainly_unlike(first: Measure, second: Measure) -> bool:
+    """Whether under half of their samples' first entries are shared. It is far cheaper to ask.
+
+    Of payloads that share four fifths of their indices, that is so once in 10⁷ times.
+    """
+    (ours, our_set), (theirs, their_set) = _start(first.sketch), _start(second.sketch)
+    if not (ours and theirs):
+        return True
+    fewer = min(bisect.bisect(ours, theirs[-1]), bisect.bisect(theirs, ours[-1]))
+    return fewer >= SKETCH // 16 and 2 * len(our_set & their_set) < fewer
 
 
 def copy_threshold(measures: Sequence[Measure]) -> Likeness:

@@ -353,6 +353,8 @@ def upgrade(url: str, key: Path | None, paths: tuple[str, ...], tokenizer: str |
     terms, config = store.log.terms, config_of(store)
     methods, shapes = _methods(config, terms.config), models.build(config.model).shapes
     if not isinstance(store.log, buckets.EarlierLog):  # At most the last write is left to do.
+        if paths:
+            local_paths.remember(terms, paths)
         return upgrading.upgrade(store, signer, shapes, methods, upgrading.Filling(dict))
     name = tokenizer or stored_tokenizer(store) or config.data.tokenizer
     config = updated(config, {"data": {"path": paths or config.data.path, "tokenizer": name}})
