@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """One compilation cache and one data cache for the run, its workers and their children."""
+    """The run, its workers and their children share their caches. Programs outlive the run."""
     if "SPARSELOCO_TEST_CACHE" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="sparseloco-tests-")
         config.add_cleanup(folder.cleanup)
@@ -32,7 +32,7 @@ def pytest_configure(config):
     cache = Path(os.environ["SPARSELOCO_TEST_CACHE"])
     os.environ["SPARSELOCO_CACHE"] = str(cache / "data")
     for name, value in [
-        ("jax_compilation_cache_dir", str(cache / "jax")),
+        ("jax_compilation_cache_dir", str(ROOT / ".pytest_cache/compiled")),
         ("jax_persistent_cache_min_compile_time_secs", 0.1),
     ]:
         os.environ[name.upper()] = str(value)
