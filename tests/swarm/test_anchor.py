@@ -67,9 +67,9 @@ def measured(anchor, parts):
     return Measure.joined([anchor.measure(n, data) for n, data in enumerate(parts)])
 
 
-def apply(anchor, payloads, tokens):
+def apply(anchor, payloads, tokens, trusted=0):
     parts = [anchor.dumps(anchor.collect(payload)) for payload in payloads]
-    result = weighing.weigh(RULES, tokens, [measured(anchor, one) for one in parts])
+    result = weighing.weigh(RULES, tokens, [measured(anchor, one) for one in parts], (), trusted)
     shares = zip(parts, result.weights, result.clips, strict=True)
     anchor.apply([Summand(p.__getitem__, w, c) for p, w, c in shares if w], result.exponents)
     return result
@@ -163,7 +163,7 @@ def test_the_bits_are_the_same_on_any_devices_in_any_order_and_in_either_form():
         outer = optax.sgd(0.7, 0.9, nesterov=True)
         anchor = started(start, outer=outer, devices=devices, packed=form)
         for _ in range(2):
-            apply(anchor, payloads[::order], [3, 2, 1][::order])
+            apply(anchor, payloads[::order], [3, 2, 1][::order], trusted=1 - order)
         parts = anchor.dumps(anchor.collect(payloads[0]))
         assert parts[1].startswith(packed.MAGIC) == form
         hashes.append(anchor.hashes())
