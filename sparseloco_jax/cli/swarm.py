@@ -14,6 +14,7 @@ from sparseloco_jax import hosts, named_code, swarm
 from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
+from sparseloco_jax.legacy.swarm.buckets import require_upgraded
 from sparseloco_jax.settings import Varies, flatten
 from sparseloco_jax.swarm import key_files
 from sparseloco_jax.swarm.founder import admit_all
@@ -221,6 +222,8 @@ def verify(
         json: Print JSON.
     """
     opened = open_store(store, founder and keys.parse_public(founder))
+    if repair:
+        require_upgraded(opened, store)
     found = verification.verify(opened)
     if json:
         _print_json(dataclasses.asdict(found))

@@ -12,6 +12,7 @@ import tyro
 
 from sparseloco_jax import settings, swarm
 from sparseloco_jax.errors import UserError, printable
+from sparseloco_jax.legacy.swarm.buckets import require_upgraded
 from sparseloco_jax.swarm import founder
 from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import amending, evidence
@@ -164,6 +165,7 @@ def prune(store: str, /) -> None:
         store: The swarm.
     """
     opened = open_store(store)
+    require_upgraded(opened, store)
     newest = opened.run(evidence.newest_agreement(opened.log)).round
     probes = [key for key in opened.keys("probes") if re.fullmatch("probes/[0-9a-f]{32}", key)]
     opened.clock.parallel(opened.delete, probes)

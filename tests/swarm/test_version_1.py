@@ -141,6 +141,8 @@ def test_until_its_upgrade_nothing_writes_to_a_bucket_and_each_refusal_names_it(
     before, peer = files(), "ab" * 32
     for words in "join store", f"admit store {peer}", "amend store --steps 30", "accept store":
         assert "sparseloco swarm upgrade store" in refusal(capsys, f"swarm {words} --key key.pem")
+    for words in "prune store", "verify store --repair":
+        assert "sparseloco swarm upgrade store" in refusal(capsys, f"swarm {words}")
     swarm.keygen("other.pem")
     assert "Only the founder" in refusal(capsys, "swarm upgrade store --key other.pem")
     Path("other.txt").write_text("Other text. " * 999)
