@@ -131,7 +131,7 @@ def test_a_late_bfloat16_peer_is_refunded_and_restarts(name, tmp_path):
     with founded.peer(1, like) as late:
         np.testing.assert_equal(*jax.tree.map(np.float32, (late.join()[0], expected)))
         delta = np.float32(start["w"]) - np.float32(sent["w"])
-        for error in errors(late._replica.state)[:1]:
+        for error in errors(late.state)[:1]:
             offered = np.s_[:, :64] if late.fragments == 2 else np.s_[:]
             np.testing.assert_allclose(error["w"][offered], delta[offered], atol=1e-6)
 

@@ -19,7 +19,7 @@ def run(steps, **inner):
 
 
 def rates(config):
-    return np.asarray(schedule(config)(np.arange(config.steps)))
+    return np.asarray(schedule(config)(np.arange(6400)))[: config.steps]  # One compiled shape.
 
 
 changes = st.tuples(
