@@ -230,6 +230,9 @@ class _Renamed:
         shared = self._inward(key) != key and re.fullmatch(r"snapshots/\d+/[0-9a-f]{64}", key)
         return self._backend.get(key, limit) if found is None and shared else found
 
+    def written(self, key: str) -> float | None:
+        return getattr(self._backend, "written", lambda _: None)(self._inward(key))
+
     def keys(self, prefix: str) -> list[str]:
         return list(filter(None, map(self._outward, self._backend.keys(self._inward(prefix)))))
 

@@ -131,6 +131,13 @@ class Bucket:
         except FileNotFoundError:
             return None
 
+    def written(self, key: str) -> float | None:
+        try:
+            found = buckets.attempt(self._url, lambda: obstore.head(self._store, key))
+        except FileNotFoundError:
+            return None
+        return found["last_modified"].timestamp()
+
     def keys(self, prefix: str) -> list[str]:
         return self._request(
             lambda: [found["path"] for found in obstore.list(self._store, prefix).collect()]

@@ -115,6 +115,10 @@ class Store:
     def get(self, key: str, limit: int = records.LARGEST) -> bytes | None:
         return self.insist(lambda: self.backend.get(key, limit))
 
+    def written(self, key: str) -> float | None:
+        """When, by the store's clock, if its backend can tell. Only for showing a swarm."""
+        return self.insist(lambda: getattr(self.backend, "written", lambda _: None)(key))
+
     def keys(self, prefix: str) -> list[str]:
         return sorted(self.insist(lambda: self.backend.keys(prefix)))
 
