@@ -23,10 +23,11 @@ from sparseloco_jax.swarm.anchor.anchor import Anchor, Chain, MethodOf, method_o
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.opening import PATIENCE, Location
 from sparseloco_jax.swarm.protocol import amending, keys, log, membership, records, walk
+from sparseloco_jax.swarm.protocol.ratings import ROUNDS, Rating, Standings
 from sparseloco_jax.swarm.protocol.records import Agreement, Member, Membership, Portion, Terms
-from sparseloco_jax.swarm.protocol.rules import Period, pace_of
+from sparseloco_jax.swarm.protocol.rules import NEVER, Period, pace_of
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.store import snapshots
+from sparseloco_jax.swarm.store import public, snapshots
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.clock import TRANSFERS
@@ -224,21 +225,43 @@ def admit(
     key: Location | None = None,
     name: str | None = None,
     seals: bool | None = None,
+    outbox: str | None = None,
 ) -> None:
     """Lets a peer take part. `key` is the founder's.
 
-    It only sends payloads, unless `seals=True` lets it also decide who counts in a round. One that
-    is admitted already keeps what is not given.
+    It only sends payloads, unless `seals=True` lets it also decide who counts in a round. With
+    `outbox`, the public address of its own bucket, it need not write to the store. One that is
+    admitted already keeps what is not given; `outbox=""` takes that away.
     """
-    admit_all(store, {keys.parse_public(public_key): name}, key, seals)
+    admit_all(store, {keys.parse_public(public_key): name}, key, seals, outbox)
 
 
 def admit_all(
-    place: Location, names: Mapping[str, str | None], key: Location | None, seals: bool | None
+    place: Location,
+    names: Mapping[str, str | None],
+    key: Location | None,
+    seals: bool | None,
+    outbox: str | None = None,
 ) -> None:
     store, signer = open_as_founder(place, key)
-    store.run(membership.admit(store.log, signer, names, seals))
+    private = store.log.history.period(NEVER).settings.private_outboxes
+    outbox = outbox and public.checked(outbox, private)
+    store.run(membership.admit(store.log, signer, names, seals, outbox))
     _warn_if_stuck(store)
+
+
+def members(store: Location) -> dict[str, Member]:
+    """By public key, with each one's `name`, `slot`, `seals`, `outbox` and `revoked`."""
+    return dict(opening.open_store(store).log.members.table)
+
+
+def ratings(store: Location, rounds: int = ROUNDS) -> dict[str, Rating]:
+    """By public key, of the peers that were scored in the last `rounds` rounds."""
+    arguments.check_integer("rounds", rounds, 1)
+    opened, standings = opening.open_store(store), Standings()
+    until = opened.run(walk.open_round(opened.log)).number
+    opened.run(standings.read(opened.log, until, most=rounds))
+    return standings.ratings
 
 
 def revoke(store: Location, peer: str, *, key: Location | None = None) -> None:

@@ -25,13 +25,20 @@ def _change(log: Log, key: Key, changed: Callable[[Members], Members]) -> Steps[
 
 
 def admit(
-    log: Log, key: Key, names: Mapping[str, str | None], seals: bool | None = None
+    log: Log,
+    key: Key,
+    names: Mapping[str, str | None],
+    seals: bool | None = None,
+    outbox: str | None = None,
 ) -> Steps[None]:
-    """All of these public keys, or none. One that is admitted keeps what is not given."""
+    """All of these public keys, or none. One that is admitted keeps what is not given.
+
+    An `outbox` that is empty takes the one that it had away.
+    """
 
     def changed(members: Members) -> Members:
         for peer, name in names.items():
-            member = _admitted(members, log.terms.settings.slots, peer, name, seals)
+            member = _admitted(members, log.terms.settings.slots, peer, name, seals, outbox)
             members = members._replace(table=members.table | {peer: member})
         return members
 
@@ -39,7 +46,12 @@ def admit(
 
 
 def _admitted(
-    members: Members, slots: int, peer: str, name: str | None, seals: bool | None
+    members: Members,
+    slots: int,
+    peer: str,
+    name: str | None,
+    seals: bool | None,
+    outbox: str | None,
 ) -> Member:
     if name is not None and not re.match(records.NAME, name):
         raise UserError(
@@ -49,8 +61,14 @@ def _admitted(
     if any(m.name == name and not m.revoked for m in others):
         raise UserError(f"Another peer is called {name} already.")
     slot = members.table[peer].slot if members.admits(peer) else _free_slot(slots, others)
-    could_seal = members.admits(peer) and members.table[peer].seals
-    return Member(name or members.name(peer), slot, could_seal if seals is None else seals)
+    old = members.table[peer] if members.admits(peer) else Member("new", slot, seals=False)
+    seals, outbox = old.seals if seals is None else seals, old.outbox if outbox is None else outbox
+    if seals and outbox:
+        raise UserError(
+            "A peer that seals writes to the store, and has no outbox. Give --seals False, or "
+            "--outbox ''."
+        )
+    return Member(name or members.name(peer), slot, seals, outbox=outbox or None)
 
 
 def _free_slot(count: int, others: list[Member]) -> int:

@@ -29,6 +29,7 @@ ONE = 2**16
 MOST_WANTED = 32
 MOST_CORPORA = 1024
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
+NOT_ITS_TURN = "over the cap: another peer's turn"
 _MOST_CONTAINERS, _DEEPEST = 10**5, 16
 _NO_SNAPSHOT = (
     "No whole snapshot comes after the damage. If a peer is still training, `sparseloco swarm "
@@ -181,6 +182,8 @@ class Member(Record, frozen=True, forbid_unknown_fields=True):
     slot: Count
     seals: bool
     revoked: bool = False
+    outbox: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{1,512}\Z")] | None = None
+    """Where sealers read what it sends, if it does not write to the store."""
 
 
 class Membership(LogEntry, frozen=True, tag="log/membership"):
@@ -307,6 +310,8 @@ class Contribution(SignedOffer, frozen=True):
     """The factor on its values, in units of 2**-16."""
     score: float | None = None
     """The fall in held-out loss, by the sealer's account."""
+    shown: float | None = None
+    """How much further the loss falls on the rows that were dealt to its peer."""
 
 
 class Exclusion(Record, frozen=True):

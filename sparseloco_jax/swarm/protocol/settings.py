@@ -29,6 +29,9 @@ class Settings:
     milestone_every: int | None = setting(None, 0, 10**6)
     """Rounds between the snapshots that are kept for good, to export or go back to. 0: none.
     Default: rounds 0, 10, 20 ... 80, and from there four each time that the swarm's age doubles."""
+    private_outboxes: bool = False
+    """Let an outbox be a directory, or lie at http:// or a private address. Whoever is admitted can
+    then make the sealers send requests into their own networks."""
     own_data: bool = False
     """Let a peer train on data of its own, which it names with --data.path."""
     own_batch_size: bool = False
