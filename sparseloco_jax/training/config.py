@@ -144,7 +144,8 @@ class CheckpointConfig:
     keep: int = setting(3, 2)
     """How many of the newest are kept."""
     directory: str | None = None
-    """A directory that all hosts share, or gs://BUCKET/PATH. Default: OUT/checkpoints."""
+    """A directory that all hosts share, gs://BUCKET/PATH or s3://BUCKET/PATH. Default:
+    OUT/checkpoints."""
 
     def __post_init__(self) -> None:
         settings.check(self, "checkpoint.")

@@ -50,7 +50,7 @@ def refused(capsys):
         ("--mesh.fsdp 3", "must divide the number of devices"),
         ("--model.width 65536 --model.layers 999", "GiB"),
         ("--cluster.processes 2", "together"),
-        ("--checkpoint.directory s3://bucket", "gs://"),
+        ("--checkpoint.directory az://bucket", "s3://"),
     ],
 )
 def test_a_bad_setting_is_named(refused, tmp_path, flags, cause):

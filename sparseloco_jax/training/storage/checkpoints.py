@@ -1,4 +1,4 @@
-"""Asynchronous Orbax checkpoints that are verified when they are read.
+"""Asynchronous checkpoints that are verified when they are read.
 
 A checkpoint is a directory named after its round. `state/` holds one array for each leaf of the
 `TrainState`, named by its path. `record/` holds the run's identity, its position, and a checksum
@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import orbax.checkpoint as ocp
-from etils import epath
 from jax.sharding import NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
@@ -31,13 +29,11 @@ from sparseloco_jax.training.schedule import is_last_stable
 from sparseloco_jax.training.state import Position, TrainState, laid_out, resized, state_shapes
 from sparseloco_jax.training.storage import arrays, folder, ownership
 from sparseloco_jax.training.storage.damage import Altered, first_line, read_on_all_hosts
+from sparseloco_jax.training.storage.ownership import Place
 from sparseloco_jax.training.storage.place import directory, saved_rounds
 
 T = TypeVar("T")
 Record = dict[str, Any]
-_SAVE_SECONDS = 7 * 86_400
-"""Orbax's own limit is 20 minutes, less than a large checkpoint can need. A dead host is noticed
-by its heartbeat."""
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +41,7 @@ def _digest(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _read_record(path: epath.Path) -> Record:
+def _read_record(path: Place) -> Record:
     record = json.loads((path / "record" / "metadata").read_bytes())
     if record.pop("sha256") != _digest(record):
         raise Altered("its record does not match its checksum")
@@ -53,7 +49,7 @@ def _read_record(path: epath.Path) -> Record:
 
 
 def _newest_whole(
-    root: epath.Path, read: Callable[[epath.Path, Record], T], only: int | None = None
+    root: Place, read: Callable[[Place, Record], T], only: int | None = None
 ) -> T | None:
     """What `read` makes of the newest checkpoint that is whole, or of that of round `only`."""
     rounds = saved_rounds(root)
@@ -91,7 +87,7 @@ def _spread(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
 
 
 def _read_state(
-    engine: Engine, path: epath.Path, record: Record, notes: Mapping[str, Any]
+    engine: Engine, path: Place, record: Record, notes: Mapping[str, Any]
 ) -> tuple[TrainState, Position]:
     """On the engine's mesh, and for its number of replicas."""
     stored, expected = legacy.position(record, notes), record["checksums"]
@@ -121,14 +117,14 @@ class Checkpoints:
         self._notes = notes or {}
         self._engine, self._config, self._fingerprint = engine, engine.config, fingerprint
         self._root = directory(engine.config)
-        self._writer: ocp.AsyncCheckpointer | None = None
+        self._writer: arrays.Writer | None = None
         self._background = ThreadPoolExecutor(1)
         self._tidied: Future[None] | None = None
 
     def restore(self) -> tuple[TrainState, Position] | None:
         """The newest whole checkpoint. Damaged ones after it are set aside."""
 
-        def read(path: epath.Path, record: Record) -> tuple[TrainState, Position]:
+        def read(path: Place, record: Record) -> tuple[TrainState, Position]:
             folder.check_same_run(record, self._config, self._fingerprint, path)
             return _read_state(self._engine, path, record, self._notes)
 
@@ -152,21 +148,19 @@ class Checkpoints:
             "position": dataclasses.asdict(position),
             "checksums": arrays.checksums(named),
         }
-        items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(named),
-            record=ocp.args.JsonSave({**record, "sha256": _digest(record)}),
-        )
         if self._writer is None:
             self._make_room(max([0, *(n for n in saved_rounds(self._root) if n < number)]), number)
-            self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), _SAVE_SECONDS)
+            self._writer = arrays.writer(self._root)
         self._wait()
         with self._writing():
             if hosts.is_first():
                 ownership.mark(self._root, number)
-            self._writer.save(self._root / str(number), args=items)
+            self._writer.save(
+                self._root / str(number), named, {**record, "sha256": _digest(record)}
+            )
         self._tidied = self._background.submit(self._tidy, self._writer, number)
 
-    def _tidy(self, writer: ocp.AsyncCheckpointer, number: int) -> None:
+    def _tidy(self, writer: arrays.Writer, number: int) -> None:
         """Once a checkpoint is written, removes those that are too old and surely this run's."""
         writer.wait_until_finished()
         if not hosts.is_first():
@@ -230,10 +224,10 @@ def saved_step(config: Config, number: int | None = None) -> int:
     return int(record["position"]["step"]) if (record := _readable_record(config, number)) else 0
 
 
-def _load(out: Path, read: Callable[[Config, epath.Path, Record], T], number: int | None) -> T:
+def _load(out: Path, read: Callable[[Config, Place, Record], T], number: int | None) -> T:
     config, corpus = folder.read_config(out), folder.read_identity(out)["corpus"]
 
-    def checked(path: epath.Path, record: Record) -> T:
+    def checked(path: Place, record: Record) -> T:
         folder.check_same_run(record, config, corpus, path)
         return read(config, path, record)
 
@@ -254,7 +248,7 @@ def load_anchor(
 ) -> tuple[Config, Any, Position]:
     """A run's settings, anchor and position, of round `number` or its newest. Changes nothing."""
 
-    def read(config: Config, path: epath.Path, record: Record) -> tuple[Config, Any, Position]:
+    def read(config: Config, path: Place, record: Record) -> tuple[Config, Any, Position]:
         shapes = models.build(config.model).shapes
         placed = jax.tree.broadcast(
             shardings or make_single_device_sharding(jax.devices()[0]), shapes

@@ -12,16 +12,20 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder, ownership
 from sparseloco_jax.training.storage.damage import first_line, read_on_all_hosts
+from sparseloco_jax.training.storage.ownership import Place, in_bucket
+from sparseloco_jax.training.storage.s3_paths import S3Path
 
 
-def directory(config: Config) -> epath.Path:
+def directory(config: Config) -> Place:
     place = config.checkpoint.directory or str(Path(config.out, "checkpoints"))
+    if place.startswith("s3://"):
+        return S3Path.of(place)
     if "://" in place and not place.startswith("gs://"):
-        raise UserError(f"checkpoint.directory must be a directory or gs://…, not {place}.")
+        raise UserError(f"checkpoint.directory must be a directory, gs://… or s3://…, not {place}.")
     return epath.Path(place if "://" in place else Path(place).expanduser().absolute())
 
 
-def saved_rounds(root: epath.Path) -> list[int]:
+def saved_rounds(root: Place) -> list[int]:
     """Those with a finished checkpoint, newest first, on all hosts alike."""
     return hosts.from_first(read_on_all_hosts(lambda: ownership.saved_rounds(root), root))
 
@@ -46,8 +50,8 @@ def claim(config: Config) -> Iterator[None]:
             if hosts.is_first():
                 try:
                     _check_not_mislaid(config)
-                    if "://" not in str(root):  # There it would try to make the bucket.
-                        root.mkdir(parents=True, exist_ok=True)
+                    if not in_bucket(root):
+                        Path(str(root)).mkdir(parents=True, exist_ok=True)
                     probe.write_bytes(b"")
                 except UserError:
                     raise
@@ -58,11 +62,11 @@ def claim(config: Config) -> Iterator[None]:
         with hosts.together():
             if hosts.is_first():
                 probe.unlink()
-                if config.checkpoint.directory and "://" not in str(root):
-                    stack.enter_context(folder.locked(Path(root), ".checkpoints.lock"))
+                if config.checkpoint.directory and not in_bucket(root):
+                    stack.enter_context(folder.locked(Path(str(root)), ".checkpoints.lock"))
         if not all(seen):
             raise UserError(
                 f"Host {seen.index(False)} does not see the same {root} as host 0. Set "
-                "--checkpoint.directory to a shared directory or a gs:// bucket."
+                "--checkpoint.directory to a shared directory or a bucket."
             )
         yield
