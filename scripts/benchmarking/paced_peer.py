@@ -16,9 +16,9 @@ from sparseloco_jax.training.batches import Batches
 def pace(seconds: float) -> None:
     read, round = Batches.read, Swarm.round
 
-    def slow_read(*arguments: Any) -> Any:
+    def slow_read(*arguments: Any, **named: Any) -> Any:
         time.sleep(seconds)
-        return read(*arguments)
+        return read(*arguments, **named)
 
     def timed_round(swarm: Swarm) -> Any:
         metrics = round(swarm)

@@ -15,8 +15,9 @@ from sparseloco_jax.cli import swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.legacy.swarm.buckets import require_upgraded
-from sparseloco_jax.settings import Varies, flatten
+from sparseloco_jax.settings import Varies, flatten, setting
 from sparseloco_jax.swarm import key_files
+from sparseloco_jax.swarm.clusters import admit_clusters
 from sparseloco_jax.swarm.founder import admit_all
 from sparseloco_jax.swarm.opening import open_store
 from sparseloco_jax.swarm.protocol import keys, repairs
@@ -60,6 +61,9 @@ class _Founding(swarm.Settings):
     """The founder's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
     sharded: bool | None = None
     """Whether a peer's devices share the anchor out. Default: from 16M weights on."""
+    clusters: int | None = setting(None, 2, 1024)
+    """Found a private swarm for so many clusters of your own. Each gets a key that may seal, and
+    the quorum is 1 unless you give it, so that any of them trains on while the others are down."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,9 +117,13 @@ def _init(argv: list[str]) -> None:
     base, flags = split_source(argv)
     about = f"Starts a swarm. {_TRAIN_FLAGS}, which all peers then follow."
     flags = swarm_steering.with_values(flags, ["score"])
+    if any(flag.partition("=")[0] == "--clusters" for flag in flags):
+        flags = ["--quorum", "1", *flags]  # A later one wins.
     own, flags = _own_flags(_Founding, flags, "init STORE [PRESET | FILE.toml]", about)
     values = dataclasses.asdict(own)
-    key, sharded = values.pop("key"), values.pop("sharded")
+    key, sharded, clusters = map(values.pop, ("key", "sharded", "clusters"))
+    if clusters and clusters > own.slots:
+        raise UserError(f"{clusters} clusters need --slots {clusters} or more.")
     config = _train_flags(base, flags, "init")
     if config.mesh.offload:
         _refuse(config, ("mesh.offload",), "A peer cannot use it.")
@@ -123,9 +131,19 @@ def _init(argv: list[str]) -> None:
         opened = runs.init(store, config, swarm.Settings(**values), key, sharded)
     if not hosts.is_first():
         return
-    words = [store, *_flags_of_join(config), *(["--key", str(key)] if key else [])]
-    print(f"Started a swarm of {opened.log.terms.rounds} rounds. To take part, run:")
-    print(f"  sparseloco swarm join {printable(shlex.join(words))} --founder {opened.log.founder}")
+
+    def join(key: Path | None) -> str:
+        words = [store, *_flags_of_join(config), *(["--key", str(key)] if key else [])]
+        founder = opened.log.founder
+        return f"  sparseloco swarm join {printable(shlex.join(words))} --founder {founder}"
+
+    print(f"Started a swarm of {opened.log.terms.rounds} rounds. To take part, run:\n{join(key)}")
+    if clusters:
+        for number, file in enumerate(admit_clusters(store, opened.log.terms.id, clusters, key), 2):
+            print(f"Copy the secret key {printable(str(file))} to cluster {number}, and run there:")
+            print(join(Path(file.name)))
+        print("Run each on all hosts of its cluster, with --cluster.* as for `train`.")
+        return
     print("The others run the same, with files of their own in the place of any that it names.")
     print("Rounds end only while this key's peer runs, or one that you admit with --seals True.")
 

@@ -90,6 +90,14 @@ def test_a_peer_that_sends_at_once_hurries_nobody(peers, rusher):
     assert all(len(names) == peers for names in contributors(world))
 
 
+def test_with_a_quorum_of_one_a_slower_cluster_is_hurried_and_never_late():
+    world, (fast, slow) = swarm(2, quorum=1)
+    slow.step = 4
+    world.run().check()
+    assert contributors(world) == [{"p0", "p1"}] * 6
+    assert (fast.steps, max(slow.steps) < 10) == ([10] * 6, True)
+
+
 def test_a_sealer_that_cuts_its_rounds_short_waits_as_long_as_a_full_one_takes():
     world = World(rounds=3)
     brief, _ = world.add("p0", step=3), world.add("rusher", step=0.001, seals=False)

@@ -61,13 +61,16 @@ class OpenRound:
     def sets_the_pace(self) -> bool:
         """Whether enough peers have delivered a whole round's work to cut the others' short.
 
-        One is never enough, as it may have sent at once without training.
+        One is not enough, as it may have sent at once without training, unless it may seal alone:
+        then the others would be late, and lose all of their work.
         """
         tokens = self._rules.round_tokens or 0
         verdicts = (self._verdicts.get(self._standing(peer)[0]) for peer in self.arrived)
         work = [v for v in verdicts if isinstance(v, Delivery) and v.measure.squares]
-        complete = sum(delivery.header.offer.tokens >= tokens for delivery in work)
-        return complete >= max(2, self._settings.quorum - 1)
+        complete = [d.header.offer.peer for d in work if d.header.offer.tokens >= tokens]
+        if self._settings.quorum == 1 and any(self._members.table[p].seals for p in complete):
+            return True
+        return len(complete) >= max(2, self._settings.quorum - 1)
 
     @property
     def missing(self) -> list[str]:
