@@ -52,7 +52,7 @@ def rounds(engine: Engine, path: object, cache_gb: float) -> Iterator[Any]:
     batches, steps = Batches(data.open_corpus(config.data), config, engine.mesh), config.sync_every
     state, batch, start = engine.random_state(0), batches.read(0, steps), 0
     while True:
-        state, _ = engine.round(state, batch, np.int32(steps), False)
+        state, _ = engine.round(state, batch, steps)
         batch = batches.read(start := start + steps * config.data.batch_size, steps)
         yield jax.device_get(state.anchor)
 

@@ -85,7 +85,7 @@ def _tokens(engine: Engine) -> Batch:
 
 def state() -> Rows:
     def next_round(engine: Engine, state: Any) -> Any:
-        return engine.round(state, _tokens(engine), np.int32(2))[0]
+        return engine.round(state, _tokens(engine), 2)[0]
 
     with tempfile.TemporaryDirectory() as out:
         plain = _engine(f"{SMALL} --checkpoint.directory {out}")
@@ -140,7 +140,7 @@ def speed() -> Rows:
         counts = iter([1, config.sync_every])  # The first call compiles.
 
         def run(program: Any = program, counts: Any = counts) -> Any:
-            held[0], result = program(held[0], tokens, np.int32(next(counts)))
+            held[0], result = program(held[0], tokens, next(counts))
             return held, result
 
         seconds = medians({name: run}, turns=1)[name]

@@ -179,8 +179,8 @@ def compile_time() -> list[Row]:
         engine = _engine(flags, jax.devices())
         jax.clear_caches()
         start = time.process_time()
-        state = laid_out(engine.shapes, engine.shardings)
-        engine.round.lower(state, batch_layout(engine.config, engine.mesh, 15), 15).compile()
+        for program in engine.lowered(batch_layout(engine.config, engine.mesh, 15)).values():
+            program.compile()
         seconds[layers].append(time.process_time() - start)
     few, many = map(min, seconds.values())
     backend = jax.default_backend().upper()

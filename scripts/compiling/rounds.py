@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import count
-from sparseloco_jax.training.state import laid_out
 
 
 class Job(NamedTuple):
@@ -35,23 +32,27 @@ def _sorts(hlo: str) -> int:
     return sum("jvp(" not in line for line in found)
 
 
+def _memory(program: jax.stages.Compiled) -> tuple[int, int, int]:
+    """A device's arguments and results, its temporaries and code, and what lies on the host."""
+    use = program.memory_analysis()
+    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    temporary = use.temp_size_in_bytes + use.generated_code_size_in_bytes
+    return held, temporary, use.host_argument_size_in_bytes
+
+
 def _row(job: Job) -> tuple[str, bool]:
     """The row, and whether the round fits and its sync has no sort."""
     config = job.config
     engine = Engine(config, build_mesh(config, job.devices))
-    state = laid_out(engine.shapes, engine.shardings)
     batches = batch_layout(config, engine.mesh, config.sync_every)
-    steps = jax.ShapeDtypeStruct((), "int32", sharding=NamedSharding(engine.mesh, P()))
 
     start = time.perf_counter()
-    compiled = engine.round.lower(state, batches, steps).compile()
+    programs = [program.compile() for program in engine.lowered(batches).values()]
     seconds = time.perf_counter() - start
-    use, hlo = compiled.memory_analysis(), compiled.as_text()
+    hlo = "\n".join(program.as_text() for program in programs)
     if folder := os.environ.get("SPARSELOCO_HLO"):
         Path(folder, f"{Path(job.preset).stem}.txt").write_text(hlo)
-    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    temporary = use.temp_size_in_bytes + use.generated_code_size_in_bytes
-    host = use.host_argument_size_in_bytes
+    held, temporary, host = max(map(_memory, programs), key=lambda sizes: sum(sizes[:2]))
     on_host = f", {host / 2**30:.1f} on the host" if host else ""
     row = (
         f"| `{job.preset}` | {count(engine.shapes.anchor):,} | {job.hardware} "

@@ -35,7 +35,7 @@ class Late(Collective):
         restarted = state.progress or self._started(state)
         return state, optax.tree.sub(restarted.weights, own.weights)
 
-    def _late_round(self, state: TrainState, batches: Batch, count: Any, last: bool) -> Any:
+    def _late_round(self, state: TrainState, batches: Batch, count: int, last: bool, _: Any) -> Any:
         config, tally, turn = self.config, self._no_steps(), 0
         for step in range(count):
             weights, inner, tally = self._steps(

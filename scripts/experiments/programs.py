@@ -2,13 +2,14 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from sparseloco_jax import settings
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import SHARED, Engine
+from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.methods import Rates, build_method
 
 
@@ -21,18 +22,24 @@ def any_rates(config: Config) -> Config:
     return settings.updated(config, alike)
 
 
+_PROGRAMS = "stretch", "exchange", "synced_round"
+
+
 class _AnyRates(Engine):
-    """Its `round` takes the rates as a first argument."""
+    """The programs of its rounds take the rates as a last argument."""
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
-        super().__init__(config, mesh)
-        out_shardings = self.shardings, NamedSharding(mesh, SHARED)
-        self.round = self.jit(self._round_at, donate_argnums=1, out_shardings=out_shardings)
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        def at_rates(*args: Any) -> Any:
+            tuned = copy.copy(self)
+            tuned.method = build_method(self.config, args[-1])
+            return getattr(tuned, function.__name__)(*args[:-1])
 
-    def _round_at(self, rates: Rates, *args: Any) -> Any:
-        tuned = copy.copy(self)
-        tuned.method = build_method(self.config, rates)
-        return tuned._round(*args)
+        has_rates = function.__name__.lstrip("_") in _PROGRAMS
+        return super().jit(at_rates if has_rates else function, **options)
+
+
+def _at(program: Callable[..., Any], rates: Rates, *args: Any) -> Any:
+    return program(*args, rates)
 
 
 _compiled = functools.lru_cache(maxsize=1)(_AnyRates)
@@ -44,5 +51,7 @@ class SweepEngine(Engine):
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
         programs = _compiled(any_rates(config), mesh)
-        self.round = functools.partial(programs.round, Rates.of(config))
+        for name in _PROGRAMS:
+            setattr(self, name, functools.partial(_at, getattr(programs, name), Rates.of(config)))
+        self._no_steps = programs._no_steps
         self.random_state, self.evaluate = programs.random_state, programs.evaluate

@@ -1,4 +1,4 @@
-"""The transport of one host or one cluster: a round is one compiled program."""
+"""The transport of one host or one cluster: payloads travel by a collective."""
 
 import dataclasses
 import math
@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import jax
-import numpy as np
 
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import RunFailed, UserError
@@ -14,6 +13,7 @@ from sparseloco_jax.models import Batch
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import Batches
 from sparseloco_jax.training.state import Position
+from sparseloco_jax.training.stopwatch import Stopwatch
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 from sparseloco_jax.training.transport import Run, Transport
 from sparseloco_jax.transforms.payloads import overlap, selected
@@ -28,7 +28,7 @@ class Collective(Transport):
         self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint, run.corpus.notes)
         self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
         self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
-        self._sync_seconds = self._time_a_sync()
+        self._compile()
         found = self._checkpoints.restore() or origin.first_state(run.engine, run.corpus)
         self.state, self.position = found
         self._saved = self.position
@@ -55,32 +55,24 @@ class Collective(Transport):
         assert isinstance(self._next, Batch)
         return self._next
 
-    def _time_a_sync(self) -> float:
-        """Compiles the round, and times one of no steps, on a state that is then dropped.
-
-        A real round is one program, so its sync cannot be timed apart.
-        """
-        engine, batches = (
-            self._engine,
-            self._batches.blank(min(self.config.sync_every, self.config.steps)),
-        )
-        state, _ = engine.round(engine.random_state(self.config.seed), batches, np.int32(1), False)
-        jax.block_until_ready(state)
-        start = time.perf_counter()
-        jax.block_until_ready(engine.round(state, batches, np.int32(0), False))
-        return time.perf_counter() - start
+    def _compile(self) -> None:
+        """On a state that is then dropped, so that the first round's times are like the others'."""
+        engine, steps = self._engine, min(self.config.sync_every, self.config.steps)
+        state = engine.random_state(self.config.seed)
+        jax.block_until_ready(engine.round(state, self._batches.blank(steps), 1))
 
     def round(self) -> dict[str, Any]:
         config, before = self.config, self.position
         steps = min(config.sync_every, config.steps - before.step)
         start = time.perf_counter()
         last, after = before.step + steps == config.steps, before.after(steps, config.data)
-        self.state, totals = self._engine.round(self.state, self._take(), np.int32(steps), last)
+        watch = Stopwatch()
+        self.state, totals = self._engine.round(self.state, self._take(), steps, last, watch.lap)
         try:  # While the devices work. A failure waits until this round can be saved.
             self._next = None if last else self._read(after)
         except (UserError, RunFailed, OSError) as error:
             self._next = error
-        totals = jax.tree.map(float, jax.device_get(totals))
+        totals, laps = jax.tree.map(float, jax.device_get(totals)), watch.stop()
         seconds = time.perf_counter() - start
 
         tokens = steps * config.data.batch_size * config.data.sequence_length * config.replicas
@@ -100,12 +92,11 @@ class Collective(Transport):
             "seconds": seconds,
             "unhealthy_replicas": config.replicas - senders,
         }
-        if not self._engine.method.every_step:
-            sync = min(self._sync_seconds, seconds)
+        if (sync := laps.get("sync")) is not None:
             metrics |= {"compute_seconds": seconds - sync, "sync_seconds": sync}
         if "error_norm" in totals:
             metrics["error_norm"] = totals["error_norm"] / config.replicas
-        if (shared := overlap(totals.get("moved", 0), self._selected, senders)) is not None:
+        if (shared := overlap(sum(totals.get("moved", ())), self._selected, senders)) is not None:
             metrics["overlap"] = shared
         return metrics
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -20,6 +21,7 @@ from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.state import (
     Progress,
     TrainState,
+    laid_out,
     new_state,
     per_replica,
     started,
@@ -99,9 +101,22 @@ class Engine:
         self.shapes = state_shapes(self.method, self.model.shapes, config.replicas)
         self.shardings = self._shardings()
 
-        everywhere = NamedSharding(mesh, SHARED)
-        self.round = self.jit(
-            self._round, donate_argnums=0, out_shardings=(self.shardings, everywhere)
+        everywhere, private = NamedSharding(mesh, SHARED), NamedSharding(mesh, PRIVATE)
+        weights = jax.tree.map(lambda s: NamedSharding(mesh, P("replica", *s)), self.param_specs)
+        self._progress_shardings = Progress(weights, private)
+        self.stretch = self.jit(
+            self._stretch,
+            donate_argnums=1,
+            keep_unused=True,  # So that the compiler's account of memory has the whole state.
+            out_shardings=(self.shardings.inner, self._progress_shardings, private),
+        )
+        self.exchange = self.jit(
+            self._exchange,
+            donate_argnums=(0, 1) if self.method.fragments > 1 else 0,
+            out_shardings=(self.shardings, everywhere, everywhere),
+        )
+        self.synced_round = self.jit(
+            self._synced_round, donate_argnums=0, out_shardings=(self.shardings, everywhere)
         )
         self.random_state = self.jit(self._random_state, out_shardings=self.shardings)
         self.evaluate = self.jit(self._evaluate, out_shardings=everywhere)
@@ -326,54 +341,86 @@ class Engine:
             anchor=self._fetched(state.anchor), sender=self._fetched(state.sender)
         )
 
-    def _whole_round(self, state: TrainState, batches: Batch, count: Any) -> Any:
-        weights, _ = started(self.method, self._on_device(state), self.config.replicas)
-        weights, inner, tally = self.steps(weights, state.inner, self.no_steps(), batches, count)
-        state = state._replace(inner=inner)
-        if self.config.mesh.offload:  # Or the compiler would fetch these ahead of the steps.
-            state, weights = lax.optimization_barrier((state, weights))
-        return *self.sync(self._on_device(state), Progress(weights, tally.healthy[:, None])), tally
+    def _stretch(
+        self, held: TrainState, own: tuple[Any, Any], before: Tally, batches: Batch, span: Any
+    ) -> tuple[Any, Progress, Tally]:
+        """The steps between two syncs. `own` is the inner state and the progress, which change."""
+        (inner, progress), (first, end) = own, span
+        progress = progress or started(self.method, self._on_device(held), self.config.replicas)
+        fresh = before._replace(healthy=jnp.ones_like(before.healthy))
+        weights, inner, tally = self.steps(progress.weights, inner, fresh, batches, end, first)
+        progress = Progress(weights, progress.healthy & tally.healthy[:, None])
+        return inner, progress, tally._replace(healthy=before.healthy & tally.healthy)
 
-    def _staggered_round(self, state: TrainState, batches: Batch, count: Any, last: Any) -> Any:
-        fragments, length = self.method.fragments, self.config.sync_every
-
-        def turn(i: jax.Array, carry: Any) -> Any:
-            state, moved, before = carry
-            first, end = (jnp.minimum(last_step(n, fragments, length), count) for n in (i - 1, i))
-            fresh = before._replace(healthy=jnp.ones_like(before.healthy))
-            weights, inner, tally = self.steps(
-                state.progress.weights, state.inner, fresh, batches, end, first
+    def _exchange(self, state: TrainState, progress: Progress, tally: Tally, number: Any) -> Any:
+        state = self._on_device(state)
+        if self.method.fragments == 1:
+            state, moved = self.sync(state, progress)
+        else:
+            state, moved = self.fragments.switch(
+                number, lambda fragment, *given: self.sync(*given, fragment), state, progress
             )
-            progress = Progress(weights, state.progress.healthy & tally.healthy[:, None])
-            state, more = self.fragments.switch(
-                i % fragments,
-                lambda fragment, state, progress: self.sync(state, progress, fragment),
-                state._replace(inner=inner, progress=None),
-                progress,
-            )
-            tally = tally._replace(healthy=before.healthy & tally.healthy)
-            return state, moved + jnp.where(i < fragments, more, 0), tally
+        return state, self._totals(tally, state.sender), moved
 
-        turns = self.syncs(count, last)
-        return lax.fori_loop(0, turns, turn, (state, jnp.zeros(()), self.no_steps()))
+    def _synced_round(self, state: TrainState, batches: Batch, count: Any) -> Any:
+        state, tally = self._synced_steps(self._on_device(state), batches, count)
+        return state, self._totals(tally, state.sender)
 
-    def syncs(self, count: Any, last: Any) -> Any:
+    def syncs(self, count: int, last: bool) -> int:
         """In a round of `count` steps. A run's last round syncs early fragments once more."""
         fragments = self.method.fragments
         return fragments + last * ((count - 1) * fragments // self.config.sync_every)
 
-    def _round(
-        self, state: TrainState, batches: Batch, count: jax.Array, last: Any = False
+    def round(
+        self,
+        state: TrainState,
+        batches: Batch,
+        count: int,
+        last: bool = False,
+        watch: Callable[[str, Any], None] = lambda *_: None,
     ) -> tuple[TrainState, dict[str, Any]]:
-        """The next state, and scalars that are summed over the replicas."""
+        """The next state, and scalars that are summed over the replicas. It waits for no device.
+
+        Steps and syncs are programs of their own, so that each can be timed: `watch` is given
+        "compute" or "sync", and arrays that are ready when that program ends.
+        """
         if self.method.every_step:
-            state, tally = self._synced_steps(self._on_device(state), batches, count)
-            return state, self._totals(tally, state.sender)
-        if self.method.fragments > 1:
-            state, moved, tally = self._staggered_round(state, batches, count, last)
-        else:
-            state, moved, tally = self._whole_round(state, batches, count)
-        return state, {**self._totals(tally, state.sender), "moved": moved}
+            return self.synced_round(state, batches, np.int32(count))
+        fragments, length, tally, moved = self.method.fragments, self.config.sync_every, None, []
+        for turn in range(self.syncs(count, last)):
+            span = np.int32([min(last_step(n, fragments, length), count) for n in (turn - 1, turn)])
+            held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
+            inner, progress, tally = self.stretch(held, own, tally or self._no_steps, batches, span)
+            watch("compute", tally)
+            number = np.int32(turn % fragments)
+            state, totals, more = self.exchange(held._replace(inner=inner), progress, tally, number)
+            del progress  # Or these weights would outlive the next steps' start.
+            watch("sync", totals)
+            moved.append(more)
+        return state, {**totals, "moved": moved[:fragments]}
+
+    @functools.cached_property
+    def _no_steps(self) -> Tally:
+        return self.jit(self.no_steps, out_shardings=NamedSharding(self.mesh, PRIVATE))()
+
+    def lowered(self, batches: Batch) -> dict[str, jax.stages.Lowered]:
+        """The programs that `round` runs, by the names that it gives to `watch`."""
+        state, private = laid_out(self.shapes, self.shardings), NamedSharding(self.mesh, PRIVATE)
+        if self.method.every_step:
+            return {"compute": self.synced_round.lower(state, batches, np.int32(0))}
+        tally = jax.eval_shape(self.no_steps)
+        tally = laid_out(tally, jax.tree.broadcast(private, tally))
+        progress = jax.eval_shape(
+            lambda s: started(self.method, s, self.config.replicas), self.shapes
+        )
+        progress = laid_out(progress, self._progress_shardings)
+        held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
+        return {
+            "compute": self.stretch.lower(held, own, tally, batches, np.int32([0, 0])),
+            "sync": self.exchange.lower(
+                state._replace(progress=None), progress, tally, np.int32(0)
+            ),
+        }
 
     def _totals(self, tally: Tally, sender: Any) -> dict[str, Any]:
         def replica(tally: Tally, sender: Any) -> Any:

@@ -41,14 +41,15 @@ def batches(engine, tokens):
 
 def two_rounds(engine):
     """The round's HLO and the last state. Checks that all devices hold the same anchor."""
-    state, steps = engine.random_state(0), np.int32(3)
-    program = engine.round.lower(state, batches(engine, TOKENS[0]), steps).compile()
+    state = engine.random_state(0)
+    lowered = engine.lowered(batches(engine, TOKENS[0]))
+    text = "\n".join(program.compile().as_text() for program in lowered.values())
     for tokens in TOKENS:
-        state, _ = program(state, batches(engine, tokens), steps)
+        state, _ = engine.round(state, batches(engine, tokens), 3)
         for leaf in jax.tree.leaves(state.anchor):
             copies = {(str(s.index), np.asarray(s.data).tobytes()) for s in leaf.addressable_shards}
             assert len(copies) == len(dict(copies))
-    return program.as_text(), jax.device_get(state)
+    return text, jax.device_get(state)
 
 
 @functools.cache
@@ -134,7 +135,7 @@ def test_the_end_of_a_run_syncs_every_fragment():
     engine = build(4, method="diloco", fragments=3, outer=averaging)
     for steps, last in [(3, False), (3, True), (2, True)]:
         tokens = batches(engine, TOKENS[0])
-        state, _ = engine.round(engine.random_state(0), tokens, np.int32(steps), last)
+        state, _ = engine.round(engine.random_state(0), tokens, steps, last)
         same = jax.tree.map(lambda w, a: (w == a[None]).all(), state.progress.weights, state.anchor)
         assert jax.tree.all(same) == last
 
@@ -205,8 +206,8 @@ def test_diloco_trains_as_the_transformation():
 )
 def test_all_methods_keep_one_anchor_with_several_replicas_on_a_device(changes):
     engine = build(2, **changes)
-    state, _ = engine.round.eval_shape(engine.shapes, batches(engine, TOKENS[0]), np.int32(3))
-    assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, engine.shapes)
+    *_, last = engine.lowered(batches(engine, TOKENS[0])).values()
+    assert jax.tree.map(jnp.shape, last.out_info[0]) == jax.tree.map(jnp.shape, engine.shapes)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -263,7 +264,7 @@ def test_one_bad_replica_is_counted_and_harms_nobody(method):
     mesh, tokens = build_mesh(config, jax.devices()[:4]), TOKENS[0].copy()
     engine = Engine(config, mesh, dataclasses.replace(model, loss=loss))
     tokens[2, 1] = 0
-    state, totals = engine.round(engine.random_state(0), batches(engine, tokens), np.int32(3))
+    state, totals = engine.round(engine.random_state(0), batches(engine, tokens), 3)
     assert (totals["tally"].healthy, totals["tally"].finite_steps) == (3, 11)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, totals)))
     assert (state.anchor["head"] != start()["head"]).any()
@@ -287,7 +288,7 @@ def test_losses_are_means_over_the_tokens_that_count(method):
 
     def trained(counted):
         batch = batches(engine, TOKENS[0])._replace(counted=counted.reshape(4, 3, 2, 2, 16))
-        state, totals = engine.round(engine.random_state(0), batch, np.int32(3))
+        state, totals = engine.round(engine.random_state(0), batch, 3)
         return state.anchor["w"][1], totals["tally"].means()
 
     moved, means = trained(counted)
@@ -307,9 +308,8 @@ def test_the_schedule_warms_up_and_decays_to_a_tenth():
 def test_the_program_does_not_grow_with_the_layers():
     def operations(layers):
         engine = build(4, model={"layers": layers})
-        state = jax.eval_shape(engine.random_state, 0)
-        lowered = engine.round.lower(state, batches(engine, TOKENS[0]), np.int32(3))
-        return lowered.as_text().count("stablehlo.")
+        programs = engine.lowered(batches(engine, TOKENS[0])).values()
+        return sum(program.as_text().count("stablehlo.") for program in programs)
 
     # Both are deep enough that compression loops over bands.
     assert operations(512) <= 1.02 * operations(128)
