@@ -13,6 +13,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Tiny programs run only a few times, so LLVM's passes are most of their cost. XLA's own still run.
 # The compiler and wheel stages of `.ci/run` turn them on, as users have them.
 quickly = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if quickly == "1" and jax.__version_info__ < (0, 11):  # These emitters compile in half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_disable_most_optimizations", quickly == "1")
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
@@ -33,7 +35,7 @@ def pytest_configure(config):
     os.environ["SPARSELOCO_CACHE"] = str(cache / "data")
     for name, value in [
         ("jax_compilation_cache_dir", str(ROOT / ".pytest_cache/compiled")),
-        ("jax_persistent_cache_min_compile_time_secs", 0.1),
+        ("jax_persistent_cache_min_compile_time_secs", 0),
     ]:
         os.environ[name.upper()] = str(value)
         jax.config.update(name, value)

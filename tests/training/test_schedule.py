@@ -39,7 +39,7 @@ def test_no_change_makes_the_rate_jump_or_rewrites_its_past(changes):
         new = run(step + more, schedule=kind, final_fraction=final, decay_steps=200)
         before, config = rates(config), continuing(new, config, step)
         after = rates(config)
-        np.testing.assert_allclose(after[:step], before[:step], rtol=1e-6)
+        np.testing.assert_allclose(after[:step], before[:step], rtol=1e-5)  # In float32.
         assert np.abs(np.diff(after[step - 1 :])).max() < 0.02
         assert after[-1] == pytest.approx(final, rel=1e-5)
 
