@@ -44,6 +44,10 @@ class Counted(Direct):
         self.requests += len(found) // 1000 + 1
         return found
 
+    def written(self, key: str) -> float:
+        self.requests += 1
+        return time.time()
+
     def get(self, key: str, limit: int) -> bytes | None:
         self.requests += 1
         if not key.startswith("reports/"):
@@ -73,7 +77,7 @@ def main(rounds: int = 10_000, peers: int = 200, out: Path | None = None) -> Non
 
     def open_page() -> None:
         nonlocal overview
-        overview = Overview(scribe.reader())
+        overview = Overview(scribe.reader(), "store")
 
     def fill() -> None:
         while not overview.whole:

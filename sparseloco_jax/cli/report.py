@@ -25,7 +25,7 @@ def _page(runs: list[str]) -> str:
     from sparseloco_jax.cli.swarm_views import read_only
     from sparseloco_jax.swarm.views import page
 
-    return page.report(read_only(stores[0]))
+    return page.report(read_only(stores[0]), stores[0])
 
 
 def _report(runs: list[str], /, out: Path = Path("report.html")) -> None:

@@ -17,7 +17,7 @@ from sparseloco_jax.swarm.protocol.ratings import beyond
 from sparseloco_jax.swarm.store import policies
 from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.trainer import runs
-from sparseloco_jax.swarm.views import standings
+from sparseloco_jax.swarm.views import commands, standings
 from sparseloco_jax.swarm.views import status as statuses
 from sparseloco_jax.swarm.views.server import Watcher
 from sparseloco_jax.swarm.views.timeline import Timeline
@@ -48,7 +48,11 @@ def status(store: str, /, rounds: int = 10, json: bool = False) -> None:
         json: Print JSON.
     """
     _require_positive(rounds=rounds)
-    (_print_json if json else statuses.show)(statuses.report(read_only(store), rounds))
+    found = statuses.report(opened := read_only(store), rounds)
+    if json:
+        _print_json(found)
+    else:
+        statuses.show(found, () if found["round"] else commands.for_joining(opened.log, store))
 
 
 def watch(
@@ -72,7 +76,7 @@ def watch(
         raise UserError(f"--every must be from 1 to 86400, not {every}.")
     if not 0 <= port < 2**16:
         raise UserError(f"--port must be from 0 to 65535, not {port}.")
-    watcher = Watcher(read_only(store, founder), host, port, every)
+    watcher = Watcher(read_only(store, founder), store, host, port, every)
     with watcher.serving(), contextlib.suppress(KeyboardInterrupt):
         print(f"Watching at {watcher.url} until Ctrl-C.", flush=True)
         watcher.follow(threading.Event())

@@ -3,9 +3,10 @@
 import math
 import random
 import tarfile
+import time
 from pathlib import Path
 
-from scripts.benchmarking.made_up import NOT_ITS_TURN, START, Scribe
+from scripts.benchmarking.made_up import NOT_ITS_TURN, START, Direct, Scribe
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.settings import Settings
 
@@ -22,6 +23,39 @@ def sample(name):
     """The objects of a store that is kept in this folder."""
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.gz")) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+class Dated(Direct):
+    """A store that knows when each object was written, and in which time can pass."""
+
+    def __init__(self):
+        super().__init__({})
+        self.times = {}
+        self.written = self.times.get
+
+    def create(self, key, data):
+        self.times.setdefault(key, time.time())
+        return super().create(key, data)
+
+    def wait(self, seconds):
+        self.times.update({key: when - seconds for key, when in self.times.items()})
+
+
+def at_work(names, decided=6, **options):
+    """Rounds of a minute in which all took part. The open one has only just begun."""
+    scribe = Scribe(names, options.pop("rounds", 100), Dated(), **options)
+    for _ in range(decided):
+        scribe.seal(names)
+        scribe.report(names[0], train_loss=3.0)
+    return scribe
+
+
+def deliver(scribe, *names):
+    """As a listing shows it. No view opens a payload of the open round."""
+    scribe.present(*names)
+    for name in names:
+        key = f"rounds/{scribe.at.round}/payloads/{scribe.keys[name].public}-{'0' * 64}"
+        scribe.store.create(key, b"")
 
 
 def story(backend=None, start=START):

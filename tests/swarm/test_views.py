@@ -7,31 +7,32 @@ import http.client
 import json
 import math
 import random
+import time
 import zlib
 
 import pytest
 
 from scripts.benchmarking.made_up import START, Direct, Scribe, admit
 from sparseloco_jax import cli
-from sparseloco_jax.swarm.protocol import ratings, records
+from sparseloco_jax.swarm.protocol import membership, ratings, records
 from sparseloco_jax.swarm.store import reports
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.views import status
 from sparseloco_jax.swarm.views.overview import Overview
 from sparseloco_jax.swarm.views.server import Watcher
 from sparseloco_jax.swarm.views.timeline import Mark
-from tests.swarm.histories import story
+from tests.swarm.histories import Dated, at_work, deliver, story
 
 
 def whole(scribe):
-    overview = Overview(scribe.reader())
+    overview = Overview(scribe.reader(), "store")
     while not overview.whole:
         overview.read_more()
     return overview.data()
 
 
 def test_status_gives_the_median_loss_the_tokens_the_time_left_and_the_last_sight():
-    scribe = Scribe(["a", "b", "c", "gone"], rounds=40)
+    scribe = Scribe(["a", "b", "c", "gone"], 40, Dated())
     for n in range(30):
         here = ["a", "b", "c", "gone"][: 4 if n < 5 else 3]
         scribe.seal(here)
@@ -43,9 +44,76 @@ def test_status_gives_the_median_loss_the_tokens_the_time_left_and_the_last_sigh
     assert (found["tokens"], found["seconds_left"]) == (100 * (3 * 30 + 5), 600)
     seen = {p["name"]: (p["last_seen_round"], p["last_seen"] - START) for p in found["peers"]}
     assert seen == {"a": (30, 1800), "b": (29, 1800), "c": (29, 1800), "gone": (4, 300)}
-    assert found["doing"].endswith(
-        "training: a. It cannot end until 1 more of these join: b, c, gone."
-    )
+    assert found["doing"].endswith("Still training: a, b, c.")
+
+
+def seen(scribe):
+    found = status.report(scribe.reader())
+    return found["state"], found["waiting_for"], " ".join(p["state"] for p in found["peers"])
+
+
+def test_a_round_waits_for_a_dead_peer_only_if_it_needs_it():
+    for quorum, expected in (3, ("waiting", ["c"])), (2, ("training", [])):
+        scribe = at_work("abc", quorum=quorum)
+        scribe.present("c")
+        scribe.store.backend.wait(125)
+        assert seen(scribe) == ("training", [], "training training training")
+        scribe.store.backend.wait(10)
+        deliver(scribe, "a", "b")
+        assert seen(scribe) == (*expected, "delivered delivered overdue")
+        assert (status.report(scribe.reader())["seconds_left"] is None) == (quorum == 3)
+
+
+def test_a_peer_that_joins_a_stalled_round_is_given_its_time():
+    scribe = at_work("abc")
+    deliver(scribe, "a")
+    scribe.store.backend.wait(3600)
+    assert seen(scribe) == ("waiting", ["b", "c"], "delivered overdue overdue")
+    scribe.present("c")
+    assert seen(scribe) == ("training", [], "delivered overdue training")
+
+
+def test_the_first_round_is_timed_by_those_who_have_delivered():
+    scribe = at_work("ab", decided=0)
+    assert seen(scribe) == ("waiting", ["a", "b"], "away away")
+    scribe.present("a", "b")
+    scribe.store.backend.wait(3600)
+    deliver(scribe, "a")
+    assert seen(scribe) == ("training", [], "delivered training")
+    scribe.store.backend.wait(3700)
+    assert seen(scribe) == ("waiting", ["b"], "delivered overdue")
+
+
+def test_a_round_that_nobody_seals_waits_for_the_sealers_and_blames_no_outbox():
+    scribe = at_work("abc")
+    for name in "bc":
+        names, outbox = {scribe.keys[name].public: name}, f"https://{name}.example"
+        scribe.store.run(membership.admit(scribe.log, scribe.founder, names, False, outbox))
+    deliver(scribe, "a", "b", "c")
+    assert seen(scribe)[0] == "training"
+    scribe.store.backend.wait(600)
+    assert seen(scribe) == ("waiting", ["a"], "delivered delivered delivered")
+    scribe.seal("abc")
+    scribe.store.backend.wait(600)
+    assert seen(scribe) == ("waiting", ["a"], "overdue unseen unseen")
+
+
+def test_a_peer_that_stops_is_late_and_then_lost_and_one_that_never_came_is_away():
+    scribe = Scribe("abcd", 9, Dated())
+    states = []
+    for used, late in [("abc", ""), ("ab", "c"), *[("ab", "")] * 7]:
+        scribe.seal(used, [(name, "late") for name in late])
+        states.append(seen(scribe)[2].split())
+    assert [c for _, _, c, _ in states[:4]] == ["training", "late", "late", "lost"]
+    assert states[-1] == ["done", "done", "lost", "away"]
+
+
+def test_where_the_store_keeps_no_times_the_peers_clocks_show_a_stall(tmp_path):
+    for backend, state in (None, "waiting"), (Bucket(str(tmp_path)), "training"):
+        scribe = Scribe("ab", backend=backend)
+        scribe.seal("ab")
+        scribe.report("a", time=time.time() - 600)
+        assert seen(scribe)[0] == state
 
 
 def test_one_of_two_reports_cannot_move_the_loss_that_is_shown():
@@ -81,14 +149,13 @@ def test_the_page_has_each_event_of_a_story():
     data = whole(scribe)
     assert [(e["round"], e["back_to"]) for e in data["events"]] == [(73, 60), (117, None)]
     assert data["tokens"] == scribe.at.tokens
-    tokens = {point["round"]: point["tokens"] for point in data["curve"]}
+    tokens = dict(zip(data["curve"]["round"], data["curve"]["tokens"], strict=True))
     assert tokens[73] == tokens[60] < tokens[72]
     faults = {(e["peer"], e["reason"][:4]): e["count"] for e in data["exclusions"]}
     assert faults.keys() == {("tunis", "copy"), ("quito", "late")}
     assert faults["tunis", "copy"] == 12
     marks, width = zlib.decompress(base64.b64decode(data["marks"]["bytes"])), data["marks"]["width"]
-    columns = zip(data["peers"], data["marks"]["columns"], strict=True)
-    rows = {peer["name"]: marks[column::width] for peer, column in columns}
+    rows = {peer["name"]: marks[peer["column"] :: width] for peer in data["peers"]}
     assert rows["hanoi"].count(Mark.ABSENT) == 35
     assert (rows["tunis"].count(Mark.LEFT_OUT), rows["oslo"][72]) == (12, Mark.UNKNOWN)
 
@@ -101,7 +168,7 @@ def test_a_damaged_manifest_is_named_and_the_rounds_before_it_are_read():
     scribe.objects[key] = scribe.objects[key].replace(b'"tokens":100', b'"tokens":900')
     data = whole(scribe)
     assert data["unreadable"] == [3]
-    assert [point["tokens"] for point in data["curve"]] == [200 * n for n in range(1, 10)]
+    assert data["curve"]["tokens"] == [200 * n for n in range(1, 10)]
 
 
 def test_a_first_look_and_a_refresh_cost_no_more_in_a_longer_run():
@@ -117,13 +184,13 @@ def test_a_first_look_and_a_refresh_cost_no_more_in_a_longer_run():
             scribe.seal(["a", "b"])
             scribe.report("a", train_loss=1.0)
         requests.clear()
-        (overview := Overview(scribe.reader())).data()
+        (overview := Overview(scribe.reader(), "store")).data()
         first = requests.total()
         overview.refresh()
         overview.data()
-        assert {name for name in +requests} == {"get", "keys"}
+        assert {name for name in +requests} <= {"get", "keys", "written", "lists"}
         costs.append((first, requests.total() - first))
-    assert costs[1][0] <= costs[0][0] + 10
+    assert costs[1][0] < 1.1 * costs[0][0]
     assert costs[0][1] == costs[1][1] < 15
 
 
@@ -165,7 +232,7 @@ def test_the_commands_export_ratings_choose_peers_and_write_the_page(tmp_path, c
 @pytest.mark.parametrize(("host", "answer"), [("localhost:1", 200), ("site.example", 403)])
 def test_the_server_follows_the_swarm_and_answers_no_foreign_name(host, answer):
     scribe = Scribe(["a", "b"])
-    watcher = Watcher(scribe.reader(), "127.0.0.1", 0, every=1)
+    watcher = Watcher(scribe.reader(), "store", "127.0.0.1", 0, every=1)
     scribe.seal(["a", "b"])
     watcher.update()
     with watcher.serving():

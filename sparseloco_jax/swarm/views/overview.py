@@ -8,81 +8,91 @@ from typing import Any
 from sparseloco_jax.swarm.protocol import amending
 from sparseloco_jax.swarm.protocol.ratings import Rating
 from sparseloco_jax.swarm.store.store import Store
-from sparseloco_jax.swarm.views import standings, status
+from sparseloco_jax.swarm.views import commands, standings, status
+from sparseloco_jax.swarm.views.activity import Activity
 from sparseloco_jax.swarm.views.claims import Claims, thinned
 from sparseloco_jax.swarm.views.timeline import Mark, Timeline
 
 RECENT = 50
 """The rounds that are read before anything is shown."""
-_STEP = 1000
-_FIRST_POINTS, _POINTS = 64, 512
+_STEP = 128
+_FIRST_POINTS = 32
 _MOST_EXCLUSIONS = 300
 
 
 class Overview:
-    """It starts with the last rounds and a coarse curve. `read_more` fills in the rest."""
+    """It starts with the last rounds and a coarse curve. `read_more` fills in every round."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._points = store, _FIRST_POINTS
-        self._timeline, self._claims = Timeline(store), Claims(store)
-        self._timeline.read_last(RECENT)
-        self._claims.refresh(self._timeline.round)
+    def __init__(self, store: Store, url: str) -> None:
+        self._store, self._url, self._read_at = store, url, time.time()
+        self._timeline = timeline = Timeline(store)
+        timeline.read_last(RECENT)
+        self._claims = Claims(timeline)
+        self._activity = Activity(timeline, self._claims)
+        self._coarse = thinned(range(1, timeline.round + 1), _FIRST_POINTS)
+        self._coarse += self._claims.validated(_FIRST_POINTS // 2)
+        self._dense = max(timeline.round - RECENT, 0)
+        """The curve has every round after this one."""
         self._digested: object = None
         self._digest: dict[str, Any] = {}
         self._rated: tuple[object, dict[str, Rating]] = None, {}
 
     def refresh(self) -> None:
+        started = time.time()
         self._timeline.refresh()
-        self._claims.refresh(self._timeline.round)
+        self._claims.refresh()
+        self._read_at = started
 
     @property
     def whole(self) -> bool:
-        return self._timeline.whole and self._points >= min(_POINTS, self._timeline.round)
+        return not self._dense
 
     def read_more(self) -> None:
-        if self._timeline.whole:
-            self._points = _POINTS
-        self._timeline.read_back(_STEP)
+        first = max(self._dense - _STEP, 0)
+        self._timeline.read_last(self._timeline.round - first)
+        self._claims.points(range(first + 1, self._dense + 1))
+        self._claims.forget()
+        self._dense = first
 
     def data(self) -> dict[str, Any]:
         timeline = self._timeline
-        found = status.summary(timeline, self._claims, RECENT)
+        found = status.summary(timeline, self._claims, self._activity.now(), RECENT)
         # These take the longest, and change only with the rounds.
         state = timeline.round, len(timeline.rounds), self._store.log.members.version
         if state != self._digested:
-            self._digest = {"marks": self._marks(found["peers"]), **self._exclusions()}
+            self._digest = {"marks": self._marks(), **self._exclusions()}
             self._digested = state
         if (window := (timeline.round, len(timeline.last(standings.ROUNDS)))) != self._rated[0]:
             self._rated = window, standings.rated(timeline)
         for peer in found["peers"]:
             rating = self._rated[1].get(peer["key"])
-            peer["rating"] = rating and rating.value
-        tokens = timeline.tokens()
+            peer |= {"rating": rating and rating.value, "scored": rating.scored if rating else 0}
+            peer["column"] = timeline.columns.get(peer["key"])
         return found | self._digest | {
-            "read_at": time.time(),
-            "rounds_read": None if timeline.whole else len(timeline.rounds),
+            "store": commands.place(self._url),
+            "commands": commands.for_joining(self._store.log, self._url),
+            "read_at": self._read_at,
+            "rounds_read": None if self.whole else timeline.round - self._dense,
             "unreadable": sorted(timeline.unreadable)[-100:],
-            "curve": self._curve(tokens),
+            "curve": self._curve(),
             "events": self._events(),
         }  # fmt: skip
 
-    def _curve(self, tokens: dict[int, int]) -> list[dict[str, Any]]:
-        """A point with no loss is a round for which nobody reported one."""
-        history, now = self._store.log.history, self._timeline.round
-        rounds = thinned(range(1, now + 1), self._points) + self._claims.validated(
-            self._points // 2
-        )
-        for a in history.amendments[-self._points // 2 :]:
-            rounds += [a.round, a.start, a.start + 1]
-        points = self._claims.points([*rounds, now - 1])
-        return [
-            {
-                "round": round,
-                "tokens": tokens.get(round, point.get("tokens")),
-                **{name: point.get(name) for name in ("time", "train_loss", "val_loss")},
-            }
-            for round, point in points.items()
-        ]
+    def _curve(self) -> dict[str, list[Any]]:
+        """As columns. A point with no loss is a round for which nobody reported one."""
+        tokens, dense = self._timeline.tokens(), range(self._dense + 1, self._timeline.round + 1)
+        points = self._claims.points([*self._coarse, *dense])
+
+        def column(name: str, digits: int) -> list[float | None]:
+            return [round(p[name], digits) if name in p else None for p in points.values()]
+
+        return {
+            "round": list(points),
+            "tokens": [tokens.get(round, point.get("tokens")) for round, point in points.items()],
+            "time": column("time", 2),
+            "train_loss": column("train_loss", 6),
+            "val_loss": column("val_loss", 6),
+        }
 
     def _events(self) -> list[dict[str, Any]]:
         history = self._store.log.history
@@ -95,7 +105,7 @@ class Overview:
             for a in history.amendments
         ]
 
-    def _marks(self, peers: list[dict[str, Any]]) -> dict[str, Any]:
+    def _marks(self) -> dict[str, Any]:
         """A byte for each round and column, deflated."""
         timeline, width = self._timeline, len(self._timeline.columns)
         unknown = bytes([Mark.UNKNOWN]) * width
@@ -104,7 +114,6 @@ class Overview:
             for n in range(timeline.round)
         )
         return {
-            "columns": [timeline.columns.get(peer["key"]) for peer in peers],
             "width": width,
             "bytes": base64.b64encode(zlib.compress(b"".join(rows), 1)).decode(),
         }
@@ -116,7 +125,8 @@ class Overview:
             for peer, reason in self._timeline.rounds[round].exclusions:
                 if (kind := (peer, reason.partition(":")[0])) not in groups:
                     name = peer and self._store.log.members.name(peer)
-                    groups[kind] = {"peer": name, "reason": reason, "last": round, "count": 0}
+                    groups[kind] = {"key": peer, "peer": name, "reason": reason}
+                    groups[kind] |= {"last": round, "count": 0}
                 groups[kind]["count"] += 1
                 groups[kind]["first"] = round
         # Lateness is common, and must not crowd out what a founder has to act on.

@@ -6,6 +6,7 @@ import ipaddress
 import json
 import socketserver
 import threading
+import time
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views import page
 from sparseloco_jax.swarm.views.overview import Overview
+
+_FILLING = 2
+"""Seconds spent on the history between two looks at the open round."""
 
 
 def _is_local_name(host: str) -> bool:
@@ -36,6 +40,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if path not in ("/", "/data.json"):
             return self.send_error(404)
         self.server.asked.set()
+        data = data | {"age": time.time() - data["read_at"]}
         body = (page.render(data, live=True) if path == "/" else json.dumps(data)).encode()
         self.send_response(200)
         self.send_header("Content-Type", "text/html" if path == "/" else "application/json")
@@ -54,8 +59,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class Watcher(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, store: Store, host: str, port: int, every: float) -> None:
-        self._overview, self._every = Overview(store), every
+    def __init__(self, store: Store, url: str, host: str, port: int, every: float) -> None:
+        self._overview, self._every = Overview(store, url), every
         self.data = self._overview.data() | {"every": every}
         self.asked = threading.Event()
         try:
@@ -70,7 +75,8 @@ class Watcher(socketserver.ThreadingTCPServer):
         """A store that fails leaves the last figures up, under its message."""
         try:
             self._overview.refresh()
-            if not self._overview.whole:
+            until = time.monotonic() + _FILLING
+            while not self._overview.whole and time.monotonic() < until:
                 self._overview.read_more()
             self.data = self._overview.data() | {"every": self._every}
         except (UserError, OSError) as error:
@@ -80,9 +86,10 @@ class Watcher(socketserver.ThreadingTCPServer):
         """Requests to a bucket cost money, so the store is read only while a page is open."""
         while not stop.is_set():
             filling = not self._overview.whole and "error" not in self.data
-            if filling or (not stop.wait(self._every) and self.asked.is_set()):
+            if filling or self.asked.wait(0.2):
                 self.asked.clear()
                 self.update()
+                stop.wait(0 if filling else 0.8 * self._every)  # Short of it, to miss no asking.
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:

@@ -9,13 +9,15 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-# Dark enough to name a run in text, too.
-_COLORS = ("#1565c0", "#d84315", "#2e7d32", "#8e24aa", "#00838f", "#c2185b", "#795548", "#827717")
+# On a light page and on a dark one, with enough contrast to name a run in text too.
+LIGHT = ("#1565c0", "#d84315", "#2e7d32", "#8e24aa", "#00838f", "#c2185b", "#795548", "#827717")
+DARK = ("#64b5f6", "#ff8a65", "#81c784", "#ce93d8", "#4dd0e1", "#f48fb1", "#bcaaa4", "#dce775")
 _MOST_POINTS = 500
 
 
 def color(run: int) -> str:
-    return _COLORS[run % len(_COLORS)]
+    """A variable of the page's style, so that it follows the reader's theme."""
+    return f"var(--run{run % len(LIGHT)})"
 
 
 class Metrics:
@@ -149,7 +151,8 @@ def draw(chart: Chart, runs: Sequence[Metrics]) -> str | None:
             x, y = _points(chart, metrics, key)
             if len(x):
                 style = style if "marker" in style else style | lone_points(y)
-                axes.plot(x, y, color=color(number), gid=f"run{number}-{name}-{key}", **style)
+                ink = LIGHT[number % len(LIGHT)]
+                axes.plot(x, y, color=ink, gid=f"run{number}-{name}-{key}", **style)
     if not axes.lines:
         return None
     axes.set(xlabel=chart.x_label, xscale="log" if chart.log_x else "linear")
@@ -162,8 +165,11 @@ def draw(chart: Chart, runs: Sequence[Metrics]) -> str | None:
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
         blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(text := io.StringIO(), format="svg", metadata=blank)
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        figure.savefig(text := io.StringIO(), format="svg", metadata=blank, transparent=True)
+    drawing = text.getvalue()[text.getvalue().index("<svg") :].replace("#000000", "currentColor")
+    for number, ink in enumerate(LIGHT):
+        drawing = drawing.replace(f": {ink}", f": {color(number)}")
+    return drawing
 
 
 def _minor_labels(low: float, high: float) -> Any:

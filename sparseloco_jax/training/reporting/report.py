@@ -16,22 +16,24 @@ from sparseloco_jax.training.reporting.charts import Metrics
 from sparseloco_jax.training.storage import folder
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;
+:root { color-scheme: light dark; --ink: #1a1a1a; --page: white; --soft: #555 }
+@media (prefers-color-scheme: dark) { :root { --ink: #e7eaf0; --page: #11141b; --soft: #9aa3b5 } }
+body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--page);
        max-width: 1280px; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.15rem; margin-top: 2rem }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .8rem; border-bottom: 1px solid #ddd; text-align: right }
+th, td { padding: .3rem .8rem; border-bottom: 1px solid #8884; text-align: right }
 td { white-space: nowrap }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 label { cursor: pointer; font-weight: 600; white-space: nowrap }
 .charts { display: grid; gap: 1rem;
           grid-template-columns: repeat(auto-fill, minmax(min(360px, 100%), 1fr)) }
 figure { margin: 0 }
-svg { width: 100%; height: auto }
+svg { width: 100%; height: auto; fill: currentColor }
 figcaption { font-weight: 600 }
-small { display: block; font-weight: 400; color: #555 }
-pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
+small { display: block; font-weight: 400; color: var(--soft) }
+pre { background: #8882; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _SAMPLE_CHARACTERS = 20_000
@@ -59,6 +61,14 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     lines = ["".join(f"<th>{cell}</th>" for cell in head)]
     lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
     return f'<div class="wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+
+
+def _colors() -> str:
+    light, dark = (
+        "; ".join(f"--run{number}: {ink}" for number, ink in enumerate(theme))
+        for theme in (charts.LIGHT, charts.DARK)
+    )
+    return f":root {{ {light} }}\n@media (prefers-color-scheme: dark) {{ :root {{ {dark} }} }}\n"
 
 
 def _name(number: int, run: _ReportedRun) -> str:
@@ -125,7 +135,7 @@ def render(directories: Sequence[Path]) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <title>{escape(", ".join(run.name for run in runs))}</title>
-<style>{_STYLE}{toggles}</style>
+<style>{_STYLE}{_colors()}{toggles}</style>
 <h1>Training report</h1>
 {_overview(runs)}
 <h2>Charts</h2>

@@ -9,7 +9,7 @@ from typing import Any
 from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.views.overview import Overview
 
-_SCRIPTS = "text.js", "curves.js", "grid.js", "page.js"
+_SCRIPTS = "text.js", "view.js", "curves.js", "grid.js", "peers.js", "page.js"
 
 
 def _file(name: str) -> str:
@@ -17,7 +17,8 @@ def _file(name: str) -> str:
 
 
 def render(data: dict[str, Any], *, live: bool) -> str:
-    script = "\n".join(map(_file, _SCRIPTS))
+    library = f"/*\n{_file('uplot/LICENSE')}*/\n{_file('uplot/uPlot.iife.min.js')}"
+    script = "\n".join(['"use strict";', library, *map(_file, _SCRIPTS)])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     # With no "<", nothing in the data can end its element.
@@ -29,7 +30,7 @@ def render(data: dict[str, Any], *, live: bool) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{policy}{"; connect-src 'self'" * live}">
 <title>Swarm</title>
-<style>{_file("page.css")}</style>
+<style>{_file("uplot/uPlot.min.css")}{_file("page.css")}</style>
 {_file("body.html")}
 <script id="data" type="application/json">{embedded}</script>
 <script>{script}</script>
@@ -37,9 +38,9 @@ def render(data: dict[str, Any], *, live: bool) -> str:
 """
 
 
-def report(store: Store) -> str:
+def report(store: Store, url: str) -> str:
     """The page with all of the swarm's history, as it stands."""
-    overview = Overview(store)
+    overview = Overview(store, url)
     while not overview.whole:
         overview.read_more()
     return render(overview.data(), live=False)

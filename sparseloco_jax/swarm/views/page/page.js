@@ -1,109 +1,114 @@
-// The figures, tables and lists, and fetching them again while the page is served.
+// The figures and lists, how old they are, and fetching them again while the page is served.
 
-let current = JSON.parse(byId("data").textContent);
-const live = current.live;
+const live = data.live;
+const link = { readAt: null, since: 0, answers: true, stale: false };
 
-function showNow(data) {
-  const admitted = data.peers.filter((peer) => peer.state !== "revoked");
-  const active = admitted.filter((peer) => peer.state !== "away");
+function drawNow() {
+  const count = (...states) => data.peers.filter((peer) => states.includes(peer.state)).length;
+  const admitted = data.peers.length - count("revoked");
+  const others = ["overdue", "late", "unseen", "lost", "away"].filter((state) => count(state));
+  const pace = known(data.round_seconds) ? `at ${duration(data.round_seconds)} a round` : "";
+  const left = link.stale ? ["–", "these figures are stale"]
+    : data.state === "waiting" ? ["–", "the swarm is waiting"]
+    : data.finished ? ["none", pace] : [shown(data.seconds_left, duration), pace];
   const tiles = [
     ["Round", whole(data.round), known(data.rounds) ? `of ${whole(data.rounds)}` : "no end is set"],
     ["Held-out loss", shown(data.val_loss, precise), known(data.val_round) ? `reported at round ${whole(data.val_round)}` : "none reported"],
     ["Training loss", shown(data.train_loss, precise), known(data.train_loss) ? "as reported" : "none reported"],
     ["Tokens", shown(data.tokens, compact), "all peers together"],
-    ["Time left", data.finished ? "none" : shown(data.seconds_left, duration), known(data.round_seconds) ? `at ${duration(data.round_seconds)} a round` : ""],
-    ["Peers", whole(active.length), data.finished ? "admitted" : `in this round, of ${whole(admitted.length)}`],
+    ["Time left", ...left],
+    ["Peers", `${count("training", "delivered", "done")} of ${admitted}`,
+      others.map((state) => `${count(state)} ${state}`).join(", ") || (data.finished ? "done" : "at work")],
   ];
-  byId("tiles").replaceChildren(...tiles.map(([name, value, note]) =>
+  patch(byId("tiles"), ...tiles.map(([name, value, note]) =>
     html("div", {}, html("dt", {}, name), html("dd", {}, value, html("small", {}, note)))));
-  byId("doing").textContent = data.doing;
+  const state = link.stale ? "stale" : data.state;
+  Object.assign(document.body.dataset, { state });
+  document.title = `Swarm ${data.run.slice(0, 8)}: ${state}, round ${whole(data.round)}`;
+  patch(byId("state"), state);
+  patch(byId("doing"), data.doing);
   byId("progress").firstElementChild.style.width = `${data.rounds ? (100 * data.round) / data.rounds : 0}%`;
 }
 
-// The seconds of a peer's last round: from its report, or else from its last payload.
-function timings({ reported, last }) {
-  const compute = reported?.compute_seconds ?? last?.training_seconds ?? 0;
-  const sync = reported?.sync_seconds ?? last?.exchange_seconds ?? 0;
-  return { compute, sync, other: Math.max((reported?.seconds ?? 0) - compute - sync, 0) };
-}
-
-function showPeers(data) {
-  const total = (peer) => Object.values(timings(peer)).reduce((sum, part) => sum + part);
-  const bar = (peer) => html("div", {}, ...Object.entries(timings(peer)).map(([part, seconds]) =>
-    html("i", { class: part, title: duration(seconds), style: `width: ${(100 * seconds) / total(peer) || 0}%` })));
-  const seen = (peer) => known(peer.last_seen)
-    ? `${duration(data.read_at - peer.last_seen)} ago`
-    : known(peer.last_seen_round) ? `round ${whole(peer.last_seen_round)}` : "–";
-  const speed = ({ last }) => (last?.training_seconds ? compact(last.tokens / last.training_seconds) : "–");
-  const columns = [
-    ["Peer", "", (peer) => peer.name],
-    ["State", "", (peer) => html("span", { class: `state ${peer.state}` }, peer.state)],
-    ["Last seen", "", seen],
-    ["Its last round", "time", bar],
-    ["Took", "number minor", (peer) => (total(peer) ? duration(total(peer)) : "–")],
-    ["Tokens/s", "number minor", speed],
-    ["Loss", "number minor", (peer) => shown(peer.reported?.train_loss, precise)],
-    [`Used, of last ${data.rounds_shown}`, "number minor", (peer) => peer.used],
-    ["Rating", "number", (peer) => shown(peer.rating, (rating) => rating.toFixed(1))],
-  ];
-  byId("peers").replaceChildren(
-    html("tr", {}, ...columns.map(([name, style]) => html("th", { class: style }, name))),
-    ...data.peers.map((peer) =>
-      html("tr", {}, ...columns.map(([, style, cell]) => html("td", { class: style }, cell(peer))))),
-  );
-}
-
-function showLists(data) {
-  const item = (style, badge, title, note, text) => html("li", { class: style },
+function drawLists() {
+  const item = (key, style, badge, title, note, text) => html("li", { "data-key": key, class: style },
     html("span", { class: "badge" }, badge),
     html("div", {}, html("b", {}, title), " ", text, html("small", {}, note)));
   const or = (items, text) => (items.length ? items : [html("li", { class: "none" }, text)]);
   const events = data.events.map((event, n) => item(
-    "", n + 1, known(event.back_to) ? "Rollback" : "Amendment",
+    `event ${n}`, "", n + 1, known(event.back_to) ? "Rollback" : "Amendment",
     `from round ${whole(event.round)}`, event.changes.join("; ")));
-  byId("events").replaceChildren(...or(events.reverse(), "The founder has changed nothing."));
-  const exclusions = data.exclusions.map(({ peer, reason, count, first, last }) => item(
-    reason === "late" ? "late" : "", whole(count), peer ?? "",
+  patch(byId("events"), ...or(events.reverse(), "The founder has changed nothing."));
+  const exclusions = data.exclusions.map(({ key, peer, reason, count, first, last }) => item(
+    `${key} ${reason.split(":")[0]}`, reason === "late" ? "late" : "", whole(count), peer ?? "",
     first === last ? `round ${whole(last)}` : `rounds ${whole(first)} to ${whole(last)}`, reason));
   const more = data.all_exclusions - exclusions.length;
   if (more) exclusions.push(html("li", { class: "none" }, `And ${whole(more)} more.`));
-  byId("exclusions").replaceChildren(...or(exclusions, "Nobody has been left out."));
+  patch(byId("exclusions"), ...or(exclusions, "Nobody has been left out."));
+  patch(byId("commands"), ...data.commands.flatMap(([purpose, command]) =>
+    [html("dt", {}, purpose), html("dd", {}, html("code", {}, command))]));
 }
 
-function showTrouble(message) {
-  Object.assign(byId("trouble"), { textContent: message ?? "", hidden: !message });
-}
-
-async function show(data) {
-  const time = new Date(data.read_at * 1000);
+// It runs on the page's own clock, as neither a store nor a server that hangs will say so.
+function drawAge() {
+  const age = (Date.now() - link.since) / 1000;
+  const stale = live && (!link.answers || "error" in data || age > 2 * data.every + 10);
   const reading = known(data.rounds_read) ? `. Reading the history: ${whole(data.rounds_read)} rounds so far` : "";
-  document.title = `Swarm ${data.run.slice(0, 8)}, round ${whole(data.round)}`;
-  byId("run").textContent = data.run.slice(0, 8);
-  byId("freshness").textContent = live ? `Live, read at ${time.toLocaleTimeString()}${reading}` : `As of ${time.toLocaleString()}`;
+  const fresh = stale ? `Stale: last read ${duration(age)} ago` : `Live${reading}`;
+  patch(byId("freshness"), live ? fresh : `As of ${new Date(data.read_at * 1000).toLocaleString()}`);
+  const silent = link.answers && Date.now() - link.heard < 1000 * (data.every + 5) ? "The store" : "sparseloco swarm watch";
+  const why = (link.answers && data.error) || `${silent} does not answer.`;
   const damage = `Manifests that cannot be read: rounds ${data.unreadable.join(", ")}. Run sparseloco swarm verify.`;
-  showTrouble(data.error ?? (data.unreadable.length ? damage : null));
-  showNow(data);
-  showPeers(data);
-  showLists(data);
-  drawCurve(byId("by-tokens"), data, "tokens");
-  drawCurve(byId("by-time"), data, "time");
-  await showGrid(data);
+  const trouble = stale ? `These figures are ${duration(age)} old. ${why}` : data.unreadable.length ? damage : "";
+  patch(byId("trouble"), trouble);
+  byId("trouble").hidden = !trouble;
+  link.stale = stale;
+  drawNow();
+}
+
+function draw() {
+  const peers = foundPeers();
+  drawAge();
+  drawLists();
+  drawPeers(peers);
+  drawCurve();
+  drawGrid(peers);
   document.body.dataset.round = data.round;
+}
+
+async function show(newer) {
+  await unpackMarks(newer.marks);
+  // The age is the server's, so the two clocks need not agree.
+  if (newer.read_at !== link.readAt) link.since = Date.now() - 1000 * (newer.age ?? 0);
+  Object.assign(link, { readAt: newer.read_at, answers: true, heard: Date.now() });
+  data = newer;
+  draw();
 }
 
 async function follow() {
   if (!document.hidden) {
-    const data = await fetch("data.json").then((answer) => answer.json()).catch(() => null);
-    if (data) await show((current = data));
-    else showTrouble("sparseloco swarm watch does not answer, so these figures are old.");
+    const answer = fetch("data.json", { signal: AbortSignal.timeout(30000) });
+    const newer = await answer.then((got) => got.json()).catch(() => null);
+    if (newer) await show(newer);
+    else link.answers = false;
+    drawAge();
   }
-  setTimeout(follow, 1000 * (known(current.rounds_read) ? Math.min(current.every, 1) : current.every));
+  const soon = known(data.rounds_read) || link.stale || document.hidden;
+  setTimeout(follow, 1000 * (soon ? Math.min(data.every, 1) : data.every));
 }
 
 let drawnAt = innerWidth;
 addEventListener("resize", () => {
-  if (drawnAt !== innerWidth) show(current);
+  if (drawnAt !== innerWidth) draw();
   drawnAt = innerWidth;
 });
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show(current));
-show(current).then(() => live && follow());
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+recall();
+patch(byId("run"), data.run.slice(0, 8));
+patch(byId("store"), data.store);
+byId("joining").open = data.round === 0;
+show(data).then(() => {
+  if (!live) return;
+  setInterval(drawAge, 1000);
+  follow();
+});
