@@ -29,6 +29,7 @@ LAYERS = [
     "swarm.founder",
     "swarm.trainer",
     "swarm",
+    "swarm.bittensor",
     "cli",
 ]
 HEIGHT = {unit: height for height, layer in enumerate(LAYERS) for unit in layer.split()}

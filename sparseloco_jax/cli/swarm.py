@@ -11,7 +11,7 @@ from typing import Any
 import tyro
 
 from sparseloco_jax import hosts, named_code, swarm
-from sparseloco_jax.cli import swarm_steering, swarm_views
+from sparseloco_jax.cli import swarm_bittensor, swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.legacy.swarm.buckets import require_upgraded
@@ -45,6 +45,7 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   watch STORE                       serve a live page on localhost
   ratings STORE                     show or export each peer's rating and work
   choose STORE --keep N             name or revoke the peers that are not among the best
+  bittensor STORE --netuid N        admit a subnet's members and pay them; or commit an outbox
   policy STORE ROLE                 print an S3 policy for a peer, a pruner or a viewer
   verify STORE                      check every object, and name the damaged ones
   demo [PRESET | FILE.toml]         run several peers on this machine
@@ -262,7 +263,7 @@ def main(argv: list[str]) -> None:
     with_train_flags = {"init": _init, "join": _join, "demo": _demo}
     with_train_flags |= {"amend": swarm_steering.amend, "rollback": swarm_steering.rollback}
     plain: list[Callable[..., None]] = [keygen, admit, revoke, verify]
-    plain += swarm_views.COMMANDS
+    plain += [*swarm_views.COMMANDS, swarm_bittensor.bittensor]
     plain += [
         swarm_steering.handover,
         swarm_steering.accept,
