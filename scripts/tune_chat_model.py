@@ -1,19 +1,28 @@
 """Two swarm peers tune a real chat model on conversations, and transformers runs the export.
 
-python -m scripts.tune_chat_model [--out runs/chat]
+python -m scripts.tune_chat_model [--out runs/chat] [--ranks 16 0]
 
-The conversations teach one way of answering. The script fails unless the loss on held-out answers
-falls, and the export answers a new request and then stops. It needs the `parity` extra and 12 GB.
+They do so with an adapter of each rank, where 0 tunes all weights, and the script measures what
+that costs. The conversations teach one way of answering. It fails unless the loss on held-out
+answers falls, the export answers a new request and then stops, and peft computes our logits with
+the adapter. It needs the `parity` extra, Linux and 12 GB.
 """
 
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import tyro
+
+from sparseloco_jax import models
+from sparseloco_jax.cli.saved import load_saved
+from sparseloco_jax.training.storage import folder
 
 GOODS = ["apples", "bolts", "candles", "drums", "fuses", "gloves", "hinges", "lamps", "ropes"]
 HELD_OUT = 12
@@ -41,6 +50,36 @@ def sparseloco(*words: object, quiet: bool = False) -> str:
     return subprocess.run(command, check=True, stdout=output, text=True).stdout
 
 
+def peak_memory(*words: object) -> int:
+    """Runs a command. Gives the most resident bytes that it, or any one of its children, had."""
+    process = subprocess.Popen([sys.executable, "-m", "sparseloco_jax", *map(str, words)])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(1)
+    return 1024 * usage.ru_maxrss
+
+
+def bytes_in(place: Path) -> int:
+    return sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
+
+
+def gap_to_peft(store: Path, adapter: Path, base: str) -> tuple[float, float]:
+    """The largest difference of our logits from peft's, with the adapter and without it."""
+    import peft
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+    tokens = tokenizer.apply_chat_template(request(41, "kettles"), return_tensors="pt").input_ids
+    saved = load_saved(str(store))
+    ours = jax.jit(lambda p: models.Decoder(saved.model, p)(tokens.numpy()))(saved.params)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    with torch.no_grad():
+        without = theirs(tokens).logits.numpy()
+        adapted = peft.PeftModel.from_pretrained(theirs, adapter)(tokens).logits.numpy()
+    return float(np.abs(ours - adapted).max()), float(np.abs(ours - without).max())
+
+
 def answer_loss(model: object, data: Path) -> float:
     flags = "--data", data / "validation.jsonl", "--sequence-length", 48, "--batch-size", HELD_OUT
     return json.loads(sparseloco("eval", model, *flags, "--json", quiet=True))["loss"]
@@ -59,27 +98,53 @@ def reply_of(export: Path) -> tuple[str, bool]:
     return tokenizer.decode(new), len(new) < 40 and new[-1] == tokenizer.eos_token_id
 
 
+def tune(model: str, data: Path, out: Path, rank: int, flags: list[str]) -> dict[str, float]:
+    """Gives what was measured. A run that is resumed reports too little memory."""
+    swarm, store, export = out / "swarm", out / "swarm/store", out / "export"
+    places = "--init", model, "--data.path", data, "--out", swarm
+    # A few steps of full tuning need more than its default rate. An adapter keeps its own.
+    own = ("--lora.rank", rank) if rank else ("--inner.learning-rate", 5e-4)
+    memory = peak_memory("swarm", "demo", *places, *own, *flags)
+    if not export.exists():
+        sparseloco("export", store, "--out", export)
+    reply, stopped = reply_of(export)
+    print(f"In transformers the export says {reply!r}, and {'stops' if stopped else 'goes on'}.")
+    if rank and not (out / "adapter").exists():
+        sparseloco("export", store, "--out", out / "adapter", "--adapter")
+    gap, effect = gap_to_peft(store, out / "adapter", model) if rank else (0, 1)
+    if rank:
+        print(f"Our logits are within {gap:.1e} of peft's, and {effect:.2g} from the base model's.")
+    if not (stopped and gap < 1e-3 < effect):
+        raise SystemExit(1)
+    records = folder.read_metrics(swarm / "peer-0")
+    return {
+        "Loss on held-out answers": answer_loss(export, data),
+        "MB sent by a peer in a round": np.mean([r["bytes_sent"] for r in records]) / 1e6,
+        "MB of memory in the largest process": memory / 1e6,
+        "MB in a checkpoint": bytes_in(swarm / f"peer-0/checkpoints/{len(records)}") / 1e6,
+        "MB in a snapshot": bytes_in(store / "snapshots/0") / 1e6,
+        "MB of frozen weights": bytes_in(swarm / "peer-0/checkpoints/frozen") / 1e6,
+    }
+
+
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     out: Path = Path("runs/chat"),
+    ranks: tuple[int, ...] = (16, 0),
     rounds: int = 3,
     sync_every: int = 3,
 ) -> None:
     write_conversations(data := out / "conversations")
     flags = f"--peers 2 --steps {rounds * sync_every} --sync-every {sync_every} "
-    flags += "--data.sequence-length 48 --data.batch-size 2 --inner.learning-rate 5e-4 "
-    flags += "--inner.warmup-steps 0 --log.eval-every 0 --log.eval-sequences 2 "
-    flags += "--log.sample-tokens 0"
-    places = "--init", model, "--data.path", data, "--out", out / "swarm"
-    sparseloco("swarm", "demo", *places, *flags.split())
-    if not (export := out / "export").exists():
-        sparseloco("export", out / "swarm/store", "--out", export)
-    before, after = answer_loss(model, data), answer_loss(export, data)
-    reply, stopped = reply_of(export)
-    print(f"Loss on held-out answers: {before:.3f} before, {after:.3f} after.")
-    print(f"In transformers the export says {reply!r}, and {'stops' if stopped else 'goes on'}.")
-    if not (after < before and stopped):
-        raise SystemExit(1)
+    flags += "--data.sequence-length 48 --data.batch-size 2 --inner.warmup-steps 0 "
+    flags += "--log.eval-every 0 --log.eval-sequences 2 --log.sample-tokens 0"
+    before = answer_loss(model, data)
+    print(f"Loss on held-out answers, before: {before:.3f}")
+    for rank in ranks:
+        found = tune(model, data, out / f"rank-{rank}", rank, flags.split())
+        print(f"Rank {rank}:", *(f"{name}: {x:,.3f}" for name, x in found.items()), sep="\n  ")
+        if not found["Loss on held-out answers"] < before:
+            raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from sparseloco_jax import models
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import plan, rule
@@ -130,7 +129,8 @@ def main(argv: list[str]) -> None:
     flags = tyro.cli(_PlanFlags, default=default, args=rest, prog=prog)
     config, hardware = resolved(flags.config), flags.hardware
     layout = plan.choose_layout(config, hardware)
-    devices, weights = layout.groups * layout.fsdp, count(models.build(config.model).shapes)
+    devices, weights = layout.groups * layout.fsdp, count(config.trainable.whole.shapes)
+    trained = count(config.trainable.shapes)
     step = plan.step_seconds(config, hardware, layout)
     estimates, best = (
         plan.estimate(config, hardware, layout),
@@ -146,6 +146,7 @@ def main(argv: list[str]) -> None:
     peer = _as_swarm(flags, config, layout)
     if flags.json:
         facts = {"weights": weights, "devices": devices, "fsdp": layout.fsdp, "step_seconds": step}
+        facts["trained_weights"] = trained
         methods = {e.method: dataclasses.asdict(e) for e in estimates}
         found = {"methods": methods, "suggestion": best._asdict()}
         print(json.dumps(facts | found | ({"swarm": peer} if peer else {})))
@@ -154,9 +155,8 @@ def main(argv: list[str]) -> None:
     speed = (
         "as given" if hardware.step_seconds else f"at {hardware.device_tflops:g} TFLOP/s a device"
     )
-    print(
-        f"{weights:,} weights, {config.replicas} replicas, {devices} devices (fsdp {layout.fsdp})"
-    )
+    size = f"{weights:,} weights" + (f" ({trained:,} are trained)" if trained != weights else "")
+    print(f"{size}, {config.replicas} replicas, {devices} devices (fsdp {layout.fsdp})")
     print(f"A round is {config.sync_every} steps of {_duration(step)}, {speed}.")
     print(f"Links carry {hardware.link_mbps:,g} Mbit/s each way.")
     Console(highlight=False).print(_table(estimates, config.steps * step))

@@ -14,6 +14,7 @@ from sparseloco_jax.data.chat.template import turn_ends
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params, stop_tokens
+from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import load_anchor
@@ -46,11 +47,13 @@ def load_saved(
     factory: str | None = None,
     round: int | None = None,
     scratch: Path | None = None,
+    adapter: bool = False,
 ) -> Saved:
     """Reads `source` as it was after `round` rounds, or its newest, and changes nothing in it.
 
     `tokenizer` is for a model that holds none, and `factory` is the user's --model.factory. Given
-    the folder `scratch`, a swarm's weights are NumPy arrays, which lie on its disk.
+    the folder `scratch`, a swarm's weights are NumPy arrays, which lie on its disk. With `adapter`,
+    the weights are only those of an adapter.
     """
     named_code.allow(factory)
     if round is not None and round < 0:
@@ -59,12 +62,13 @@ def load_saved(
     if folder.is_swarm(source):
         from sparseloco_jax.swarm.trainer import runs  # Only a swarm needs the `swarm` extra.
 
-        run, params, number, stored, corpus = runs.load_anchor(source, round, scratch)
+        run, params, number, stored, corpus = runs.load_anchor(source, round, scratch, adapter)
         own = _swarm_tokenizer(run, stored, tokenizer)
         params = params if scratch else jax.device_put(params)
         saved = Saved(_as_trained(run), params, own, run, number, corpus, stored)
     elif (path / folder.RUN).exists():
         run, params, position = load_anchor(path, number=round)
+        params = params if adapter else origin.whole_model(run, params)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(
@@ -72,10 +76,14 @@ def load_saved(
         )
     elif round is not None:
         raise UserError(f"{source} is neither a run nor a swarm, so it has no --round.")
+    elif adapter:
+        raise UserError(f"{source} is neither a run nor a swarm, so it has no --adapter.")
     else:
         model = models.pretrained_config(source)
         own = _own_tokenizer(source, tokenizer, trained=False)
         saved = Saved(model, models.load_pretrained(source, model), own, kept=source)
+    if adapter and saved.run and not saved.run.lora.rank:
+        raise UserError(f"{source} was not trained with --lora.rank. Leave out --adapter.")
     if factory not in (None, saved.model.factory):
         raise UserError(f"{source} was not made by the factory {factory}. Leave that flag out.")
     if own.base_size > (rows := models.build(saved.model).vocab_size):

@@ -14,6 +14,8 @@ from sparseloco_jax.training.storage import folder
 
 _TUNING = {"inner.learning_rate": 5e-5, "data.sequence_length": 1024}
 """The defaults of `--init`. A shorter context, or a stored run's own values, take their place."""
+_ADAPTING = _TUNING | {"inner.learning_rate": 5e-4}
+"""With --lora.rank. A step of two thin factors moves their product far less."""
 
 
 def _for_branch(parent: Config, out: str) -> Config:
@@ -39,6 +41,7 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
     ahead = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("out", "init", "branch"):
         ahead.add_argument(f"--{name}", nargs="?", default=getattr(base, name))
+    ahead.add_argument("--lora.rank", dest="rank", nargs="?", default=str(base.lora.rank))
     given, _ = ahead.parse_known_args(flags)
     sources: dict[str, Source] = {}
     if given.branch not in (None, "None"):
@@ -47,8 +50,9 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
         base = _for_branch(parent, base.out)
         base = load_config(source, base) if source else base
     elif given.init not in (None, "None"):
-        plain = dict(settings.flatten(base))
-        base = settings.updated(Config() if source else base, settings.nested(_TUNING.items()))
+        plain, adapts = dict(settings.flatten(base)), re.search("[1-9]", given.rank or "")
+        tuning = _ADAPTING if adapts else _TUNING
+        base = settings.updated(Config() if source else base, settings.nested(tuning.items()))
         base = load_config(source, base) if source else base
         # What a file sets is the same over any defaults.
         tuned = dict(settings.flatten(base))

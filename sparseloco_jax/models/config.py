@@ -4,6 +4,8 @@ import dataclasses
 import json
 from typing import Any, Literal
 
+from tyro.conf import Suppress
+
 from sparseloco_jax import named_code, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.families import FAMILIES, Family
@@ -154,6 +156,26 @@ class ModelConfig:
     def head_size(self) -> int:
         """`head_dim` with its default filled in."""
         return self.head_dim or self.width // self.heads
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraConfig:
+    """Train a low-rank adapter, and freeze the model of --init."""
+
+    rank: int = setting(0, 0, 4096)
+    """Of the product that is added to each adapted matrix, such as 16. 0: no adapter."""
+    alpha: float = setting(32.0, 0, above=True)
+    """The product is scaled by alpha / rank, so one learning rate serves any rank."""
+    targets: tuple[str, ...] = ()
+    """Patterns, as for --freeze, of the matrices to adapt. Default: all in the blocks, but for
+    routers and experts."""
+    base: Suppress[str | None] = None
+    """The frozen model's name on the hub, if it came from there."""
+    base_reads_images: Suppress[bool | None] = None
+    """Its text model is then a part of it, and has other names."""
+
+    def __post_init__(self) -> None:
+        settings.check(self, "lora.")
 
 
 def stop_tokens(generation: dict[str, Any]) -> list[int]:

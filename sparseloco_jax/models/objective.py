@@ -15,8 +15,12 @@ _PADDING = -1
 def batch_loss(
     config: ModelConfig, params: Params, batch: Batch
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """`Model.loss`: the mean nats of the predictions that count, plus the experts' imbalance."""
-    model = Decoder(config, params)
+    """`Model.loss`."""
+    return decoder_loss(Decoder(config, params), batch)
+
+
+def decoder_loss(model: Decoder, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The mean nats of the predictions that count, plus the experts' imbalance."""
     batch = jax.tree.map(shard_batch, batch._replace(tokens=jnp.asarray(batch.tokens, jnp.int32)))
     x_BxTxD, _, load = model.features(batch.inputs, batch.documents, batch.counted)
     if batch.counted is None:
@@ -27,7 +31,7 @@ def batch_loss(
     if load is None:
         return plain, {}
     uneven = imbalance(load)
-    return plain + config.balance * uneven, {"loss": plain, "imbalance": uneven}
+    return plain + model.config.balance * uneven, {"loss": plain, "imbalance": uneven}
 
 
 def loss(config: ModelConfig, params: Params, tokens_BxT: jax.Array) -> jax.Array:

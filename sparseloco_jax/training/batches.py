@@ -169,6 +169,9 @@ class HeldOut:
             lambda batches, numbers: jax.tree.map(lambda x: x[:, numbers], batches)
         )
 
+    def _loss(self, weights: Any, batches: Batch, shares: Any) -> float:
+        return float(self._engine.evaluate(weights, batches, shares, self._engine.frozen))
+
     def metrics(self, anchor: Any) -> dict[str, float]:
         """`val_loss`, and for a mixture `val_loss/NAME` of each corpus too.
 
@@ -177,7 +180,7 @@ class HeldOut:
         losses = {}
         for name, (batches, counts) in self._dealt.items():
             shares = _placed(np.float32(counts / max(counts.sum(), 1)), self._engine.mesh, PRIVATE)
-            losses[name] = float(self._engine.evaluate(anchor, batches, shares))
+            losses[name] = self._loss(anchor, batches, shares)
         each = {f"val_loss/{name}": loss for name, loss in losses.items() if name}
         return {"val_loss": float(self._weights[0] @ [*losses.values()]), **each}
 
@@ -189,7 +192,7 @@ class HeldOut:
             numbers = (count * turn + np.arange(count)) % counts.shape[1]
             shares = np.float32(counts[:, numbers] / max(counts[:, numbers].sum(), 1))
             picked = self._pick(all_batches, numbers)
-            losses.append(float(self._engine.evaluate(weights, picked, shares)))
+            losses.append(self._loss(weights, picked, shares))
         return float(self._weights.mean(axis=0) @ losses)
 
 

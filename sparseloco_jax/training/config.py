@@ -12,7 +12,8 @@ from sparseloco_jax.compress import codes
 from sparseloco_jax.data import DataConfig
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.legacy import runs as legacy
-from sparseloco_jax.models import ModelConfig
+from sparseloco_jax.models.config import LoraConfig, ModelConfig
+from sparseloco_jax.models.trainable import Trainable, trainable
 from sparseloco_jax.settings import Varies, setting
 
 _log = logging.getLogger(__name__)
@@ -199,9 +200,15 @@ class Config:
     data may be changed."""
     branch_round: int | None = setting(None, 1, varies=Varies.BY_PEER | _BRANCH)
     """The checkpoint to branch from. Default: the newest."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of weights that are not trained, and get no adapter, such as embedding, '*norm',
+    or blocks.0-11 for twelve layers. One that matches nothing lists the names."""
+    frozen_hash: Suppress[str | None] = None
+    """The SHA-256 that names the frozen weights, once they are stored."""
     compile_cache: bool = setting(True, varies=_OWN | Varies.BY_HOST)
     """Keep compiled programs on disk, so that the next start need not compile them again."""
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = setting(DataConfig(), varies=_BRANCH)
     inner: InnerConfig = InnerConfig()
     compress: CompressConfig = CompressConfig()
@@ -236,6 +243,10 @@ class Config:
                 f"inner.accumulate ({self.inner.accumulate}) must divide data.batch_size "
                 f"({self.data.batch_size})."
             )
+
+    @property
+    def trainable(self) -> Trainable:
+        return trainable(self.model, self.lora, self.freeze)
 
     @property
     def microbatch(self) -> int:

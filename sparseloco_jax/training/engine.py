@@ -14,8 +14,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from sparseloco_jax import models
 from sparseloco_jax.models import Batch, Model
+from sparseloco_jax.models.sharding import fsdp_size
+from sparseloco_jax.models.trainable import Trainable, on_mesh
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.state import (
@@ -90,7 +91,9 @@ class Engine:
     ) -> None:
         """The model and the method are by default those that `config` names."""
         self.config, self.mesh = config, mesh
-        self.model = model or models.build(config.model)
+        self.model = Trainable(model) if model else config.trainable
+        self.frozen: Any = None
+        """The weights that are not trained. A program must take them as an argument."""
         self.method = method or build_method(config)
         self.fragments = Fragments(self.model.shapes, self.method.fragments)
         self.local_replicas = config.replicas // mesh.shape["replica"]
@@ -98,6 +101,7 @@ class Engine:
         self.sharded = mesh.shape["fsdp"] > 1
         self.axes = ("replica", "local") if self.local_replicas > 1 else ("replica",)
         self.param_specs = self.model.specs(mesh.shape["fsdp"])
+        self._frozen_specs = self.model.frozen_specs(mesh.shape["fsdp"])
         self.shapes = state_shapes(self.method, self.model.shapes, config.replicas)
         self.shardings = self._shardings()
 
@@ -151,12 +155,11 @@ class Engine:
         )
 
     def _random_state(self, seed: jax.Array) -> TrainState:
-        anchor = self.model.init(jax.random.key(seed))
+        anchor = self.model.trained_of(self.model.whole.init(jax.random.key(seed)), seed)
         return new_state(self.method, anchor, self.config.replicas)
 
-    def state_from(self, load: Callable[[Any], Any]) -> TrainState:
-        """The state before the first step, around the anchor that `load(shardings)` gives."""
-        anchor = load(jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.param_specs))
+    def state_from(self, anchor: Any) -> TrainState:
+        """The state before the first step."""
         return self.jit(
             lambda anchor: new_state(self.method, anchor, self.config.replicas),
             out_shardings=self.shardings,
@@ -208,15 +211,21 @@ class Engine:
     def _summed(self, x: jax.Array) -> jax.Array:
         return functools.reduce(lax.psum, reversed(self.axes), x)
 
-    def _loss(self, params: Any, batch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        objective, scalars = self.model.loss(params, batch)
+    def _loss(self, params: Any, batch: Batch, frozen: Any) -> tuple[jax.Array, dict[str, Any]]:
+        if frozen is None and self.model.frozen_shapes is not None:
+            raise TypeError("This run has frozen weights. Give `steps` the engine's `frozen`.")
+        if fsdp_size() > 1:
+            frozen = lax.with_sharding_constraint(frozen, self._frozen_specs)
+        objective, scalars = self.model.loss(params, batch, frozen)
         return objective, jax.tree.map(jnp.float32, {"loss": objective, **scalars})
 
     @functools.cached_property
     def _scalars(self) -> list[str]:
         shape = self.config.microbatch, self.config.data.sequence_length + 1
         batch = Batch(jax.ShapeDtypeStruct(shape, jnp.int32))
-        return list(jax.eval_shape(self._loss, self.model.shapes, batch)[1])
+        return list(
+            jax.eval_shape(self._loss, self.model.shapes, batch, self.model.frozen_shapes)[1]
+        )
 
     def no_steps(self) -> Tally:
         """Each replica's tally at the start of a round."""
@@ -224,9 +233,9 @@ class Engine:
         tally = Tally(sums, jnp.zeros(()), jnp.zeros(()), jnp.array(True))
         return per_replica(tally, self.config.replicas)
 
-    def _gradient(self, params: Any, parts: Batch) -> tuple[dict[str, jax.Array], Any]:
+    def _gradient(self, params: Any, parts: Batch, frozen: Any) -> tuple[dict[str, jax.Array], Any]:
         def of_part(part: Batch) -> tuple[dict[str, jax.Array], Any]:
-            grads, scalars = jax.grad(self._loss, has_aux=True)(params, part)
+            grads, scalars = jax.grad(self._loss, has_aux=True)(params, part, frozen)
             return scalars, self._in_shards(grads)
 
         def add(total: Any, part: Batch) -> tuple[Any, None]:
@@ -243,23 +252,31 @@ class Engine:
         return {**scalars, "grad_norm": optax.tree.norm(grads)}, grads
 
     def steps(
-        self, weights: Any, inner: Any, tally: Tally, batches: Batch, end: Any, first: Any = 0
+        self,
+        weights: Any,
+        inner: Any,
+        tally: Tally,
+        batches: Batch,
+        end: Any,
+        first: Any = 0,
+        frozen: Any = None,
     ) -> tuple[Any, Any, Tally]:
-        """Each replica's inner steps on its batches from `first` to `end`. All else is PRIVATE."""
+        """Each replica's inner steps on its batches from `first` to `end`. Its state is PRIVATE."""
 
-        def replica(weights: Any, inner: Any, tally: Tally, batches: Batch, span: Any) -> Any:
+        def replica(weights: Any, inner: Any, tally: Tally, batches: Batch, shared: Any) -> Any:
+            first, end, frozen = shared
+
             def step(i: jax.Array, carry: Any) -> Any:
                 weights, inner, tally = carry
-                scalars, grads = self._gradient(weights, batch := _nth(batches, i))
+                scalars, grads = self._gradient(weights, batch := _nth(batches, i), frozen)
                 updates, inner, finite = self.method.step(grads, inner, weights)
                 weights = self._in_shards(optax.apply_updates(weights, updates))
                 return weights, inner, tally.add(scalars, _weight(batch), finite)
 
-            first, end = span
             return lax.fori_loop(first, end, step, (self._in_shards(weights), inner, tally))
 
         mapped = self.on_replicas(replica, (*[PRIVATE] * 4, SHARED), (PRIVATE,) * 3)
-        return mapped(weights, inner, tally, batches, (jnp.int32(first), jnp.int32(end)))
+        return mapped(weights, inner, tally, batches, (jnp.int32(first), jnp.int32(end), frozen))
 
     def _gathering(self) -> Method:
         """The method, with a sender that goes on to gather and average the payloads."""
@@ -312,15 +329,15 @@ class Engine:
         predictions, replicas = self._summed(own)
         return batch.predictions * replicas / predictions.clip(1)
 
-    def _synced_steps(self, state: TrainState, batches: Batch, count: Any) -> Any:
+    def _synced_steps(self, state: TrainState, batches: Batch, count: Any, frozen: Any) -> Any:
         method = self._gathering()
 
         def replica(*args: Any) -> Any:
-            *carry, batches, count = args
+            *carry, batches, (count, frozen) = args
 
             def step(i: jax.Array, carry: Any) -> Any:
                 anchor, inner, sender, receiver, tally = carry
-                scalars, grads = self._gradient(anchor, batch := _nth(batches, i))
+                scalars, grads = self._gradient(anchor, batch := _nth(batches, i), frozen)
                 if batch.counted is not None:
                     grads = optax.tree.scale(self._against_others(batch, scalars), grads)
                 delta, inner, finite = method.step(grads, inner, anchor)
@@ -333,7 +350,7 @@ class Engine:
 
         specs = SHARED, PRIVATE, PRIVATE, SHARED, PRIVATE
         mapped = self.on_replicas(replica, (*specs, PRIVATE, SHARED), specs)
-        *fields, tally = mapped(*state[:4], self.no_steps(), batches, count)
+        *fields, tally = mapped(*state[:4], self.no_steps(), batches, (count, frozen))
         return TrainState(*fields), tally
 
     def _on_device(self, state: TrainState) -> TrainState:
@@ -342,13 +359,21 @@ class Engine:
         )
 
     def _stretch(
-        self, held: TrainState, own: tuple[Any, Any], before: Tally, batches: Batch, span: Any
+        self,
+        held: TrainState,
+        own: tuple[Any, Any],
+        before: Tally,
+        batches: Batch,
+        span: Any,
+        frozen: Any,
     ) -> tuple[Any, Progress, Tally]:
         """The steps between two syncs. `own` is the inner state and the progress, which change."""
         (inner, progress), (first, end) = own, span
         progress = progress or started(self.method, self._on_device(held), self.config.replicas)
         fresh = before._replace(healthy=jnp.ones_like(before.healthy))
-        weights, inner, tally = self.steps(progress.weights, inner, fresh, batches, end, first)
+        weights, inner, tally = self.steps(
+            progress.weights, inner, fresh, batches, end, first, frozen
+        )
         progress = Progress(weights, progress.healthy & tally.healthy[:, None])
         return inner, progress, tally._replace(healthy=before.healthy & tally.healthy)
 
@@ -362,8 +387,8 @@ class Engine:
             )
         return state, self._totals(tally, state.sender), moved
 
-    def _synced_round(self, state: TrainState, batches: Batch, count: Any) -> Any:
-        state, tally = self._synced_steps(self._on_device(state), batches, count)
+    def _synced_round(self, state: TrainState, batches: Batch, count: Any, frozen: Any) -> Any:
+        state, tally = self._synced_steps(self._on_device(state), batches, count, frozen)
         return state, self._totals(tally, state.sender)
 
     def syncs(self, count: int, last: bool) -> int:
@@ -385,12 +410,14 @@ class Engine:
         "compute" or "sync", and arrays that are ready when that program ends.
         """
         if self.method.every_step:
-            return self.synced_round(state, batches, np.int32(count))
+            return self.synced_round(state, batches, np.int32(count), self.frozen)
         fragments, length, tally, moved = self.method.fragments, self.config.sync_every, None, []
         for turn in range(self.syncs(count, last)):
             span = np.int32([min(last_step(n, fragments, length), count) for n in (turn - 1, turn)])
             held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
-            inner, progress, tally = self.stretch(held, own, tally or self._no_steps, batches, span)
+            inner, progress, tally = self.stretch(
+                held, own, tally or self._no_steps, batches, span, self.frozen
+            )
             watch("compute", tally)
             number = np.int32(turn % fragments)
             state, totals, more = self.exchange(held._replace(inner=inner), progress, tally, number)
@@ -406,8 +433,9 @@ class Engine:
     def lowered(self, batches: Batch) -> dict[str, jax.stages.Lowered]:
         """The programs that `round` runs, by the names that it gives to `watch`."""
         state, private = laid_out(self.shapes, self.shardings), NamedSharding(self.mesh, PRIVATE)
+        frozen = laid_out(self.model.frozen_shapes, on_mesh(self.mesh, self._frozen_specs))
         if self.method.every_step:
-            return {"compute": self.synced_round.lower(state, batches, np.int32(0))}
+            return {"compute": self.synced_round.lower(state, batches, np.int32(0), frozen)}
         tally = jax.eval_shape(self.no_steps)
         tally = laid_out(tally, jax.tree.broadcast(private, tally))
         progress = jax.eval_shape(
@@ -416,7 +444,7 @@ class Engine:
         progress = laid_out(progress, self._progress_shardings)
         held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
         return {
-            "compute": self.stretch.lower(held, own, tally, batches, np.int32([0, 0])),
+            "compute": self.stretch.lower(held, own, tally, batches, np.int32([0, 0]), frozen),
             "sync": self.exchange.lower(
                 state._replace(progress=None), progress, tally, np.int32(0)
             ),
@@ -433,12 +461,14 @@ class Engine:
 
         return self.on_replicas(replica, (PRIVATE, PRIVATE), (SHARED,))(tally, sender)[0]
 
-    def _evaluate(self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array) -> jax.Array:
+    def _evaluate(
+        self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array, frozen: Any = None
+    ) -> jax.Array:
         """The sum of each batch's loss times its share."""
 
-        def replica(anchor: Any, batches: Batch, shares_N: jax.Array) -> Any:
-            losses = lax.map(lambda batch: self._loss(anchor, batch)[1]["loss"], batches)
+        def replica(anchor: Any, batches: Batch, shares_N: jax.Array, frozen: Any) -> Any:
+            losses = lax.map(lambda batch: self._loss(anchor, batch, frozen)[1]["loss"], batches)
             return (self._summed(jnp.sum(losses * shares_N)),)
 
-        mapped = self.on_replicas(replica, (SHARED, PRIVATE, PRIVATE), (SHARED,))
-        return mapped(self._fetched(anchor), batches_RxN, shares_RxN)[0]
+        mapped = self.on_replicas(replica, (SHARED, PRIVATE, PRIVATE, SHARED), (SHARED,))
+        return mapped(self._fetched(anchor), batches_RxN, shares_RxN, frozen)[0]

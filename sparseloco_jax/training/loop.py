@@ -26,7 +26,7 @@ from sparseloco_jax.training.reporting.trackers import Tracker, open_trackers
 from sparseloco_jax.training.reporting.utilization import utilization
 from sparseloco_jax.training.schedule import is_last_stable, schedule
 from sparseloco_jax.training.signals import stop_requests
-from sparseloco_jax.training.storage import folder, place
+from sparseloco_jax.training.storage import folder, frozen, place
 from sparseloco_jax.training.transport import Connect, Run, Transport
 
 _log = logging.getLogger(__name__)
@@ -37,10 +37,12 @@ def train(
     connect: Connect = Collective,
     engine_type: type[Engine] = Engine,
     known: lineage.Known | None = None,
+    frozen_source: frozen.Get | None = None,
 ) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it.
 
-    A run that joins others splits its data as they do, which is `known`.
+    A run that joins others splits its data as they do, which is `known`, and copies their frozen
+    weights from `frozen_source`.
     """
     set_up_cpu_devices(config)
     cluster.join(config.cluster)
@@ -64,8 +66,9 @@ def train(
                 if not stored:
                     keep_source_files(pretrained, Path(config.out, "tokenizer"))
         stack.enter_context(place.claim(config))
+        engine = origin.with_frozen(engine, frozen_source)
         signal = stack.enter_context(stop_requests())
-        run = Run(config, corpus, engine, signal)
+        run = Run(engine.config, corpus, engine, signal)
         _introduce(run)
         transport = stack.enter_context(contextlib.closing(connect(run)))
         _warn_of_repeats(batches, transport)
@@ -88,8 +91,10 @@ def train(
 
 def _introduce(run: Run) -> None:
     config, mesh = run.config, run.engine.mesh
+    idle = f" and {count(run.engine.frozen):,} frozen" if run.engine.frozen else ""
     _log.info(
-        f"{config.method}: {count(run.engine.shapes.anchor):,} weights, {config.replicas} replicas "
+        f"{config.method}: {count(run.engine.shapes.anchor):,} weights{idle}, "
+        f"{config.replicas} replicas "
         f"on {mesh.shape['replica']}×{mesh.shape['fsdp']} {mesh.devices.flat[0].device_kind} "
         f"devices, {run.corpus.train_tokens:,} training tokens. Compiling…"
     )

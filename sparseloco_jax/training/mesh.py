@@ -9,7 +9,6 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from sparseloco_jax import models
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, count
@@ -43,12 +42,12 @@ def _device_memory(devices: Sequence[Any]) -> int | None:
 
 def least_bytes_per_device(config: Config, groups: int, fsdp: int) -> int:
     """State, weights and gradients. Activations come on top."""
-    params = models.build(config.model).shapes
-    state = state_shapes(build_method(config), params, config.replicas)
-    shared, private = count(state.receiver), count(state.inner)
+    model = config.trainable
+    state = state_shapes(build_method(config), model.shapes, config.replicas)
+    shared, private = count((state.receiver, model.frozen_shapes)), count(state.inner)
     if not config.mesh.offload:
         shared, private = shared + count(state.anchor), private + count(state.sender)
-    working = 2 * count(params) * config.replicas
+    working = 2 * (count(model.shapes) + model.rejoined) * config.replicas
     return 4 * (shared + (private + working) // groups) // fsdp
 
 

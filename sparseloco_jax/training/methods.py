@@ -8,7 +8,7 @@ import jax
 import optax
 
 import sparseloco_jax as sl
-from sparseloco_jax import models, named_code, settings
+from sparseloco_jax import named_code, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import optimizers, rule
 from sparseloco_jax.training.config import Config
@@ -76,6 +76,8 @@ def unused(config: Config) -> list[str]:
         asked = "inner.weight_decay" in given and config.inner.weight_decay
         if asked and "weight_decay" not in optimizers.named.parameters(config.inner):
             idle.append("inner.weight_decay")
+    if not config.lora.rank:
+        idle.append("lora.")
     if config.inner.schedule != "wsd":
         idle.append("inner.decay_steps")
     if with_defaults(config).compress.bits in (16, 32):
@@ -125,11 +127,7 @@ def _sparse(config: Config, decay: Any) -> optax.GradientTransformation:
 
 def build_method(config: Config, rates: Rates | None = None) -> Method:
     config, rates = with_defaults(config), rates or Rates.of(config)
-    outer, rate, labels = (
-        config.outer,
-        schedule(config, rates.inner),
-        models.build(config.model).labels,
-    )
+    outer, rate, labels = config.outer, schedule(config, rates.inner), config.trainable.labels
     optimizer = optimizers.build(config.inner, labels, rate)
     if config.method == "ddp":
         return Method(optax.identity(), optax.identity(), optimizer, outer.over, every_step=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 import sparseloco_jax as sl
-from sparseloco_jax import models, settings
+from sparseloco_jax import settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import setting
@@ -99,7 +99,7 @@ def choose_layout(config: Config, hardware: Hardware) -> MeshLayout:
 
 def _memory(config: Config, layout: MeshLayout) -> tuple[int, int]:
     """Bytes of state and of activations on one device. The second is a rough figure."""
-    model, local_replicas = models.build(config.model), config.replicas // layout.groups
+    model, local_replicas = config.trainable, config.replicas // layout.groups
     state = least_bytes_per_device(config, *layout)
     if config.inner.accumulate > 1:  # The sum of the gradients so far.
         state += 4 * count(model.shapes) * local_replicas // layout.fsdp
@@ -111,14 +111,14 @@ def _memory(config: Config, layout: MeshLayout) -> tuple[int, int]:
 def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> float:
     length = config.data.sequence_length
     tokens = length * config.data.batch_size * config.replicas
-    operations = models.build(config.model).flops_per_token(length) * tokens
+    operations = config.trainable.flops_per_token(length) * tokens
     speed = hardware.device_tflops * 1e12 * layout.groups * layout.fsdp
     return hardware.step_seconds or operations / speed
 
 
 def _sync(config: Config, hardware: Hardware) -> tuple[int, float]:
     """The bytes that a replica sends in one sync, and the seconds that its link is busy."""
-    payloads = build_method(config).payloads(models.build(config.model).shapes)
+    payloads = build_method(config).payloads(config.trainable.shapes)
     sent, others = sl.payload_bytes(payloads), config.replicas - 1
     # Payloads are gathered, so each replica receives all the others'. Dense arrays are summed on
     # their way round a ring, which they pass twice.

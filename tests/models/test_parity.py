@@ -18,7 +18,10 @@ from sparseloco_jax.models import (
     pretrained_config,
     save_pretrained,
 )
-from sparseloco_jax.models.hugging_face.source import source_files
+from sparseloco_jax.models.config import LoraConfig
+from sparseloco_jax.models.hugging_face.adapter import save_adapter
+from sparseloco_jax.models.hugging_face.source import reads_images, source_files
+from sparseloco_jax.models.trainable import trainable
 from tests.models.weights import random_params, small
 
 pytestmark = pytest.mark.parity
@@ -62,6 +65,16 @@ def check_logits(config, params, theirs, documents=None, **inputs):
     assert logits.std() > 0.5
     print(f"{config.family}: largest difference in logits {np.abs(ours - logits).max():.1e}")
     assert np.abs(ours - logits).max() < 1e-4
+
+
+def check_adapter(config, params, theirs, lora, folder):
+    import peft
+
+    model, rng = trainable(config, lora, ()), np.random.default_rng(0)
+    factors = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.05, x.shape)), model.shapes)
+    save_adapter(folder, config, lora, model.layers, factors, "float32", {})
+    merged = jax.jit(model.merged)(factors, params)
+    check_logits(config, merged, peft.PeftModel.from_pretrained(theirs, folder))
 
 
 def check_gradients(config, params, theirs, folder):
@@ -110,9 +123,10 @@ def test_import_gives_their_logits_and_gradients(tmp_path, model_type, settings)
     check_gradients(config, params, theirs, tmp_path / "gradients")
     # With the source's other settings, an export is still the same network.
     save_pretrained(tmp_path / "out", config, params, other_files=source_files(tmp_path / "model"))
-    check_logits(
-        config, params, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    check_logits(config, params, theirs)
+    if config.experts:
+        check_adapter(config, params, theirs, LoraConfig(rank=3), tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("original_format", [True, False])
@@ -132,7 +146,10 @@ def test_a_gemma_that_also_reads_images_gives_its_text_model(tmp_path, original_
     stored = {"model_type": "gemma3", "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(stored))
     config = pretrained_config(tmp_path)
-    check_logits(config, load_pretrained(tmp_path, config), theirs)
+    check_logits(config, params := load_pretrained(tmp_path, config), theirs)
+    if original_format:
+        lora = LoraConfig(rank=2, base_reads_images=reads_images(tmp_path))
+        check_adapter(config, params, theirs, lora, tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(

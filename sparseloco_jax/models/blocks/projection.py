@@ -16,3 +16,13 @@ class Projection(nnx.Module):
     def __call__(self, x_BxTxI: jax.Array) -> jax.Array:
         out = project(x_BxTxI, self.kernel[...])
         return out if self.bias is None else out + gather(self.bias[...], out.dtype)[None, None]
+
+
+class Adapted(nnx.Module):
+    """A projection, plus one through two thin matrices."""
+
+    def __init__(self, base: Projection, a: jax.Array, b: jax.Array) -> None:
+        self.base, self.a, self.b = base, Projection(a), Projection(b)
+
+    def __call__(self, x_BxTxI: jax.Array) -> jax.Array:
+        return self.base(x_BxTxI) + self.b(self.a(x_BxTxI))

@@ -1,5 +1,6 @@
 """Writes a model as a folder that `transformers` loads."""
 
+import contextlib
 import json
 import shutil
 import uuid
@@ -45,17 +46,24 @@ def save_pretrained(
     # Not the padding: their embedding never learns the row that config.json gives for it.
     settings |= {n: generation[n] for n in ("bos_token_id", "eos_token_id") if n in generation}
     settings["torch_dtype"] = dtype
+    with new_folder(out, config, files) as folder:
+        _write_json(folder / "config.json", settings)
+        _write_weights(folder, _tensors(config, params, dtype), file_bytes)
+
+
+@contextlib.contextmanager
+def new_folder(out: Path, config: ModelConfig, files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A folder with these files and the settings of generation, which becomes `out` at the end."""
     out = out.resolve()
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex}.partial")
     try:
         partial.mkdir(parents=True)
-        _write_json(partial / "config.json", settings)
         for name, content in files.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
-        if generation:
+        if generation := config.generation_settings:
             _write_json(partial / "generation_config.json", generation)
-        _write_weights(partial, _tensors(config, params, dtype), file_bytes)
+        yield partial
         partial.rename(out)
     except (OSError, require("safetensors", "hf").SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error

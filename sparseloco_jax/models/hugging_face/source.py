@@ -53,3 +53,8 @@ def keep_source_files(source: str | Path | None, folder: Path) -> None:
 
 def _terms_in(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if _TERMS.fullmatch(path.name))
+
+
+def reads_images(source: str | Path) -> bool:
+    """Whether the text model is one part of a larger one."""
+    return isinstance(read_json(model_file(source, "config.json")).get("text_config"), dict)

@@ -58,5 +58,8 @@ def amended(period: Period, changes: Mapping[str, Any]) -> dict[str, Any]:
     new = continuing(new, old, period.progress)
     # With stand-ins for the model and the optimizer, which may be code that the user has not named.
     inner = dataclasses.replace(new.inner, optimizer="adamw")
-    build_method(dataclasses.replace(new, model=Config().model, inner=inner))
+    plain = Config()
+    build_method(
+        dataclasses.replace(new, model=plain.model, lora=plain.lora, freeze=(), inner=inner)
+    )
     return nested((name, value) for name, value in flatten(new) if value != before[name])

@@ -40,7 +40,10 @@ def _prepare(config: Config, peers: int) -> Store:
         settings = Settings(quorum=peers, grace=600, cap=peers, slots=peers)
         runs.init(str(place), config, settings, keys[0])
     store = open_store(place, writes=True)
-    found = dataclasses.replace(config, init=None).differences(runs.config_of(store))
+    stored = runs.config_of(store)
+    found = dataclasses.replace(config, init=None, frozen_hash=stored.frozen_hash).differences(
+        stored
+    )
     if found or store.log.terms.settings.slots != peers:
         cause = "; ".join(found) or f"it has {store.log.terms.settings.slots} peers"
         raise UserError(f"{out} holds another demo: {cause}. Choose another --out.")
@@ -60,7 +63,7 @@ def as_flag(name: str, value: Any) -> list[str]:
 def _flags(config: Config, stored: Config, peer: int) -> list[str]:
     """All that the peer would not get from the store."""
     values, name = dict(flatten(config)), f"peer-{peer}"
-    values |= {"out": str(Path(config.out, name)), "init": None}
+    values |= {"out": str(Path(config.out, name)), "init": None, "frozen_hash": stored.frozen_hash}
     if config.checkpoint.directory:
         values["checkpoint.directory"] = f"{config.checkpoint.directory}/{name}"
     if peer:

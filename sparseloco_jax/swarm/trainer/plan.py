@@ -5,7 +5,6 @@ import math
 
 import jax
 
-from sparseloco_jax import models
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.protocol.settings import Settings
@@ -91,7 +90,7 @@ def of_anchor(
 
 def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerResources) -> Costs:
     """A swarm under the default rules, with a peer for each of the run's replicas."""
-    shapes, method = models.build(config.model).shapes, build_method(config)
+    shapes, method = config.trainable.shapes, build_method(config)
     anchor = Anchor.for_founding(shapes, lambda _: method, {}, Spread([None], 0), None)
     saved = [jax.eval_shape(chain.init, shapes) for chain in (method.inner, method.sender)]
     hosts = peer.hosts or -(-layout.fsdp // 8)
@@ -107,8 +106,11 @@ def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerRes
     # The trainer's checkpoints come on top. The oldest goes only when a new one is whole.
     checkpoint = 4 * count(state_shapes(method, shapes, 1)) // hosts
     kept = 0 if "://" in (config.checkpoint.directory or "") else config.checkpoint.keep + 1
+    frozen = 4 * count(config.trainable.frozen_shapes)  # At most: bfloat16 takes half.
+    download = frozen / (_GOODPUT * 1e6 / 8 * hardware.link_mbps)
     return dataclasses.replace(
         found,
+        join_seconds=found.join_seconds and found.join_seconds + download,
         memory_per_host=found.memory_per_host + checkpoint,
-        disk_per_host=found.disk_per_host + kept * checkpoint,
+        disk_per_host=found.disk_per_host + kept * checkpoint + bool(kept) * frozen // hosts,
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from sparseloco_jax import data, hosts, models
+from sparseloco_jax import data, hosts
 from sparseloco_jax.atomic import write_atomically
 from sparseloco_jax.data.remote.cache import cache_folder
 from sparseloco_jax.data.sequences import Stream
@@ -19,6 +19,7 @@ from sparseloco_jax.errors import Diverged, UserError
 from sparseloco_jax.legacy.swarm import buckets, upgrading
 from sparseloco_jax.models import sharding
 from sparseloco_jax.models.hugging_face.source import source_files
+from sparseloco_jax.models.trainable import Trainable, on_mesh
 from sparseloco_jax.settings import Varies, flatten, nested, updated
 from sparseloco_jax.swarm import founder, key_files, opening
 from sparseloco_jax.swarm.anchor.anchor import MethodOf
@@ -29,7 +30,7 @@ from sparseloco_jax.swarm.protocol.rules import NEVER, Pace
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.store import Store
-from sparseloco_jax.swarm.trainer import batches, local_paths
+from sparseloco_jax.swarm.trainer import batches, frozen, local_paths
 from sparseloco_jax.swarm.trainer.transport import DIRECTORY, PeerOptions, Swarm
 from sparseloco_jax.training import cluster, lineage, loop, origin
 from sparseloco_jax.training.config import Config
@@ -49,15 +50,16 @@ def _methods(config: Config, founding: dict[str, Any]) -> MethodOf:
     return lambda day: build_method(_amended(config, founding, day))
 
 
-def _first_weights(config: Config) -> Any:
-    """Born in shards, on all the devices there are."""
-    model, mesh = models.build(config.model), Mesh(jax.devices(), (sharding.AXIS,))
-    placed = jax.tree.map(
-        lambda x: NamedSharding(mesh, sharding.split(x.shape, mesh.size)), model.shapes
-    )
-    if config.init is None:
-        return jax.jit(model.init, out_shardings=placed)(jax.random.key(config.seed))
-    return origin.first_weights(config, placed)
+def _first_anchor(url: str, config: Config) -> tuple[Config, Any]:
+    """Born in shards, on all the devices there are. What is frozen goes to the store."""
+    model, mesh = config.trainable, Mesh(jax.devices(), (sharding.AXIS,))
+    weights = origin.first_weights(config, mesh)
+    if model.frozen_shapes is None:
+        return config, weights
+    store = Store(Bucket(url, make=True), patience=PATIENCE)
+    config = frozen.upload(store, config, model.frozen_of(weights))
+    placed = on_mesh(mesh, model.specs(mesh.size))
+    return config, jax.jit(model.trained_of, out_shardings=placed)(weights, config.seed)
 
 
 def _amended(config: Config, founding: dict[str, Any], day: dict[str, Any]) -> Config:
@@ -93,7 +95,7 @@ def init(
     """Checks the config and the data, and writes the swarm and its first anchor."""
     cluster.join(config.cluster)
     config = resolved(dataclasses.replace(config, checkpoint=Config().checkpoint))
-    model, methods = models.build(config.model), _methods(config, {"trainer": _shared(config)})
+    model, methods = config.trainable, _methods(config, {"trainer": _shared(config)})
     corpus = lineage.opened(config)
     corpus.check_model(model.vocab_size, pretrained=(source := origin.tokenizer_of(config)))
     files = corpus.tokenizer.files() | (source_files(source) if source else {})
@@ -105,10 +107,11 @@ def init(
 
     step_tokens = config.data.batch_size * config.data.sequence_length
     _tell_of_repeats(config.steps * step_tokens / corpus.train_tokens, settings)
+    config, anchor = _first_anchor(url, config)
     founder.establish(
         url,
         key,
-        _first_weights(config),
+        anchor,
         methods,
         {"trainer": _shared(local_paths.hidden(config)), "corpus": corpus.fingerprint},
         settings,
@@ -267,7 +270,7 @@ def join(url: str, store: Store, config: Config, options: PeerOptions) -> int:
 
     # The loop's advice is for `train`, and names flags that a peer cannot change.
     try:
-        return loop.train(config, connect, known=known)
+        return loop.train(config, connect, known=known, frozen_source=frozen.source(store))
     except Diverged as error:
         cause = re.sub(r" Try .*", "", str(error))
         raise Diverged(f"{cause} {_after_divergence(url, out)}") from None
@@ -321,8 +324,7 @@ class SwarmModel(NamedTuple):
     """The fingerprint of the founder's data."""
 
 
-def _in_shards(model: models.Model) -> Any:
-    mesh = Mesh(jax.local_devices(), (sharding.AXIS,))
+def _in_shards(model: Trainable, mesh: Mesh) -> Any:
     return jax.tree.map(
         lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
         model.shapes,
@@ -330,17 +332,22 @@ def _in_shards(model: models.Model) -> Any:
     )
 
 
-def load_anchor(url: str, round: int | None = None, scratch: Path | None = None) -> SwarmModel:
-    """As it was before `round`, or the newest. It needs no key.
+def load_anchor(
+    url: str, round: int | None = None, scratch: Path | None = None, unmerged: bool = False
+) -> SwarmModel:
+    """As it was before `round`, or the newest, merged with any frozen weights. It needs no key.
 
     The anchor is shared out among this host's devices, or kept on the disk of the
     folder `scratch`.
     """
     store = open_store(url, say=_log.warning)
     config = config_of(store)
-    model, methods = models.build(config.model), _methods(config, store.log.terms.config)
-    like = model.shapes if scratch else _in_shards(model)
+    model, methods = config.trainable, _methods(config, store.log.terms.config)
+    mesh = None if scratch else Mesh(jax.local_devices(), (sharding.AXIS,))
+    like = _in_shards(model, mesh) if mesh else model.shapes
     params, round = opening.read_anchor(store, like, methods, round, scratch)
+    if not unmerged:
+        params = origin.whole_model(config, params, frozen.source(store), mesh)
     return SwarmModel(
         config, params, round, stored_tokenizer(store), store.log.terms.config.get("corpus")
     )
@@ -351,7 +358,7 @@ def upgrade(url: str, key: Path | None, paths: tuple[str, ...], tokenizer: str |
     store, signer = open_store(url, say=_log.warning), key_files.load(key)
     store.run(store.log.require_founder(signer))
     terms, config = store.log.terms, config_of(store)
-    methods, shapes = _methods(config, terms.config), models.build(config.model).shapes
+    methods, shapes = _methods(config, terms.config), config.trainable.shapes
     if not isinstance(store.log, buckets.EarlierLog):  # At most the last write is left to do.
         if paths:
             local_paths.remember(terms, paths)

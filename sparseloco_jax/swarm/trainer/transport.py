@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -80,9 +81,9 @@ class _Steps:
         def zeros() -> Any:
             return new_state(engine.method, optax.tree.zeros_like(engine.shapes.anchor), 1)[:2]
 
-        def step(weights: Any, inner: Any, tally: Tally, batch: Any, step: jax.Array) -> Any:
+        def step(frozen: Any, weights: Any, inner: Any, tally: Tally, batch: Any, step: Any) -> Any:
             weights, inner = per_replica(weights, 1), _at_step(inner, step)
-            weights, inner, tally = engine.steps(weights, inner, tally, batch, 1)
+            weights, inner, tally = engine.steps(weights, inner, tally, batch, 1, frozen=frozen)
             return _alone(weights), inner, tally
 
         def outer_state(anchor: Any, sender: Any) -> Any:
@@ -93,7 +94,8 @@ class _Steps:
         self.outer_state = jit(outer_state, out_shardings=placed[2:])
         self.zeros = jit(zeros, out_shardings=placed[:2])
         self.no_steps = jit(engine.no_steps, out_shardings=tally)
-        self.step = jit(step, donate_argnums=(0, 1), out_shardings=(*placed[:2], tally))
+        compiled = jit(step, donate_argnums=(1, 2), out_shardings=(*placed[:2], tally))
+        self.step = functools.partial(compiled, engine.frozen)
         self.total = jit(_alone, out_shardings=NamedSharding(mesh, SHARED))
 
 
@@ -170,7 +172,9 @@ class Swarm(Transport):
         if self._rules != (rules := (outcome.config, outcome.slots)):
             before, self.config, self._rules = self.config, self._config_of(outcome.config), rules
             if (before.inner, before.steps) != (self.config.inner, self.config.steps):
-                self._steps = _Steps(Engine(self.config, run.engine.mesh, run.engine.model))
+                engine = Engine(self.config, run.engine.mesh)
+                engine.frozen = run.engine.frozen
+                self._steps = _Steps(engine)
             given = run.corpus, self.config, run.engine.mesh
             stints = [portion.stint for portion in self._exchange.terms.portions]
             self._batches = (

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 
 from sparseloco_jax.swarm.protocol import evidence, judging, records, walk
 from sparseloco_jax.swarm.protocol.log import LOG
@@ -16,6 +17,8 @@ from sparseloco_jax.swarm.protocol.records import (
 )
 from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.store.store import Store
+
+_HASH = re.compile("[0-9a-f]{64}")
 
 
 @dataclasses.dataclass
@@ -40,6 +43,7 @@ class _Verifier:
     def founders_objects(self) -> None:
         log, hashes = self._log, self._log.file_hashes.values()
         self.found.damaged |= self._faults({records.file_key(hash): hash for hash in hashes})
+        self._frozen_weights()
         later = (a for a in log.amendments if a.round >= self._start)
         for key in (*log.names, *(records.manifest_key(a.round, a.attempt) for a in later)):
             if self._store.get(key) != log.good_bytes(key):
@@ -47,6 +51,17 @@ class _Verifier:
         for [key] in records.by_number(self._store.keys(LOG), LOG, "").values():
             if key not in log.held:
                 self.found.ignored[key] = "not the founder's"
+
+    def _frozen_weights(self) -> None:
+        """The trainer's settings may name a file that lists more."""
+        match self._log.terms.config:
+            case {"trainer": {"frozen_hash": str(hash)}} if _HASH.fullmatch(hash):
+                if not (faults := self._faults({(key := records.file_key(hash)): hash})):
+                    index = self._store.get(key, records.LARGEST_PART) or b""
+                    listed = _HASH.findall(index.decode(errors="replace"))
+                    faults = self._faults({records.file_key(hash): hash for hash in listed})
+                self.found.damaged |= faults
+                self._broken = NEVER if faults else self._broken
 
     def history(self) -> dict[int, Manifest]:
         """The manifests that were applied, found by following the hashes back."""

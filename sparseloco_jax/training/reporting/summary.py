@@ -25,10 +25,11 @@ _PROMPT_TOKENS = 16
 def _sample(run: Run, anchor: Any) -> str | None:
     """The model's continuation of some held-out text, from one device."""
     config, tokenizer = run.config, run.corpus.tokenizer
-    if config.model.factory or not config.log.sample_tokens or count(anchor) > _LARGEST_TO_SAMPLE:
+    engine, weights = run.engine, count(run.engine.model.whole.shapes)
+    if config.model.factory or not config.log.sample_tokens or weights > _LARGEST_TO_SAMPLE:
         return None
-    everywhere = NamedSharding(run.engine.mesh, SHARED)
-    anchor = run.engine.jit(lambda tree: tree, out_shardings=everywhere)(anchor)
+    everywhere = NamedSharding(engine.mesh, SHARED)
+    anchor = engine.jit(engine.model.merged, out_shardings=everywhere)(anchor, engine.frozen)
     if not hosts.is_first():
         return None
     length = config.data.sequence_length

@@ -20,7 +20,7 @@ import jax
 from jax.sharding import NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from sparseloco_jax import hosts, models
+from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.legacy import runs as legacy
 from sparseloco_jax.training.config import Config
@@ -249,7 +249,7 @@ def load_anchor(
     """A run's settings, anchor and position, of round `number` or its newest. Changes nothing."""
 
     def read(config: Config, path: Place, record: Record) -> tuple[Config, Any, Position]:
-        shapes = models.build(config.model).shapes
+        shapes = config.trainable.shapes
         placed = jax.tree.broadcast(
             shardings or make_single_device_sharding(jax.devices()[0]), shapes
         )

@@ -24,6 +24,8 @@ from sparseloco_jax.training.state import Position
 _log = logging.getLogger(__name__)
 VERSION = 3
 RUN, METRICS, USAGE, _LOCK = "run.json", "metrics.jsonl", "usage.json", ".lock"
+FROZEN = "frozen"
+"""The folder of frozen weights, among the checkpoints."""
 
 
 def identity(config: Config, fingerprint: str, notes: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,6 +125,7 @@ def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
 def _has_results(out: Path) -> bool:
     """False for a run that failed before its first round, whose place a retry may take."""
     files = (p for p in out.rglob("*") if p.is_file() and p.stat().st_size)
+    files = (p for p in files if p.parent != out / "checkpoints" / FROZEN)
     return any(p.relative_to(out).parts[0] not in (RUN, USAGE, "tokenizer", _LOCK) for p in files)
 
 
