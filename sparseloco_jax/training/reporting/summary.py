@@ -1,6 +1,7 @@
 """What a finished run shows: its loss, its traffic, a plot and a sample of its text."""
 
 import dataclasses
+import functools
 import io
 import math
 from pathlib import Path
@@ -28,8 +29,10 @@ def _sample(run: Run, anchor: Any) -> str | None:
     engine, weights = run.engine, count(run.engine.model.whole.shapes)
     if config.model.factory or not config.log.sample_tokens or weights > _LARGEST_TO_SAMPLE:
         return None
-    everywhere = NamedSharding(engine.mesh, SHARED)
-    anchor = engine.jit(engine.model.merged, out_shardings=everywhere)(anchor, engine.frozen)
+    everywhere = functools.partial(engine.jit, out_shardings=NamedSharding(engine.mesh, SHARED))
+    anchor = everywhere(lambda tree: tree)(anchor)  # It may have been in host memory.
+    if engine.frozen:
+        anchor = everywhere(engine.model.merged)(anchor, engine.frozen)
     if not hosts.is_first():
         return None
     length = config.data.sequence_length
