@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import types
 
 import chex
 import jax
@@ -210,3 +211,20 @@ def test_stop_tokens_come_from_the_generation_config_or_else_from_the_models(sav
         if content:
             (saved / "generation_config.json").write_text(content)
         assert pretrained_config(saved).generation_settings["eos_token_id"] == stops
+
+
+def test_a_model_is_found_on_a_mirror_with_nothing_in_the_cache(tmp_path, monkeypatch):
+    import huggingface_hub as hub
+
+    save_pretrained(tmp_path, config := small("llama"), random_params(config))
+    cache, bare = {}, OSError()
+    bare.response = types.SimpleNamespace(status_code=404)
+
+    def download(model, name):
+        if not (tmp_path / name).exists():
+            raise hub.errors.LocalEntryNotFoundError(name) from bare
+        return cache.setdefault(name, str(tmp_path / name))
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda model, name: cache.get(name))
+    assert pretrained_config("someone/model").ffn == config.ffn

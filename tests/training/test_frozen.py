@@ -17,6 +17,7 @@ from sparseloco_jax.data import load_tokenizer
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import origin
 from sparseloco_jax.training.batches import batch_layout
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.storage import folder, frozen
@@ -108,6 +109,14 @@ def test_plan_counts_frozen_weights_once_and_sends_none(capsys):
     # Anchor, error, weights, two moments and a gradient, and a few counters.
     state = found["methods"]["sparseloco"]["state_bytes_per_device"]
     assert state == pytest.approx(4 * found["weights"] + 6 * 4 * factors, abs=32)
+
+
+def test_a_run_that_has_stored_only_its_frozen_weights_gives_way_to_another(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    config = Config(out=str(tmp_path))
+    (tmp_path / folder.RUN).write_text(json.dumps(folder.identity(config, "", {})))
+    frozen.FrozenFiles(config).put(frozen.sha256(b"weights"), b"weights")
+    assert folder.started_run(config.out) is None
 
 
 @pytest.fixture(scope="module")

@@ -31,12 +31,14 @@ _ROWS_AT_ONCE = 4096
 
 def pretrained_config(source: str | Path) -> ModelConfig:
     """The architecture of a model in a folder or on the Hugging Face hub. Reads no weights."""
+    # First, since a mirror's 404 says that a file is absent only once the model is known to exist.
+    path = model_file(source, "config.json")
     if model_file(source, "adapter_config.json"):
         raise UserError(
             f"{source} holds a PEFT adapter, which transformers would add to the weights. Merge it "
             "with peft's `merge_and_unload()`, and save the result in a new folder."
         )
-    if (path := model_file(source, "config.json")) is None:
+    if path is None:
         raise UserError(
             f"{source} has no config.json, so it is not a Hugging Face model. `sparseloco export` "
             "makes one from a run."
