@@ -98,13 +98,22 @@ def reply_of(export: Path) -> tuple[str, bool]:
     return tokenizer.decode(new), len(new) < 40 and new[-1] == tokenizer.eos_token_id
 
 
-def tune(model: str, data: Path, out: Path, rank: int, flags: list[str]) -> dict[str, float]:
-    """Gives what was measured. A run that is resumed reports too little memory."""
+def tune(model: str, data: Path, out: Path, rank: int, flags: list[str]) -> float:
+    """Gives the loss on held-out answers. A run that is resumed reports too little memory."""
     swarm, store, export = out / "swarm", out / "swarm/store", out / "export"
     places = "--init", model, "--data.path", data, "--out", swarm
-    # A few steps of full tuning need more than its default rate. An adapter keeps its own.
-    own = ("--lora.rank", rank) if rank else ("--inner.learning-rate", 5e-4)
+    # So few steps need ten times the default rates.
+    own = "--lora.rank", rank, "--inner.learning-rate", 5e-3 if rank else 5e-4
     memory = peak_memory("swarm", "demo", *places, *own, *flags)
+    records = folder.read_metrics(peer := swarm / "peer-0")
+    costs = {
+        "Sent by a peer in a round": np.mean([record["bytes_sent"] for record in records]),
+        "Memory of the largest process": memory,
+        "A checkpoint": bytes_in(peer / f"checkpoints/{len(records)}"),
+        "A snapshot": bytes_in(store / "snapshots/0"),
+        "Frozen weights": bytes_in(peer / "checkpoints/frozen"),
+    }
+    print(f"Rank {rank}:", *(f"{name}: {x / 1e6:,.3f} MB" for name, x in costs.items()), sep="\n  ")
     if not export.exists():
         sparseloco("export", store, "--out", export)
     reply, stopped = reply_of(export)
@@ -116,34 +125,26 @@ def tune(model: str, data: Path, out: Path, rank: int, flags: list[str]) -> dict
         print(f"Our logits are within {gap:.1e} of peft's, and {effect:.2g} from the base model's.")
     if not (stopped and gap < 1e-3 < effect):
         raise SystemExit(1)
-    records = folder.read_metrics(swarm / "peer-0")
-    return {
-        "Loss on held-out answers": answer_loss(export, data),
-        "MB sent by a peer in a round": np.mean([r["bytes_sent"] for r in records]) / 1e6,
-        "MB of memory in the largest process": memory / 1e6,
-        "MB in a checkpoint": bytes_in(swarm / f"peer-0/checkpoints/{len(records)}") / 1e6,
-        "MB in a snapshot": bytes_in(store / "snapshots/0") / 1e6,
-        "MB of frozen weights": bytes_in(swarm / "peer-0/checkpoints/frozen") / 1e6,
-    }
+    return answer_loss(export, data)
 
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     out: Path = Path("runs/chat"),
     ranks: tuple[int, ...] = (16, 0),
+    peers: int = 2,
     rounds: int = 3,
     sync_every: int = 3,
 ) -> None:
     write_conversations(data := out / "conversations")
-    flags = f"--peers 2 --steps {rounds * sync_every} --sync-every {sync_every} "
+    flags = f"--peers {peers} --steps {rounds * sync_every} --sync-every {sync_every} "
     flags += "--data.sequence-length 48 --data.batch-size 2 --inner.warmup-steps 0 "
     flags += "--log.eval-every 0 --log.eval-sequences 2 --log.sample-tokens 0"
-    before = answer_loss(model, data)
-    print(f"Loss on held-out answers, before: {before:.3f}")
     for rank in ranks:
-        found = tune(model, data, out / f"rank-{rank}", rank, flags.split())
-        print(f"Rank {rank}:", *(f"{name}: {x:,.3f}" for name, x in found.items()), sep="\n  ")
-        if not found["Loss on held-out answers"] < before:
+        after = tune(model, data, out / f"rank-{rank}", rank, flags.split())
+        before = answer_loss(model, data)
+        print(f"Loss on held-out answers: {before:.3f} before, {after:.3f} after.")
+        if not after < before:
             raise SystemExit(1)
 
 

@@ -14,10 +14,10 @@ from sparseloco_jax.data.chat.template import turn_ends
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.hub import model_file
 from sparseloco_jax.models.config import Params, stop_tokens
-from sparseloco_jax.training import origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.storage.checkpoints import load_anchor
+from sparseloco_jax.training.weights import whole_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ def load_saved(
         saved = Saved(_as_trained(run), params, own, run, number, corpus, stored)
     elif (path / folder.RUN).exists():
         run, params, position = load_anchor(path, number=round)
-        params = params if adapter else origin.whole_model(run, params)
+        params = params if adapter else whole_model(run, params)
         own = _own_tokenizer(path / "tokenizer", tokenizer)
         corpus = folder.read_identity(path)["corpus"]
         saved = Saved(

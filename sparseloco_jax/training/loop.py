@@ -28,6 +28,7 @@ from sparseloco_jax.training.schedule import is_last_stable, schedule
 from sparseloco_jax.training.signals import stop_requests
 from sparseloco_jax.training.storage import folder, frozen, place
 from sparseloco_jax.training.transport import Connect, Run, Transport
+from sparseloco_jax.training.weights import with_frozen
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def train(
                 if not stored:
                     keep_source_files(pretrained, Path(config.out, "tokenizer"))
         stack.enter_context(place.claim(config))
-        engine = origin.with_frozen(engine, frozen_source)
+        engine = with_frozen(engine, frozen_source)
         signal = stack.enter_context(stop_requests())
         run = Run(engine.config, corpus, engine, signal)
         _introduce(run)

@@ -2,41 +2,28 @@
 
 import dataclasses
 import logging
-import shutil
 from pathlib import Path
-from typing import Any
-
-import jax
-from jax.sharding import Mesh
 
 from sparseloco_jax import hosts, models, settings
 from sparseloco_jax.data import Corpus
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.hugging_face.source import reads_images
-from sparseloco_jax.models.sharding import AXIS
-from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.settings import Varies
+from sparseloco_jax.training import weights
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.lineage import Known
 from sparseloco_jax.training.methods import unused, with_defaults
 from sparseloco_jax.training.schedule import continuing
-from sparseloco_jax.training.state import Position, TrainState, laid_out
-from sparseloco_jax.training.storage import checkpoints, folder, frozen, ownership, place
+from sparseloco_jax.training.state import Position, TrainState
+from sparseloco_jax.training.storage import checkpoints, folder, ownership, place
 
 _BESIDE_THE_WEIGHTS = ("context", "generation")
 _log = logging.getLogger(__name__)
 
 
-def _as_run(source: str) -> Path | None:
-    path = Path(source).expanduser()
-    if folder.is_swarm(source):
-        raise UserError(f"{source} is a swarm or a bucket. Write its model out with export first.")
-    return path if (path / folder.RUN).is_file() else None
-
-
 def _model_of(init: str) -> models.ModelConfig:
-    if not (out := _as_run(init)):
+    if not (out := weights.as_run(init)):
         return models.pretrained_config(init)
     run = folder.read_config(out)
     if run.model.factory:  # It may size its weights by any of the settings.
@@ -47,7 +34,7 @@ def _model_of(init: str) -> models.ModelConfig:
 def tokenizer_of(config: Config) -> str | None:
     """Where the tokenizer that the first weights were trained with is kept, if there are any."""
     source = config.branch or config.init
-    return str(out / "tokenizer") if source and (out := _as_run(source)) else source
+    return str(out / "tokenizer") if source and (out := weights.as_run(source)) else source
 
 
 def stored_run(config: Config) -> tuple[Config, Known] | tuple[None, None]:
@@ -93,7 +80,7 @@ def _new(config: Config) -> Config:
         config = _branched(config, Path(config.branch).expanduser())
     elif config.init:
         config = _shaped(config, _model_of(config.init))
-        config = _with_base(config, config.init) if config.lora.rank else config
+        config = _with_base(config) if config.lora.rank else config
         context, length = config.model.context, config.data.sequence_length
         if config.sources.get("data.sequence_length") == "tuning" and context and context < length:
             config = settings.updated(config, {"data": {"sequence_length": context}})
@@ -103,8 +90,9 @@ def _new(config: Config) -> Config:
     return config
 
 
-def _with_base(config: Config, init: str) -> Config:
+def _with_base(config: Config) -> Config:
     """What an exported adapter says of its model. A local path is not for sharing."""
+    init = str(config.init)
     base = None if Path(init).expanduser().exists() else init
     lora = {"base": base, "base_reads_images": reads_images(init)}
     return settings.updated(config, {"lora": lora})
@@ -166,67 +154,6 @@ def _check_mixture(config: Config, parent: Config, step: int) -> None:
         _log.warning("Another data.sequence_length deals the data out anew, so some may repeat.")
 
 
-def read_frozen(config: Config, get: frozen.Get, mesh: Mesh | None = None) -> Any:
-    """A stored run's frozen weights, on a mesh or on this host's first device."""
-    model, mesh = config.trainable, mesh or Mesh(jax.local_devices()[:1], (AXIS,))
-    placed = on_mesh(mesh, model.frozen_specs(mesh.shape[AXIS]))
-    return frozen.read(config.frozen_hash, laid_out(model.frozen_shapes, placed), get)
-
-
-def whole_model(
-    config: Config, anchor: Any, get: frozen.Get | None = None, mesh: Mesh | None = None
-) -> Any:
-    """A stored run's anchor, merged with its frozen weights: by default those in its folder."""
-    if (model := config.trainable).frozen_shapes is None:
-        return anchor
-    rest = read_frozen(config, get or frozen.FrozenFiles(config).get, mesh)
-    placed = mesh and on_mesh(mesh, model.whole.specs(mesh.shape[AXIS]))
-    in_place = () if model.rejoined else 1
-    return jax.jit(model.merged, donate_argnums=in_place, out_shardings=placed)(anchor, rest)
-
-
-def first_weights(config: Config, mesh: Mesh) -> Any:
-    """The whole model before the first step, born in its shards."""
-    model = config.trainable.whole
-    placed = on_mesh(mesh, model.specs(mesh.shape[AXIS]))
-    if config.init is None:
-        if config.lora.rank:
-            raise UserError("lora.rank needs --init, the trained model that the adapter is for.")
-        return jax.jit(model.init, out_shardings=placed)(jax.random.key(config.seed))
-    if not (out := _as_run(config.init)):
-        return models.load_pretrained(config.init, config.model, placed)
-    parent = folder.read_config(out)
-    trained = on_mesh(mesh, parent.trainable.specs(mesh.shape[AXIS]))
-    return whole_model(*checkpoints.load_anchor(out, trained)[:2], mesh=mesh)
-
-
-def with_frozen(engine: Engine, source: frozen.Get | None = None) -> Engine:
-    """An engine that holds the run's frozen weights, and whose settings name them.
-
-    A new run stores them. A branch copies its parent's, and a swarm's peer those of `source`.
-    """
-    config, mesh, model = engine.config, engine.mesh, engine.model
-    if model.frozen_shapes is None:
-        return engine
-    begun = place.saved_rounds(place.directory(config))
-    if config.branch and not begun:
-        source = frozen.FrozenFiles(folder.read_config(Path(config.branch).expanduser())).get
-    if begun and (stored := checkpoints.newest_identity(config)):
-        folder.check_same_run(stored, config, stored["corpus"], place.directory(config))
-    if source or begun:
-        weights = read_frozen(config, frozen.FrozenFiles(config, source).get, mesh)
-    else:
-        with hosts.together():
-            weights = model.frozen_of(first_weights(config, mesh))
-            if hosts.is_first() and not config.checkpoint.directory:  # An earlier attempt's.
-                shutil.rmtree(str(place.directory(config) / folder.FROZEN), ignore_errors=True)
-        weights = jax.device_put(weights, on_mesh(mesh, model.frozen_specs(mesh.shape[AXIS])))
-        hash = frozen.write(weights, frozen.FrozenFiles(config).put)
-        engine = type(engine)(dataclasses.replace(config, frozen_hash=hash), mesh)
-    engine.frozen = weights
-    return engine
-
-
 def first_state(engine: Engine, corpus: Corpus) -> tuple[TrainState, Position]:
     """Born in its shards."""
     config = engine.config
@@ -245,5 +172,5 @@ def first_state(engine: Engine, corpus: Corpus) -> tuple[TrainState, Position]:
     with hosts.together():
         if config.init is None or config.lora.rank:
             return engine.random_state(config.seed), Position()
-        anchor = engine.model.trained_of(first_weights(config, engine.mesh), config.seed)
+        anchor = engine.model.trained_of(weights.first_weights(config, engine.mesh), config.seed)
         return engine.state_from(anchor), Position()

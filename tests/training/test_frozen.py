@@ -21,6 +21,7 @@ from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.storage import folder, frozen
+from sparseloco_jax.training.weights import with_frozen
 from tests.models.weights import random_params
 from tests.training import tiny
 
@@ -161,7 +162,7 @@ def test_a_branch_and_its_resumption_need_nothing_but_their_own_folder(adapted, 
 @pytest.mark.slow
 def test_frozen_weights_are_sharded_arguments_of_the_steps(adapted):
     config = folder.read_config(adapted)
-    engine = origin.with_frozen(Engine(config, mesh := build_mesh(config)))
+    engine = with_frozen(Engine(config, mesh := build_mesh(config)))
     assert engine.frozen["blocks"]["gate"].addressable_data(0).size == 2 * 64 * 64 // 2
     lowered = engine.lowered(batch_layout(config, mesh, 3))["compute"]
     arguments = [x.shape for x in jax.tree.leaves(lowered.args_info)]

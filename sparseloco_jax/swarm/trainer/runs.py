@@ -37,6 +37,7 @@ from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, with_defaults
 from sparseloco_jax.training.storage import folder
 from sparseloco_jax.training.transport import Run
+from sparseloco_jax.training.weights import first_weights, whole_model
 
 _PLACES = "data.path", "data.tokenizer"
 _log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def _methods(config: Config, founding: dict[str, Any]) -> MethodOf:
 def _first_anchor(url: str, config: Config) -> tuple[Config, Any]:
     """Born in shards, on all the devices there are. What is frozen goes to the store."""
     model, mesh = config.trainable, Mesh(jax.devices(), (sharding.AXIS,))
-    weights = origin.first_weights(config, mesh)
+    weights = first_weights(config, mesh)
     if model.frozen_shapes is None:
         return config, weights
     store = Store(Bucket(url, make=True), patience=PATIENCE)
@@ -347,7 +348,7 @@ def load_anchor(
     like = _in_shards(model, mesh) if mesh else model.shapes
     params, round = opening.read_anchor(store, like, methods, round, scratch)
     if not unmerged:
-        params = origin.whole_model(config, params, frozen.source(store), mesh)
+        params = whole_model(config, params, frozen.source(store), mesh)
     return SwarmModel(
         config, params, round, stored_tokenizer(store), store.log.terms.config.get("corpus")
     )

@@ -42,7 +42,7 @@ class _Box(NamedTuple):
     shape: Sequence[int]
 
     @classmethod
-    def of(cls, index: Sequence[slice], whole: Sequence[int]) -> "_Box":
+    def of(cls, index: Any, whole: Sequence[int]) -> "_Box":
         spans = [range(size)[span] for span, size in zip(index, whole, strict=True)]
         return cls(tuple(span.start for span in spans), tuple(map(len, spans)))
 
