@@ -20,7 +20,7 @@ SILENCE = 300.0
 """Seconds without a byte after which a connection counts as dead."""
 SLOW_UPLOAD = 4000
 """Bytes a second. An upload that seems slower than this may be stuck."""
-_SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
+_SECRET = re.compile(r"(OUTBOX_AWS|AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN).*")
 _REFUSALS = re.compile(
     "NoSuchBucket|ContainerNotFound|Permission denied|Read-only file system|Not a directory|"
     "builder error|NotImplemented|redirect without LOCATION|following redirect|InvalidCertificate"
@@ -146,26 +146,27 @@ def _google_options(extra: str) -> dict[str, Any]:
     return {"credential_provider": _renewing(provider, passes)}
 
 
-def open_bucket(url: str, extra: str, *, uploads: bool = False) -> Any:
+def open_bucket(url: str, extra: str, *, uploads: bool = False, **given: Any) -> Any:
     """An obstore store that makes single attempts. `extra` is named if a package is missing.
 
     Only silence ends a request, never its length. obstore takes the time spent sending for
     silence, so a store for `uploads` has no limit at all: give its requests to `upload`.
+    Options that are `given` take the place of an AWS profile.
     """
     refuse_credentials(url)
     obstore = require("obstore", extra)
-    options = _aws_options(url, extra) if url.startswith("s3") else {}
+    options = given or (_aws_options(url, extra) if url.startswith("s3") else {})
     options |= _google_options(extra) if url.startswith("gs") else {}
     client: dict[str, Any] = {"timeout": timedelta(days=365)}
     if not uploads:
         client["read_timeout"] = timedelta(seconds=SILENCE)
     endpoint = os.environ.get("GOOGLE_BASE_URL") if url[:2] == "gs" else options.get("endpoint")
-    if (endpoint or "").startswith("http://"):
+    if (endpoint or url).startswith("http://"):
         client["allow_http"] = True
+    # It would take some web addresses for buckets, and look for credentials.
+    kind = obstore.store.HTTPStore if url.startswith("http") else obstore.store
     try:
-        return obstore.store.from_url(
-            url, client_options=client, retry_config={"max_retries": 0}, **options
-        )
+        return kind.from_url(url, client_options=client, retry_config={"max_retries": 0}, **options)
     except (obstore.exceptions.BaseError, OSError, ValueError) as error:
         raise UserError(f"Cannot open the store {url}: {scrub(str(error))}") from None
 

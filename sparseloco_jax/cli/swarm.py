@@ -46,11 +46,12 @@ USAGE = """usage: sparseloco swarm COMMAND [--help]
   ratings STORE                     show or export each peer's rating and work
   choose STORE --keep N             name or revoke the peers that are not among the best
   bittensor STORE --netuid N        admit a subnet's members and pay them; or commit an outbox
-  policy STORE ROLE                 print an S3 policy for a peer, a pruner or a viewer
+  policy STORE ROLE                 print an S3 policy for a peer, a pruner, a viewer or the public
   verify STORE                      check every object, and name the damaged ones
   demo [PRESET | FILE.toml]         run several peers on this machine
 
-STORE is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a directory."""
+STORE is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a directory.
+To read it, or to join with --outbox, its public https:// address will do."""
 _TRAIN_FLAGS = "It also takes the flags of `sparseloco train`"
 _STILL_USABLE = "Peers can join all the same. With --repair, running peers are asked to mend it."
 _CODE = "model.factory", "inner.optimizer"
@@ -194,6 +195,7 @@ def admit(
     /,
     name: str | None = None,
     seals: bool | None = None,
+    outbox: str | None = None,
     key: Path | None = None,
 ) -> None:
     """Lets a peer take part. Run it on the founder's machine.
@@ -204,14 +206,17 @@ def admit(
             such key on each line, and perhaps a name after it.
         name: What to call the peer.
         seals: Whether the peer may also decide who counts in a round. A new peer may not.
+        outbox: The public address of the peer's own bucket, as `join` printed it; '' for none.
         key: The founder's key file.
     """
     if not os.path.exists(path := os.path.expanduser(public_key)):
-        swarm.admit(store, public_key, key=key, name=name, seals=seals)
+        swarm.admit(store, public_key, key=key, name=name, seals=seals, outbox=outbox)
         print("Admitted.")
         return
     if name is not None:
         raise UserError("--name is for one key. In a file, write each name after its key.")
+    if outbox is not None:
+        raise UserError("--outbox is for one key.")
     names = key_files.public_keys(Path(path))
     admit_all(store, names, key, seals)
     print(f"Admitted {len(names)} peers.")
@@ -226,7 +231,7 @@ def revoke(store: str, peer: str, /, key: Path | None = None) -> None:
         key: The founder's key file.
     """
     swarm.revoke(store, peer, key=key)
-    print("Revoked. Withdraw the peer's credentials for the store too.")
+    print("Revoked. If the peer has credentials for the store, withdraw those too.")
 
 
 def verify(

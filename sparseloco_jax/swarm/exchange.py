@@ -23,10 +23,12 @@ from sparseloco_jax.swarm.anchor.anchor import Anchor, Chain, method_of
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.opening import Location
 from sparseloco_jax.swarm.protocol import dealing, keys
+from sparseloco_jax.swarm.protocol.records import Span
 from sparseloco_jax.swarm.protocol.round import Outcome
 from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store.calls import AllHosts
+from sparseloco_jax.swarm.store.outbox import attach
 from sparseloco_jax.swarm.store.parts import Parts
 from sparseloco_jax.swarm.worker import Saver, Worker
 from sparseloco_jax.transforms import arguments
@@ -61,6 +63,12 @@ def _layout(tree: Any) -> list[Any]:
     return [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
+def _on_a_part(
+    loss: Callable[[Any, int], float], params: Any, rows: list[list[Span]], _: int
+) -> float:
+    return loss(params, rows[0][0][0])
+
+
 def _expect(condition: object, fix: str) -> None:
     if not condition:
         raise RuntimeError(fix)
@@ -80,7 +88,7 @@ class Exchange:
     every host makes the same calls. In a swarm of P fragments, send after every H/P steps.
 
     Args:
-      store: s3://BUCKET/PATH, gs://…, az://… or a directory.
+      store: s3://BUCKET/PATH, gs://…, az://… or a directory; with an outbox, also https://….
       params: gives the shapes, dtypes and shardings of the parameters.
       directory: where this peer keeps what it needs after a restart.
       key: this peer's key file; ~/.config/sparseloco/key.pem by default. Made if it is missing.
@@ -88,6 +96,12 @@ class Exchange:
       outer: from the average to the anchor's update; `optax.sgd(1.0)` by default. Either chain
         may be given as a function of `config`, and then follows amendments.
       loss: from float32 parameters to the loss on held-out data. A peer that seals then scores.
+      part_loss: from those and a value of `part` to the loss on that part's data. A peer that
+        seals then also checks who has trained on theirs.
+      rows_loss: in its place, where a round has many rows. It is given the spans of a peer's rows
+        in each corpus, and a seed with which to pick some.
+      outbox: a bucket of this peer's own. It then writes only there, and only reads the store.
+      outbox_public: the address at which anyone can read that, if it is not the usual one.
       founder: the public key that must have signed the run.
       step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
       save_every: save the error buffer and `keep` only at every so many sends. A restart after
@@ -107,6 +121,10 @@ class Exchange:
         compressor: Chain | None = None,
         outer: Chain | None = None,
         loss: Callable[[Any], float] | None = None,
+        part_loss: Callable[[Any, int], float] | None = None,
+        rows_loss: Callable[[Any, list[list[Span]], int], float] | None = None,
+        outbox: Location | None = None,
+        outbox_public: str | None = None,
         founder: str | None = None,
         step_ahead: float = 0.0,
         save_every: int = 1,
@@ -116,6 +134,11 @@ class Exchange:
     ) -> None:
         arguments.check_share("step_ahead", step_ahead)
         arguments.check_integer("save_every", save_every, 1)
+        if outbox_public and not outbox:
+            raise UserError("--outbox-public is where others read --outbox. Give that too.")
+        if (part_loss or rows_loss) and not loss:
+            raise UserError("Work is checked against held-out data. Pass `loss` too.")
+        self._rows_loss = rows_loss or (part_loss and functools.partial(_on_a_part, part_loss))
         self._url, directory = str(store), Path(directory).expanduser()
         self._loss, self._stop, self._save_every = loss, stop, save_every
         self._like, self._key, first = weights.shapes(params), None, hosts.is_first()
@@ -123,13 +146,14 @@ class Exchange:
         with hosts.together():
             founder = founder and keys.parse_public(founder)
             self._store = opening.open_store(
-                store, founder, writes=first, patience=math.inf, say=say
+                store, founder, writes=first and not outbox, patience=math.inf, say=say
             )
+            opening.require_upgraded(self._store, self._url)
             self.terms = terms = self._store.log.terms
             rules = self._store.log.history.period(NEVER).settings
             if first:
                 key_files.check_pin(directory, self._store.log, self._url, founder)
-                if rules.score and loss is None:
+                if rules.score and loss is None and not outbox:
                     raise UserError("This swarm scores payloads. Pass `loss`, over held-out data.")
                 self._key = key_files.load(key, make=True)
         public, salt = hosts.from_first([self._key and self._key.public, measuring.SALT])
@@ -138,6 +162,9 @@ class Exchange:
         if host := jax.process_index():  # Hosts may share a disk.
             directory = directory / f"host-{host}"
         with hosts.together():
+            self._outbox = outbox and attach(
+                self._store, str(outbox), outbox_public, public, probe=first
+            )
             spread = Spread.of(self._like, sends=first)
             anchor = Anchor(params, methods, terms.config, spread, terms.cells, directory, salt)
             self._weights = weights.Weights(anchor, self._like)
@@ -207,7 +234,10 @@ class Exchange:
 
     def _start(self, pending: Pending | None) -> None:
         if self._key:
-            worker = Worker(self._saver, self._hosts, self._key, self._url, bool(self._loss))
+            has = {"scores": bool(self._loss), "checks": bool(self._rows_loss)}
+            worker = Worker(
+                self._saver, self._hosts, self._key, self._url, outbox=self._outbox, **has
+            )
             worker.resumed, self._worker = pending, worker
             worker.start()
         else:
@@ -277,7 +307,8 @@ class Exchange:
             if event["kind"] == "decided":
                 self._decided = event | {"anchor": self._weights.anchor()}
             elif self._loss:
-                loss, timeout = float(self._loss(self._weights.trial())), _BEAT
+                of: Any = self._rows_loss if event["data"] else self._loss
+                loss, timeout = float(of(self._weights.trial(), *event["data"])), _BEAT
                 if self._worker:
                     self._worker.losses.put(loss)
         return True

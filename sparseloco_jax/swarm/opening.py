@@ -15,14 +15,14 @@ from sparseloco_jax.swarm.anchor.weights import Weights
 from sparseloco_jax.swarm.journal import DiskSpool
 from sparseloco_jax.swarm.peer import Peer
 from sparseloco_jax.swarm.protocol.round import Round
-from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.bucket import Bucket, is_web
 from sparseloco_jax.swarm.store.parts import Parts
 from sparseloco_jax.swarm.store.store import Store
 
 Location = Path | str
 PATIENCE = 20
 """Seconds for which a one-off command tries a store that does not answer."""
-upgrade_journal = journals.upgrade
+upgrade_journal, require_upgraded = journals.upgrade, legacy.require_upgraded
 
 
 def opened(store: Store, founder: str | None = None, *, writes: bool, url: str = "STORE") -> Store:
@@ -43,6 +43,11 @@ def open_store(
 ) -> Store:
     """For a one-off command."""
     store = Store(Bucket(url := str(place)), say=say, patience=patience)
+    if writes and is_web(url):
+        raise UserError(
+            f"{url} can only be read. A contributor gives --outbox, a bucket of its own. The "
+            "founder and the sealers name the store as s3://BUCKET/PATH."
+        )
     return opened(store, founder, writes=writes, url=url)
 
 

@@ -6,9 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import actions, records
-from sparseloco_jax.swarm.protocol.actions import Steps, T
-from sparseloco_jax.swarm.protocol.records import Header, Invalid, Manifest, Snapshot, Unreadable
+from sparseloco_jax.swarm.protocol import actions, outboxes, records
+from sparseloco_jax.swarm.protocol.actions import Source, Steps, T
+from sparseloco_jax.swarm.protocol.records import (
+    Header,
+    Invalid,
+    Manifest,
+    Snapshot,
+    Span,
+    Unreadable,
+)
 from sparseloco_jax.swarm.store import snapshots
 from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.parts import Parts
@@ -22,9 +29,12 @@ class Peer:
         parts: Parts,
         me: str | None = None,
         hosts: AllHosts | None = None,
-        loss: Callable[[], float] | None = None,
+        loss: Callable[..., float] | None = None,
     ) -> None:
-        """`loss` gives the held-out loss of the weights that the anchor is trying out."""
+        """`loss` gives the held-out loss of the weights that the anchor is trying out.
+
+        Given rows and a seed, it gives the loss on those.
+        """
         if parts.anchor.model != parts.store.log.terms.model:
             raise UserError(
                 "This peer's parameters, compressor or outer optimizer are not the swarm's. Use "
@@ -40,9 +50,11 @@ class Peer:
             actions.Arrive: self._arrive,
             actions.Enter: lambda rules: self._call(parts.enter, rules)[0],
             actions.Upload: self._upload,
+            actions.Relay: self._relay,
             actions.Download: parts.first,
             actions.Check: self._check,
             actions.Score: self._score,
+            actions.ScoreOn: self._score_on,
             actions.Preserve: self.publisher.preserve,
             actions.Apply: self._apply,
             actions.PutBack: lambda key: any(self._call(parts.put_back, key)),
@@ -73,8 +85,20 @@ class Peer:
     def _upload(self, header: Header) -> None:
         """The header goes last, so a payload that can be seen is complete."""
         if all(self._call(self.parts.upload, header)):
-            offer, data = header.offer, header.data + b"\n" + self.parts.own[0]
-            self.parts.keep(offer.round, offer.key, data)
+            self._finish(header, self.parts.own[0])
+
+    def _relay(self, source: Source, header: Header) -> None:
+        first = self.parts.collected(source, header, 0)
+        if all(self._call(self.parts.relay, source, header)):
+            self._finish(header, first)
+
+    def _finish(self, header: Header, first: bytes) -> None:
+        offer, data = header.offer, header.data + b"\n" + first
+        self.parts.keep(offer.round, offer.key, data)
+        if self._store.outbox:
+            self._store.post(outboxes.part(0), first)
+            self._store.post(outboxes.OFFER, header.data + outboxes.SENT)
+        else:
             self._store.put_back(offer.key, data)
 
     def _check(self, headers: list[Header]) -> list[list[Any]]:
@@ -85,11 +109,14 @@ class Peer:
             found[number][part] = fault or found[number].get(part, measure)
         return [[parts[n] for n in range(len(parts))] for parts in found]
 
-    def _score(self, tried: list[tuple[Header, int]]) -> list[float]:
+    def _score_on(self, header: Header, factor: int, rows: list[list[Span]], seed: int) -> float:
+        return self._score([(header, factor)], rows, seed)[0]
+
+    def _score(self, tried: list[tuple[Header, int]], *data: Any) -> list[float]:
         def loss_after(header: Header | None, factor: int) -> float:
             assert self._loss
             self._call(self.parts.try_out, header, factor)
-            return self._loss()
+            return self._loss(*data)
 
         before = loss_after(None, 0)
         return [before - loss_after(*one) for one in tried]

@@ -76,11 +76,14 @@ class Saver:
 class Worker(threading.Thread):
     """On the first host. It takes a `Round` through the rounds, so that training need not wait."""
 
-    def __init__(self, saver: Saver, hosts: AllHosts, key: Key, where: str, scores: bool) -> None:
+    def __init__(
+        self, saver: Saver, hosts: AllHosts, key: Key, where: str, **abilities: Any
+    ) -> None:
+        """The `abilities` are `Round`'s keywords."""
         self._store, self._clock = saver.parts.store, saver.parts.store.clock
         self._peer = Peer(saver.parts, key.public, hosts, self._loss)
         super().__init__(name="swarm", daemon=True)
-        self.round = Round(self._store.log, key, scores=scores)
+        self.round = Round(self._store.log, key, **abilities)
         self._saver, self._hosts, self._key, self._where = saver, hosts, key, where
         self.resumed: Pending | None = None
         self.losses: queue.SimpleQueue[float | None] = queue.SimpleQueue()
@@ -126,9 +129,9 @@ class Worker(threading.Thread):
                     raise Stopped
                 return job
 
-    def _loss(self) -> float:
+    def _loss(self, *data: Any) -> float:
         """Computed by the training thread: all of a peer's hosts must take part, in step."""
-        self._events.put({"kind": "score"})
+        self._events.put({"kind": "score", "data": data})
         if (loss := self.losses.get()) is None:
             raise Stopped
         return loss

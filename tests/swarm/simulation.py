@@ -127,6 +127,7 @@ class World:
         stalls=0.0,
         crashes=0.0,
         terms=(),
+        state=Tally,
         **settings,
     ):
         self.random, self.rounds = random.Random(seed), rounds
@@ -137,7 +138,7 @@ class World:
         self.write_gap, self.last_write = 0.0, {}
         """The seconds that the store wants between two writes to one key."""
         self.founder, self.harmed, self.unproven = key_of("p0"), set(), set()
-        store, self.state = Store(Direct(self.objects), Serial()), Counter.fresh if real else Tally
+        store, self.state = Store(Direct(self.objects), Serial()), Counter.fresh if real else state
         settings = Settings(**{"grace": 10, "snapshot_every": 2, "milestone_every": 0} | settings)
         terms = {"rounds": rounds, "round_tokens": 10, "id": "1" * 64} | dict(terms)
         self.store = founder.found(store, self.founder, self.state(), settings, **terms)
@@ -157,8 +158,8 @@ class World:
             if len(proofs) < self.log.terms.settings.quorum:
                 self.unproven.add(int(match[1]))
 
-    def add(self, name, *, key=None, seals=True, admit=True, **options):
-        node = Node(self, name, key_of(key or name), **options)
+    def add(self, name, *, key=None, seals=True, admit=True, kind=None, **options):
+        node = (kind or Node)(self, name, key_of(key or name), **options)
         if admit:
             self.admit(node.key.public, key or name, seals=seals)
         self.nodes.append(node)
@@ -193,23 +194,24 @@ class World:
                 self.errors.append(error)
         return self._idle.release()
 
+    def start(self, time, function):
+        """In a thread of its own."""
+
+        def live():
+            try:
+                function()
+            except SystemExit:
+                pass
+            except BaseException as error:
+                self.errors.append(error)
+            self._hand_on()
+
+        self.at(time, lambda: threading.Thread(target=live, daemon=True).start() or "handed on")
+
     def run(self, until=10**5):
-        def launch(node):
-            def live():
-                try:
-                    node.live()
-                except SystemExit:
-                    pass
-                except BaseException as error:
-                    self.errors.append(error)
-                self._hand_on()
-
-            threading.Thread(target=live, daemon=True).start()
-            return "handed on"
-
         self._until = until
         for node in self.nodes:
-            self.at(node.starts, lambda node=node: launch(node))
+            self.start(node.starts, node.live)
         self._hand_on()
         self._idle.acquire()
         if self.errors:
@@ -348,12 +350,16 @@ class Node(Serial):
                 self.refused = str(error)
                 return
 
-    def _process(self):
-        """As the worker does it."""
-        self.shared = self.world.state()
+    def _connect(self):
         store = opening.opened(Store(self, self, self.said.append), writes=True)
         parts = Parts(store, self.shared, {}, 2 * store.log.terms.settings.snapshot_every)
         self.run, self.round = Peer(parts, self.key.public).run, Round(store.log, self.key)
+        return parts
+
+    def _process(self):
+        """As the worker does it."""
+        self.shared = self.world.state()
+        parts = self._connect()
         self.run(self.round.join())
         pending, sent, self.buffer = self.journal or (None, [], [])
         while True:

@@ -63,7 +63,7 @@ class Sealer:
             if who not in unseen:
                 verdicts[key.public] = Delivery(Header(*offer.signed(key), ()), measured(values))
         deliveries = [verdicts[peer] for peer in sorted(verdicts)]
-        steps = self.scorer.assess(log.rules(self.round), log.members, deliveries)
+        steps = self.scorer.assess(log.rules(self.round), log.members, deliveries, log.terms.start)
         found = store.run(steps, {Score: gains})
         self.round += 1
         self.last = {name(c.offer.peer): c for c in found.contributions}

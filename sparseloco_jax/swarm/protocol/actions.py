@@ -13,6 +13,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Header,
     Manifest,
     Snapshot,
+    Span,
 )
 from sparseloco_jax.swarm.protocol.rules import Rules
 
@@ -50,6 +51,44 @@ class Mend(NamedTuple):
 
 class Discard(NamedTuple):
     key: str
+
+
+class Hint(NamedTuple):
+    """Tells readers that cannot list a folder of these objects in it."""
+
+    folder: str
+    keys: Sequence[str]
+
+
+class Post(NamedTuple):
+    """Writes an object of this peer's outbox, over the last of that name."""
+
+    name: str
+    data: bytes
+
+
+class Source(NamedTuple):
+    """Another peer's outbox."""
+
+    address: str
+    folder: str
+    seconds: float
+    """For each request."""
+    private: bool
+
+
+class Collect(NamedTuple):
+    """As `Get`, of an outbox, and only once. If that fails, it raises `Invalid`."""
+
+    source: Source
+    name: str
+    limit: int
+
+
+class Background(NamedTuple):
+    """Starts a procedure that raises nothing, and does not wait for it."""
+
+    job: Steps[None]
 
 
 class Each(NamedTuple):
@@ -93,6 +132,13 @@ class Upload(NamedTuple):
     header: Header
 
 
+class Relay(NamedTuple):
+    """Copies a payload from an outbox into the store. `Invalid` if it is not as signed."""
+
+    source: Source
+    header: Header
+
+
 class Download(NamedTuple):
     """Gives what `check` makes of a payload's first object, or else raises `Unreadable`."""
 
@@ -111,6 +157,15 @@ class Score(NamedTuple):
     """Gives how much each payload, times its factor, lowers the held-out loss."""
 
     tried: list[tuple[Header, int]]
+
+
+class ScoreOn(NamedTuple):
+    """As `Score`, for one payload, on those of each corpus's `rows` that `seed` picks."""
+
+    header: Header
+    factor: int
+    rows: list[list[Span]]
+    seed: int
 
 
 class Preserve(NamedTuple):

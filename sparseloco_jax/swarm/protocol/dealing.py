@@ -93,6 +93,19 @@ def rows_of(deal: Deal, portion: Portion, slot: int, slots: int) -> list[Span]:
     return rows
 
 
+def just_read(
+    rules: Rules, agreement: Agreement, slot: int, read: Sequence[int]
+) -> list[list[Span]]:
+    """Of each corpus, the last round's worth of the rows that a peer says it has read."""
+    portions, found = rules.portions, []
+    longer = rules.round_rows // sum(portion.rows for portion in portions)
+    for deal, portion, count in zip(deals(rules, agreement), portions, read, strict=False):
+        count, last = min(count, _MOST_ROUNDS * rules.round_rows), longer * portion.rows
+        rows = rows_of(deal, portion, slot, rules.settings.slots)
+        found.append(cut(rows, max(count - last, 0), min(count, last)))
+    return found
+
+
 def after(
     rules: Rules, before: Agreement, manifest: Manifest, members: Members
 ) -> tuple[Deal, ...]:

@@ -20,16 +20,22 @@ from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.verdicts import Delivery, Measure, Rejection
 
 
-def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
-    """The header of a payload, if it and the first part are as its peer signed them."""
-    line, _, part = data.partition(b"\n")
+def open_header(log: Log, round: int, line: bytes) -> Header:
     header = records.parse(line, Header)
     if (header.offer.run, header.offer.round) != (log.terms.id, round):
         raise Invalid("replayed from another round or run")
-    if header.offer.key != key or not log.verifies(header):
+    if not log.verifies(header):
         raise Invalid("bad signature")
     if not header.parts or records.root(header.parts) != header.offer.content:
         raise Invalid("not the content that was signed")
+    return header
+
+
+def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
+    """The header of a payload, if it and the first part are as its peer signed them."""
+    line, _, part = data.partition(b"\n")
+    if (header := open_header(log, round, line)).offer.key != key:
+        raise Invalid("bad signature")
     if records.sha256(part) != header.parts[0]:
         raise Invalid("truncated or altered")
     return header

@@ -20,6 +20,8 @@ TRIAL = 10
 _CHEATS = "copy:", "concentrated:"
 _FEWEST, _MOST = 3, 8
 """Of a peer's last checks, on which the work that it has shown rests."""
+_TELLING = 0.4
+"""Of a round's upper quartile. If the usual peer shows less, the checks are mostly chance."""
 _LONGEST_REST = 16
 
 
@@ -81,7 +83,7 @@ class Standings:
         self.next, counted = manifest.round + 1, {c.offer.peer: c for c in manifest.contributions}
         shown = {peer: c.shown for peer, c in counted.items() if c.shown is not None}
         # A quarter from the top, as most of a sample may be riding free.
-        if shown and (usual := sorted(shown.values())[3 * (len(shown) - 1) // 4]) > 0:
+        if shown and (usual := sorted(shown.values())[3 * len(shown) // 4]) > 0:
             for peer, value in shown.items():
                 share = min(max(value / usual, -2), 2)
                 self._shown[peer] = [*self._shown.get(peer, ()), share][-_MOST:]
@@ -95,10 +97,12 @@ class Standings:
         return round % min(2 ** max(self._misses[peer] - 1, 0), _LONGEST_REST) != 0
 
     def work(self, peer: str) -> float:
-        """The share of a usual round's work that its checks support, with the benefit of doubt."""
+        """The share of the usual peer's work that its checks support, with the benefit of doubt."""
         if len(shares := self._shown.get(peer, [])) < _FEWEST:
             return math.inf
-        return statistics.fmean(shares) + 2 * statistics.stdev(shares) / math.sqrt(len(shares))
+        usual = statistics.median_high(map(statistics.fmean, self._shown.values()))
+        doubt = 2 * statistics.stdev(shares) / math.sqrt(len(shares))
+        return (statistics.fmean(shares) + doubt) / usual if usual > _TELLING else math.inf
 
     def read(
         self, log: Log, until: int, last: str | None = None, most: int = ROUNDS

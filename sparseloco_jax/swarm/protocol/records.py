@@ -24,11 +24,14 @@ LARGEST = 2**23
 """Bytes in a record."""
 LARGEST_PART = 2**28
 """For readers that do not know the model, which gives the real limit."""
+LARGEST_REPORT = 4096
 ONE = 2**16
 """The weight of a full round, and the clip factor that changes nothing."""
 MOST_WANTED = 32
 MOST_CORPORA = 1024
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,31}\Z"
+LEASE = r"leases/([0-9]{1,9})-([0-9a-f]{64})(?:-([0-9]{1,9}))?"
+"""The round from which all is kept, the peer, and the newest snapshot at the last renewal."""
 NOT_ITS_TURN = "over the cap: another peer's turn"
 _MOST_CONTAINERS, _DEEPEST = 10**5, 16
 _NO_SNAPSHOT = (
@@ -252,6 +255,13 @@ class Presence(Record, frozen=True, tag_field="kind", tag="presence"):
     """The hash of the agreement that it stands at."""
 
 
+class Report(Record, frozen=True, tag_field="kind", tag="report"):
+    run: Hex
+    round: Count
+    """How many rounds had been decided."""
+    figures: dict[str, float]
+
+
 class Wanted(Record, frozen=True):
     """A request to put these objects back."""
 
@@ -443,6 +453,10 @@ def manifest_key(round: int, attempt: int) -> str:
 
 def present_key(round: int, peer: str) -> str:
     return f"{round_folder(round)}/present/{peer}"
+
+
+def report_key(round: int, peer: str) -> str:
+    return f"reports/{round}/{peer}"
 
 
 def part_key(round: int, peer: str, part: str) -> str:

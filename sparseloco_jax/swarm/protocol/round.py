@@ -22,6 +22,7 @@ from sparseloco_jax.swarm.protocol import (
     dealing,
     evidence,
     judging,
+    outboxes,
     records,
     repairs,
     sealing,
@@ -96,13 +97,26 @@ class Round(Walk):
     verdicts: dict[str, Delivery | Rejection]
     """On this round's payloads, by name."""
 
-    def __init__(self, log: Log, key: Key | None = None, *, scores: bool = False) -> None:
-        """`scores` says whether the peer has a held-out loss to score payloads with."""
+    def __init__(
+        self,
+        log: Log,
+        key: Key | None = None,
+        *,
+        scores: bool = False,
+        checks: bool = False,
+        outbox: str | None = None,
+    ) -> None:
+        """`scores` and `checks` are `Scorer`'s. `outbox` is the public address of this peer's."""
         super().__init__(log, log.terms.start.round, key.public if key else None)
         self.rules, self._signer = log.rules(self.number), key
         self.torn = True
         """Whether the anchor is of no one round, as before a load or halfway through a change."""
-        self._scorer, self._repairs = Scorer(scores=scores), repairs.Repairs(log, self._me)
+        secret = key.sign(b"samples of %b" % log.terms.id.encode()) if key else ""
+        self._scorer = Scorer(scores=scores, checks=checks, secret=secret)
+        self._repairs, self._collector = repairs.Repairs(log, self._me), outboxes.Collector(log)
+        self.outbox, self._writes, self._posted = outbox, bool(key and not outbox), False
+        self._width = 1
+        """Times the cap: the outboxes that are asked. It grows while there is no quorum."""
         self._durations: collections.deque[float] = collections.deque(maxlen=5)
         self._began: float | None = None
         self._since: dict[str, float] = {}
@@ -129,10 +143,13 @@ class Round(Walk):
     def join(self, where: str = "STORE") -> Steps[None]:
         started = self._audited = yield do.Now()
         yield from self.log.refresh()
-        while self._me not in self.log.members.table:
+        flag = f" --outbox {shlex.quote(self.outbox)}" if self.outbox else ""
+        while not (member := self.log.members.table.get(self._me or "")) or (
+            self.outbox not in (None, member.outbox) and not member.revoked
+        ):
             yield from self._say(
                 "This peer is not admitted yet, and waits. Ask the founder to run:\n"
-                f"  sparseloco swarm admit {shlex.quote(where)} {self._me}"
+                f"  sparseloco swarm admit {shlex.quote(where)} {self._me}{flag}"
             )
             yield from self._pause(started)
             yield from self.log.refresh()
@@ -141,14 +158,23 @@ class Round(Walk):
 
     def begin(self) -> Steps[None]:
         """Tells the others to wait for this peer, and leaves proof that the last round ended."""
-        now, at, key = (yield do.Now()), self.agreement, self._signer
-        assert key
+        now, at = (yield do.Now()), self.agreement
         if self._began is not None:
             self._durations.append(now - self._began)
         self._began, self._since = now, {}
         self._scorer.follow(self.number, self.verdicts)
+        yield from self._be_present()
+        if self.rules.finished:
+            yield from self._collector.see_off(at, min(self.grace, 10))
+
+    def _be_present(self) -> Steps[None]:
+        at, key = self.agreement, self._signer
+        assert key
         presence = records.sign(Presence(self.log.terms.id, at.round, at.manifest, at.hash), key)
-        yield do.Create(records.present_key(at.round, key.public), presence)
+        if self.outbox:
+            yield do.Post(outboxes.PRESENT, presence)
+        else:
+            yield do.Create(records.present_key(at.round, key.public), presence)
 
     def hurried(self) -> Steps[bool]:
         """One look at the store during training: whether to send now what there is."""
@@ -173,7 +199,9 @@ class Round(Walk):
             # A long wait may be for something that is lost. The checks thin out as it goes on.
             if wary := (yield do.Now()) - started >= patience:
                 patience = min(2 * patience, patience + 600)
-                if unreadable := self._forget_unreadable():
+                if self.outbox and patience > 8 * self.grace and not self._is_stored():
+                    uploaded_for = None
+                if (unreadable := self._forget_unreadable()) and self._writes:
                     yield from repairs.post(self.number, unreadable)
             yield from self.catch_up(wary=wary)
             if self.number > pending.round or self.rules.finished:
@@ -184,7 +212,7 @@ class Round(Walk):
                 yield from self._upload(pending)
                 started, uploaded_for = (yield do.Now()), self.agreement.hash
             else:
-                yield from self._send_again_if_lost()
+                yield from self._send_if_wanted()
                 try:
                     if not (yield from self._seal_if_due(pending, started)):
                         yield from self._pause(started)
@@ -241,13 +269,26 @@ class Round(Walk):
             read=tuple(pending.read),
         )
         self._header = Header(*offer.signed(key), tuple(pending.hashes))
-        yield from tickets.take(offer)
-        yield do.Upload(self._header)
+        if self.outbox:
+            yield from self._be_present()  # It may have been restarted, or lost its outbox.
+            yield do.Post(outboxes.OFFER, self._header.data)
+            self._posted = False
+        else:
+            yield from tickets.take(offer)
+            yield do.Upload(self._header)
 
-    def _send_again_if_lost(self) -> Steps[None]:
+    def _is_stored(self) -> bool:
+        return self._me in self.listing.payloads
+
+    def _send_if_wanted(self) -> Steps[None]:
         if not (header := self._header) or (offer := header.offer).round != self.number:
             return
-        if offer.key not in self.listing.payloads.get(offer.peer, ()):
+        if self.outbox:
+            # Anyone can read an outbox, so the payload must be known to have been first.
+            if not self._posted and (yield do.Get(tickets.receipt(offer), 0)) is not None:
+                yield do.Upload(header)
+                self._posted = True
+        elif offer.key not in self.listing.payloads.get(offer.peer, ()):
             yield from self.log.audit()
             text = f"Round {offer.round}: this peer's payload has vanished. Sending it again."
             yield from self._say(text)
@@ -292,8 +333,14 @@ class Round(Walk):
         if seen != self.listing.payloads or now - when >= max(self.grace, 4 * interval):
             yield from self.log.refresh()
             self._refreshed = self.listing.payloads, (yield do.Now())
-        self._admitted()
-        found = sealing.OpenRound(self.log, self.rules, self.agreement, self.listing, self.verdicts)
+        me, at, table = self._admitted().public, self.agreement, self.log.members.table
+        strangers = (m.outbox or (self._scorer.checks and not m.seals) for m in table.values())
+        if len(table) > self.rules.settings.cap or (table[me].seals and any(strangers)):
+            yield from self._scorer.standings.read(self.log, self.number, at.manifest)
+        state = self.listing, self.verdicts, self._scorer.standings, self._width
+        found = sealing.OpenRound(self.log, self.rules, at, *state)
+        if table[me].seals:
+            yield from self._collector.look(at, self.listing, found.called, self._parts, self.grace)
         yield from self._fetch(found.sure_of_a_turn())
         return found
 
@@ -353,14 +400,16 @@ class Round(Walk):
         # Downloads take time, and who came meanwhile is not in this listing.
         waited = self._seconds_true("quorum", len(arrived) >= quorum, now) - (now - listed)
         grace = self.grace + (0 if found.sets_the_pace else self._seconds_spared(pending))
-        if seals and len(arrived) >= quorum and (not found.missing or waited >= grace):
+        if seals and len(arrived) >= quorum and (not found.awaited or waited >= grace):
             while keys := found.unchecked():
                 yield from self._fetch(keys)
-            if manifest := (yield from found.draft(self.attempt, self.passed_over, self._scorer)):
+            judges = self.passed_over, self._scorer, self._collector.faults
+            if manifest := (yield from found.draft(self.attempt, *judges)):
                 yield from self._seal(manifest)
                 return True
 
         if len(arrived) < quorum:
+            self._width = 1 + int((now - started) / self.grace)
             if now - started >= min(self.grace, 10):
                 yield do.Stall(self.agreement, self.attempt)
             long, disputed = now - started >= self.grace, _ANOTHER_STATE in self.verdicts.values()
@@ -434,7 +483,7 @@ class Round(Walk):
     def _look(self) -> Steps[None]:
         """Also helps those who ask for repairs in this round."""
         yield from super()._look()
-        lacking = (yield from self._repairs.serve(self.listing.wanted)) if self._me else []
+        lacking = (yield from self._repairs.serve(self.listing.wanted)) if self._writes else []
         if lacking and not self.torn:
             yield do.MakeUpFor(lacking, self.agreement)
 
@@ -466,6 +515,8 @@ class Round(Walk):
         except Unreadable as error:  # Both on this peer's disk and in the store.
             pruned = isinstance(error, Absent) and (yield from self._left_behind())
             raise (Pruned if pruned else Damaged)(error.keys) from None
+        if self._scorer.standings.next == manifest.round:
+            self._scorer.standings.add(manifest)
         yield from self._enter(self._after(manifest, state))
 
     def _after(self, manifest: Manifest, state: str) -> Agreement:
@@ -475,6 +526,7 @@ class Round(Walk):
     def _enter(self, agreement: Agreement) -> Steps[None]:
         self._move_to(agreement.round)
         self.agreement, self.rules, self.verdicts = agreement, self.log.rules(self.number), {}
+        self._width = 1
         self.torn, self._parts = False, (yield do.Enter(self.rules))
 
     # Starting again from a snapshot.
@@ -604,6 +656,10 @@ class Round(Walk):
             try:
                 return (yield from procedure())
             except Damaged as damage:
+                if self.outbox:  # It can ask nobody, but a snapshot or a repair may come.
+                    yield from self._say(f"{damage} This peer keeps trying.")
+                    yield do.Sleep(min(self.grace, repairs.LONGEST_PAUSE))
+                    continue
                 if damage.final or not self._me or damage.keys == in_vain:
                     damage.final = True
                     raise
@@ -612,7 +668,7 @@ class Round(Walk):
 
     def _ask_once(self, keys: Sequence[str]) -> Steps[None]:
         """Fewer than a quorum may have applied what we cannot read. They may also be lying."""
-        if self._me and self._asked_in != self.number:
+        if self._writes and self._asked_in != self.number:
             self._asked_in = self.number
             yield from self._repairs.ask(keys, min(2 * self.grace, repairs.PATIENCE))
 

@@ -23,7 +23,7 @@ class _Scoring(NamedTuple):
 class Scores:
     def __init__(self) -> None:
         self._past: list[_Scoring] = []
-        self._out: set[str] = set()
+        self.out: set[str] = set()
 
     @property
     def chance(self) -> float:
@@ -44,7 +44,7 @@ class Scores:
         own = gains.get(trusted, median)
         usual = own if len(gains) == 2 else median
         # A peer that was left out must then do about as well as the others.
-        bars = {peer: owed[peer] * usual * (0.7 if peer in self._out else 0.2) for peer in gains}
+        bars = {peer: owed[peer] * usual * (0.7 if peer in self.out else 0.2) for peer in gains}
         low = (peer for peer, gain in gains.items() if gain < min(bars[peer], 1.5 * usual))
         now = _Scoring(round, gains, own, usual, frozenset(low))
         self._past = [*(past for past in self._past[1 - _KEPT :] if past.round < round), now]
@@ -60,5 +60,5 @@ class Scores:
             return plainly or (steadily and often)
 
         bad = set(filter(is_bad, now.low))
-        self._out = self._out - gains.keys() | bad
+        self.out = self.out - gains.keys() | bad
         return sorted(bad, key=lambda peer: (gains[peer], peer))

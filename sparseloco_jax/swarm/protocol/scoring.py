@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sparseloco_jax.swarm.protocol import screening, tickets, weighing
-from sparseloco_jax.swarm.protocol.actions import Score, Steps
-from sparseloco_jax.swarm.protocol.records import ONE, Contribution, Members
+from sparseloco_jax.swarm.protocol import dealing, records, screening, tickets, weighing
+from sparseloco_jax.swarm.protocol.actions import Score, ScoreOn, Steps
+from sparseloco_jax.swarm.protocol.ratings import TRIAL, Standings
+from sparseloco_jax.swarm.protocol.records import ONE, Agreement, Contribution, Members
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.screening import Likeness, likeness
@@ -17,6 +18,7 @@ Verdicts = Mapping[str, Delivery | Rejection]
 WORST = -1e30
 """The score of a payload after which the loss is not finite."""
 COUNTED = "; counted, as the quorum needs it"
+MOST_SCORED = 20
 _REMEMBERED = 8
 _REPLAY = 0.8
 """Of its indices. A payload that was refunded is much like its peer's next one."""
@@ -37,9 +39,13 @@ def _name(delivery: Delivery) -> tuple[str, str]:
 class Scorer:
     """One peer's judgement of payloads. It asks for tickets only when two are alike."""
 
-    def __init__(self, *, scores: bool) -> None:
-        """`scores` says whether the peer has a loss to score with."""
-        self._has_loss = scores
+    def __init__(self, *, scores: bool, checks: bool = False, secret: str = "") -> None:
+        """`scores` says whether the peer has a held-out loss, and `checks` one on given rows.
+
+        Its samples follow from `secret`, so that no other peer can foresee them.
+        """
+        self._has_loss, self.checks, self._secret = scores, scores and checks, secret
+        self.standings = Standings()
         self._rounds: collections.deque[tuple[int, Verdicts]] = collections.deque(
             maxlen=_REMEMBERED + 1
         )
@@ -128,8 +134,40 @@ class Scorer:
             return other if ours + self._scores[rules.fragment].chance < 0 < theirs else trusted
         return trusted
 
+    def _draw(self, *names: object) -> int:
+        return int(records.sha256(f"{self._secret}{names}".encode())[:12], 16)
+
+    def _sampled(self, rules: Rules, peers: Mapping[int, str]) -> tuple[list[int], list[int]]:
+        """Those to score, and those of them whose work to check. The least known are likelier."""
+
+        def luck(n: int) -> int:
+            known = min(self.standings.of(peers[n]).scored + 1, TRIAL)
+            return known * self._draw(rules.round, peers[n])
+
+        order, count = sorted(peers, key=luck), rules.settings.sample
+        # Nobody knows which rows a peer with data of its own has read.
+        has_rows = self.checks and not rules.settings.own_data and len(set(rules.steps or ())) != 1
+        checked, out = order[: count * has_rows], self._scores[rules.fragment].out
+        order.sort(key=lambda n: n not in checked and peers[n] not in out)
+        return sorted(order[: max(count, MOST_SCORED)]), checked
+
+    def _shown(
+        self, rules: Rules, at: Agreement, slot: int, delivery: Delivery, clip: int, score: float
+    ) -> Steps[float]:
+        """Training on rows helps more on those than on others, and nothing else does."""
+        offer = delivery.header.offer
+        rows = dealing.just_read(rules, at, slot, offer.read)
+        if not (share := sum(map(dealing.size, rows)) / rules.round_rows):
+            return 0.0
+        gain = yield ScoreOn(delivery.header, clip, rows, self._draw(rules.round, slot))
+        return (
+            float(f"{share * (gain - score):.4g}")
+            if math.isfinite(gain) and score > WORST
+            else WORST
+        )
+
     def assess(
-        self, rules: Rules, members: Members, deliveries: Sequence[Delivery]
+        self, rules: Rules, members: Members, deliveries: Sequence[Delivery], at: Agreement
     ) -> Steps[Assessment]:
         """Payloads that fail the screening are left out, as far as the quorum allows."""
         measures, trusted = [d.measure for d in deliveries], _most_trusted(members, deliveries)
@@ -148,12 +186,16 @@ class Scorer:
             if not weight:
                 reasons.setdefault(peer, "empty" if clip else "norm far above the median")
         used = [n for n, weight in enumerate(weights) if weight]
-        dropped, scores = [], {}
+        dropped, scores, shown = [], {}, {}
         if (most := min(most, weighing.most_dropped(rules, [contributors[n] for n in used]))) > 0:
-            gains = yield from self._gains(*((kept[n], clips[n]) for n in used))
-            scores = {n: float(f"{gain:.4g}") for n, gain in zip(used, gains, strict=True)}
+            scored, checked = self._sampled(rules, {n: peers[n] for n in used})
+            gains = yield from self._gains(*((kept[n], clips[n]) for n in scored))
+            scores = {n: float(f"{gain:.4g}") for n, gain in zip(scored, gains, strict=True)}
+            by_peer = {peers[n]: gain for n, gain in zip(scored, gains, strict=True)}
+            for n in checked:
+                payload = contributors[n].slot, kept[n], clips[n], by_peer[peers[n]]
+                shown[n] = yield from self._shown(rules, at, *payload)
             dropped = [n for n in used if peers[n] in reasons]
-            by_peer = {peers[n]: gain for n, gain in zip(used, gains, strict=True)}
             # A short round gains less, and other data than the sealer's may gain nothing.
             norms = {n: kept[n].measure.squares for n in used}
             full, alike = weighing.usual(norms, trusted), not rules.settings.own_data
@@ -162,17 +204,27 @@ class Scorer:
                 rules.round, by_peer, owed, peers[trusted]
             )
             dropped += [n for n in map(peers.index, doubts) if n not in dropped]
+            best = max(scores.values())
+            why = {
+                n: f"low score: it gains {x:.2g}, and the best {best:.2g}"
+                for n, x in scores.items()
+            }
+            for n in (n for n in used if checked and n not in dropped):
+                if (work := self.standings.work(peers[n])) < (claim := weights[n] / ONE) / 2:
+                    why[n] = (
+                        f"no work shown: {max(work, 0):.0%} of a round, and {claim:.0%} claimed"
+                    )
+                    dropped.append(n)
             for n in (dropped := dropped[:most]):
-                low = (
-                    f"low score: it gains {scores[n]:.2g}, and the best {max(scores.values()):.2g}"
-                )
-                reasons.setdefault(peers[n], low)
+                reasons.setdefault(peers[n], why.get(n, ""))
         weights, clips, exponents = _weighed(rules, kept, dropped, trusted)
         for peer, weight in zip(peers, weights, strict=True):
             if weight and peer in reasons:
                 reasons[peer] += COUNTED
         contributions = tuple(
-            Contribution(d.header.body, d.header.signature, weights[n], clips[n], scores.get(n))
+            Contribution(
+                d.header.body, d.header.signature, weights[n], clips[n], scores.get(n), shown.get(n)
+            )
             for n, d in enumerate(kept)
         )
         return Assessment(contributions, exponents, list(reasons.items()), peers[trusted])

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.actions import Steps
 from sparseloco_jax.swarm.protocol.log import Log
+from sparseloco_jax.swarm.protocol.ratings import TRIAL, Standings
 from sparseloco_jax.swarm.protocol.records import Agreement, Exclusion, Listing, Manifest, Members
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scoring import Scorer
@@ -23,8 +24,13 @@ class OpenRound:
         agreement: Agreement,
         listing: Listing,
         verdicts: Mapping[str, Delivery | Rejection],
+        standings: Standings,
+        reach: int = 1,
     ) -> None:
-        """The caller adds to `verdicts` those that `sure_of_a_turn` and `unchecked` name."""
+        """The caller adds to `verdicts` those that `sure_of_a_turn` and `unchecked` name.
+
+        `reach` times as many outboxes as the cap are asked for their payloads.
+        """
         self._log, self._rules, self._members, self._agreement = log, rules, log.members, agreement
         self._settings, self._payloads, self._verdicts = rules.settings, listing.payloads, verdicts
         recent = (peer for peer, t in agreement.turns.items() if t.round == agreement.round - 1)
@@ -35,8 +41,18 @@ class OpenRound:
             last, count = turn.of_fragment(rules.fragment) if turn else (-1, 0)
             return last, count, records.sha256(f"{agreement.round}{peer}".encode())
 
-        self.active = sorted(filter(self._members.admits, active), key=waited_since)
-        """In the order of their claim to a turn."""
+        order, cap = (
+            sorted(filter(self._members.admits, active), key=waited_since),
+            rules.settings.cap,
+        )
+        self._outboxes = {peer for peer in order if self._members.table[peer].outbox}
+        self._resting = {peer for peer in self._outboxes if standings.rests(peer, rules.round)}
+        ready = (peer for peer in order if peer not in self._resting)
+        best = sorted(ready, key=lambda p: -standings.of(p).value)[: cap - max(cap // 4, 1)]
+        others = [peer for peer in order if peer not in best]
+        others.sort(key=lambda p: (p in self._resting, standings.of(p).scored >= TRIAL))
+        self.active, self._reach = best + others, reach * cap
+        """In the order of their claim to a turn: the best rated, newcomers, and then the rest."""
 
     def _reason(self, key: str) -> Rejection | None:
         verdict = self._verdicts.get(key)
@@ -76,30 +92,43 @@ class OpenRound:
     def missing(self) -> list[str]:
         return [p for p in self.active if not self._standing(p) and not self._failed(p)]
 
+    @property
+    def called(self) -> list[str]:
+        return [peer for peer in self.active if not self._failed(peer)][: self._reach]
+
+    @property
+    def awaited(self) -> bool:
+        """Nobody waits for an outbox that was not asked, or that has often kept all waiting."""
+        return bool(set(self.missing) - self._resting - (self._outboxes - set(self.called)))
+
     def _unchecked(self, peers: Sequence[str]) -> list[str]:
         first = peers[: self._settings.cap]
         return [key for p in first for key in self._standing(p) if key not in self._verdicts]
 
     def sure_of_a_turn(self) -> list[str]:
         """The objects to validate now, so that no more than the cap are ever downloaded."""
-        return self._unchecked([p for p in self.active if not self._failed(p)])
+        return self._unchecked(self.called)
 
     def unchecked(self) -> list[str]:
         """The objects that need a verdict before `draft`."""
         return self._unchecked(self.arrived)
 
     def draft(
-        self, attempt: int, passed_over: Sequence[Exclusion], scorer: Scorer
+        self,
+        attempt: int,
+        passed_over: Sequence[Exclusion],
+        scorer: Scorer,
+        faults: Mapping[str, str],
     ) -> Steps[Manifest | None]:
-        """None if too few of the payloads that have arrived are valid."""
+        """None if too few of the payloads that have arrived are valid. `faults` are of outboxes."""
         chosen = sorted(self.arrived[: self._settings.cap])
         if len(chosen) < self._settings.quorum:
             return None
         verdicts = (self._verdicts[self._standing(peer)[0]] for peer in chosen)
         deliveries = [verdict for verdict in verdicts if isinstance(verdict, Delivery)]
         agreement = self._agreement
-        found = yield from scorer.assess(self._rules, self._members, deliveries)
-        notes = [*found.notes, *self._left_out(dict(zip(chosen, deliveries, strict=True)))]
+        found = yield from scorer.assess(self._rules, self._members, deliveries, agreement)
+        notes = [*found.notes, *self._left_out(dict(zip(chosen, deliveries, strict=True)), faults)]
         exclusions = [*passed_over, *(records.exclusion(*note) for note in notes)]
         return Manifest(
             run=self._log.terms.id,
@@ -116,8 +145,17 @@ class OpenRound:
             trusted=found.trusted,
         )
 
-    def _left_out(self, chosen: dict[str, Delivery]) -> list[tuple[str | None, str]]:
-        notes: list[tuple[str | None, str]] = [(peer, "late") for peer in self.missing]
+    def _left_out(
+        self, chosen: dict[str, Delivery], faults: Mapping[str, str]
+    ) -> list[tuple[str | None, str]]:
+        unasked = self._outboxes - set(self.called)
+        notes: list[tuple[str | None, str]] = [
+            (peer, records.NOT_ITS_TURN if peer in unasked else faults.get(peer, "late"))
+            for peer in self.missing
+        ]
+        # Rows are kept for a peer that a manifest names, and these are not there to read them.
+        away = sorted(faults.keys() - self.active)
+        notes += ((None, f"{self._members.name(peer)}'s {faults[peer]}") for peer in away)
         for peer, keys in self._payloads.items():
             for key in keys:
                 if not self._members.admits(peer):
@@ -130,7 +168,7 @@ class OpenRound:
                     name = self._members.name(peer)
                     notes.append((None, f"an object under {name}'s name: {rejection.reason}"))
                 elif peer not in chosen:
-                    notes.append((peer, "over the cap: another peer's turn"))
+                    notes.append((peer, records.NOT_ITS_TURN))
                 elif key != chosen[peer].header.offer.key:
                     notes.append((peer, "a second payload under one key"))
         return list(dict.fromkeys(notes))

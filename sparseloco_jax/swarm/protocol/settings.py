@@ -16,12 +16,16 @@ class Settings:
     """Seconds to wait for the others once a quorum has delivered. In a swarm with long rounds,
     peers wait a quarter of a round instead."""
     cap: int = setting(20, 1, 1024)
-    """Most contributors to one round. Peers take turns."""
+    """Most contributors to one round. The best rated get three places in four; the others, and
+    peers with no ratings, take turns."""
     clip: float = setting(2.0, 1, 1000)
     """A payload's norm is cut to this multiple of the round's median."""
     score: bool | None = None
     """Leave out payloads that raise the loss on held-out data. Default: whenever a peer that may
     not seal contributes, and the sealer has a loss to score with."""
+    sample: int = setting(8, 0, 1024)
+    """Scored payloads of a round that are also tried on their peers' own rows, to see who has
+    trained. As many, or 20 if that is more, are scored at all."""
     snapshot_every: int = setting(10, 1, 10**6)
     """Rounds between the snapshots from which peers join."""
     slots: int = setting(32, 1, 4096)

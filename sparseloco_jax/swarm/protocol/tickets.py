@@ -48,6 +48,11 @@ def take(offer: Offer) -> Steps[None]:
             return
 
 
+def receipt(offer: Offer) -> str:
+    """A sealer writes it once it has taken the ticket of a peer with an outbox."""
+    return f"{_folder(offer.round)}/{offer.peer}-{offer.content}-listed"
+
+
 def order(round: int) -> Steps[dict[Ticket, int]]:
     """The first list that each ticket is in."""
     tickets, lists = yield from _listed(round)

@@ -59,6 +59,8 @@ class Walk:
     """The first attempt at this round that is not known to be invalid."""
     listing: Listing
     passed_over: list[Exclusion]
+    outbox: str | None = None
+    """The address of this peer's. With one, it only reads the store."""
 
     def __init__(self, log: Log, number: int, me: str | None = None) -> None:
         self.log, self._me, self._until, self._followed = log, me, NEVER, 0
@@ -151,16 +153,18 @@ class Walk:
                     self.passed_over.append(records.exclusion(None, note))
             self.attempt += 1
 
-    def _despite(self, error: Unreadable, afresh: bool) -> Steps[Decision]:
+    def _despite(self, error: Unreadable, afresh: bool) -> Steps[Decision | None]:
         """The round's manifest, though this attempt cannot be read. `Invalid` if it never could."""
         last = self.attempt + 1 not in self.listing.attempts
         if (found := (yield from self._evidence(afresh, unreadable=last))).decided:
             return (yield from self._decided(found.manifests))
         if (yield from self._left_behind()):
             raise Pruned(error.keys)
+        if last and self.outbox:
+            return None  # A sealer will mend it, or else make the next attempt.
         if last:
             yield from self._ask_once(error.keys)
-        for key in error.keys if self._me else ():
+        for key in error.keys if self._me and not self.outbox else ():
             # So that what is missing now is missing for all, and for good.
             if not key.startswith(LOG) and (yield Get(key, 0)) is None:
                 yield Create(key, b"", 0)

@@ -20,6 +20,14 @@ _PASSING = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, er
 _PASSING |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN, errno.ETIMEDOUT}
 
 
+class Unlisted(Exception):
+    """The store is read at a web address, which gives no listing."""
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("https://", "http://"))
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -70,20 +78,24 @@ def _write(root: Path, key: str, data: bytes, *, replace: bool) -> bool:
 class Bucket:
     """Implements `store.Backend`."""
 
-    def __init__(self, url: str, *, make: bool = False) -> None:
+    def __init__(self, url: str, *, make: bool = False, **options: Any) -> None:
+        """`options` take the place of what the environment says of an S3 store."""
         buckets.refuse_credentials(url)
         scheme, _, place = url.partition("://") if "://" in url else ("", "", url)
-        if not place or scheme not in (*buckets.SCHEMES, "file", ""):
+        if not place or scheme not in (*buckets.SCHEMES, "https", "http", "file", ""):
             raise UserError(
-                f"A store is s3://BUCKET/PATH, gs://…, az://… or a directory, not {url!r}. For "
-                "an S3-compatible server, put its address in AWS_ENDPOINT_URL."
+                f"A store is s3://BUCKET/PATH, gs://…, az://…, a directory, or to read it only, "
+                f"https://…; not {url!r}. For an S3-compatible server, put its address in "
+                "AWS_ENDPOINT_URL."
             )
         self._url = url
         self._root: Path | None = None
         self._store: Any
-        if scheme in buckets.SCHEMES:
-            self._store = buckets.open_bucket(url, "swarm")
-            self._uploads = buckets.open_bucket(url, "swarm", uploads=True)
+        if make and is_web(url):
+            raise self._read_only()
+        if scheme in buckets.SCHEMES or is_web(url):
+            self._store = buckets.open_bucket(url, "swarm", **options)
+            self._uploads = buckets.open_bucket(url, "swarm", uploads=True, **options)
             return
         self._root = Path(urllib.parse.unquote(place) if scheme else url).expanduser().absolute()
         try:
@@ -95,6 +107,12 @@ class Bucket:
         except (exceptions.BaseError, OSError) as error:
             raise UserError(f"Cannot open the store {url}: {buckets.scrub(str(error))}") from None
 
+    def _read_only(self) -> UserError:
+        return UserError(
+            f"{self._url} can only be read. To write to the store, name it as s3://BUCKET/PATH, "
+            "and put an S3-compatible server's address in AWS_ENDPOINT_URL."
+        )
+
     def _request(self, request: Callable[[], T]) -> T:
         """For requests to which "no such object" is no answer."""
         try:
@@ -103,6 +121,8 @@ class Bucket:
             raise UserError(f"The store {self._url} does not exist. It said: {error}") from None
 
     def _put(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool:
+        if is_web(self._url):
+            raise self._read_only()
         if self._root:
             return _write(self._root, key, data, replace=mode == "overwrite")
 
@@ -121,28 +141,40 @@ class Bucket:
     def replace(self, key: str, data: bytes) -> None:
         self._put(key, data, "overwrite")
 
+    def _unless_absent(self, request: Callable[[], T]) -> T | None:
+        def asked() -> T | None:
+            try:
+                return request()
+            except exceptions.PermissionDeniedError:
+                if is_web(self._url):  # With no right to list, S3 says that of what is absent.
+                    return None
+                raise
+
+        try:
+            return buckets.attempt(self._url, asked)
+        except FileNotFoundError:
+            return None
+
     def get(self, key: str, limit: int) -> bytes | None:
         def request() -> bytes:
             result = obstore.get(self._store, key)
             return bytes(result.bytes()) if result.meta["size"] <= limit else b""
 
-        try:
-            return buckets.attempt(self._url, request)
-        except FileNotFoundError:
-            return None
+        return self._unless_absent(request)
 
     def written(self, key: str) -> float | None:
-        try:
-            found = buckets.attempt(self._url, lambda: obstore.head(self._store, key))
-        except FileNotFoundError:
-            return None
-        return found["last_modified"].timestamp()
+        found = self._unless_absent(lambda: obstore.head(self._store, key))
+        return found["last_modified"].timestamp() if found else None
 
     def keys(self, prefix: str) -> list[str]:
+        if is_web(self._url):
+            raise Unlisted
         return self._request(
             lambda: [found["path"] for found in obstore.list(self._store, prefix).collect()]
         )
 
     def delete(self, key: str) -> None:
+        if is_web(self._url):
+            raise self._read_only()
         with contextlib.suppress(FileNotFoundError):
             buckets.attempt(self._url, lambda: obstore.delete(self._store, key))

@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import outboxes, records
+from sparseloco_jax.swarm.protocol.actions import Source
 from sparseloco_jax.swarm.protocol.records import Absent, Header, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.verdicts import Fault, Measure
@@ -84,6 +85,7 @@ class Parts:
         self._kept: dict[str, tuple[int, int, int]] = {}
         """The round, the size and the checksum of each object in the spool."""
         self._frozen: dict[int, Read] = {}
+        self._round = 0
         spool.clear()
 
     def keep(self, round: int, key: str, data: bytes) -> None:
@@ -97,10 +99,11 @@ class Parts:
 
     def enter(self, rules: Rules) -> int:
         """Also drops old downloads, which may take as much room as a snapshot."""
+        self._round = rules.round
         self.anchor.enter(rules)
         limits, held = self.anchor.snapshot_limits, self.anchor.snapshot_duties.held
         room = max(sum(limits[n] for n in held), _SMALLEST_BUDGET)
-        for key, (round, size, _) in sorted(self._kept.items(), key=lambda item: -item[1][0]):
+        for key, (round, size, _) in sorted([*self._kept.items()], key=lambda item: -item[1][0]):
             if (room := room - size) < 0 or round < rules.round - self._rounds:
                 del self._kept[key]
                 del self._spool[key]
@@ -113,14 +116,41 @@ class Parts:
         def put(n: int) -> bool:
             key = records.part_key(offer.round, offer.peer, header.parts[n])
             self.keep(offer.round, key, self.own[n])
+            if self.store.outbox and n in sent:
+                self.store.post(outboxes.part(n), self.own[n])
+                return True
             return n not in sent or self.store.put_back(key, self.own[n])
 
         return all(self.store.clock.parallel(put, (n for n in held if 0 < n < len(header.parts))))
 
+    def collected(self, source: Source, header: Header, n: int) -> bytes:
+        """A part from an outbox. Nobody goes on downloading for a round that is over."""
+        limits = self.anchor.payload_limits
+        if header.offer.round != self._round or self.store.clock.stopped():
+            raise Invalid("too slow")
+        if not (data := self.store.collect(source, outboxes.part(n), limits[n])):
+            raise Invalid("a part is missing, empty or oversized")
+        if records.sha256(data) != header.parts[n]:
+            raise Invalid("a part is truncated or altered")
+        return data
+
+    def relay(self, source: Source, header: Header) -> bool:
+        """Into the store, but for the first part. One at a time, as many outboxes are at it."""
+        offer = header.offer
+        for n in filter(None, self.anchor.payload_duties.sent):
+            key, data = (
+                records.part_key(offer.round, offer.peer, header.parts[n]),
+                self.collected(source, header, n),
+            )
+            self.keep(offer.round, key, data)
+            if not self.store.put_back(key, data):
+                return False
+        return True
+
     def put_back(self, key: str) -> bool:
         if match := re.fullmatch(r"(rounds/\d+/manifest\.)\d+", key):
             # Whoever asks cannot know which attempt was applied.
-            key = next((kept for kept in self._kept if kept.startswith(match[1])), key)
+            key = next((kept for kept in [*self._kept] if kept.startswith(match[1])), key)
         return (data := self._held(key)) is not None and self.store.mend(key, data)
 
     def _download(

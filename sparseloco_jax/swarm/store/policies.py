@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from sparseloco_jax.errors import UserError
 
-Role = Literal["peer", "pruner", "viewer"]
+Role = Literal["peer", "pruner", "viewer", "public"]
 _S3 = "arn:aws:s3:::"
 _PEERS = "rounds/*", "parts/*", "snapshots/*", "leases/*", "reports/*"
 _PRUNED = (
     *(f"rounds/*/{folder}/*" for folder in ("payloads", "present", "wanted", "tickets")),
-    *("parts/*", "snapshots/*", "leases/*", "probes/*"),
+    *("rounds/*/hint", "parts/*", "snapshots/*", "leases/*", "probes/*"),
 )
 
 
@@ -25,7 +25,10 @@ def _data_patterns(url: str) -> list[str]:
 
 
 def policy(url: str, role: Role, data: Iterable[str] = ()) -> dict[str, Any]:
-    """For the user or role whose credentials it is attached to. It may read `data` on S3 too."""
+    """For the user or role whose credentials it is attached to. It may read `data` on S3 too.
+
+    That of the public is for the bucket itself: anyone may read the objects, and nobody list them.
+    """
     # Other characters could be taken for wildcards or variables.
     if not (match := re.fullmatch(r"s3://([\w.-]+)((?:/[\w.=+@-]+)*)/?", url)):
         raise UserError(
@@ -40,6 +43,13 @@ def policy(url: str, role: Role, data: Iterable[str] = ()) -> dict[str, Any]:
         resources = [f"{bucket}{path}/{pattern}" for pattern in patterns]
         return {"Effect": "Allow", "Action": [action], "Resource": [*resources, *more]}
 
+    if role == "public":
+        if corpora:
+            raise UserError("The public's policy is for one bucket. Leave out --data.")
+        return {
+            "Version": "2012-10-17",
+            "Statement": [allow("s3:GetObject", ["*"]) | {"Principal": "*"}],
+        }
     # With a condition on the prefix, S3 would answer "forbidden" for an object that is missing.
     listed = [bucket, f"{bucket}{path}/*"]  # SeaweedFS checks a listing against its prefix.
     listed = list(dict.fromkeys([*listed, *(p.partition("/")[0] for p in corpora), *corpora]))

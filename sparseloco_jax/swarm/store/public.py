@@ -39,7 +39,7 @@ def _may_connect(address: str, private: bool) -> bool:
 def checked(outbox: str, private: bool) -> str:
     """The address as the log holds it. What a name resolves to is checked at each request."""
     outbox = outbox.rstrip("/")
-    allowed = private and re.fullmatch("/[ -~]+", outbox)
+    allowed = private and bool(re.fullmatch("/[ -~]+", outbox))
     with contextlib.suppress(ValueError):
         if _WEB.fullmatch(outbox) and (url := urllib.parse.urlsplit(outbox)).port != 0:
             allowed = private or url.scheme == "https"

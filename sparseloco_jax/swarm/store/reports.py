@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import outboxes, records
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.protocol.records import Count, Hex, Invalid, Record
+from sparseloco_jax.swarm.protocol.records import Invalid, Report
 from sparseloco_jax.swarm.store.store import Store
 
-_LARGEST = 4096
 _LOSS, _SECONDS, _AMOUNT, _SHARE = (-1e6, 1e6), (0, 1e7), (0, 1e18), (0, 1)
 BOUNDS: dict[str, tuple[float, float]] = {
     "train_loss": _LOSS,
@@ -35,15 +34,7 @@ VALIDATED = "reports/validated"
 """Has an empty object for each round with a `val_loss`, so that readers need not search."""
 
 
-class Report(Record, frozen=True, tag_field="kind", tag="report"):
-    run: Hex
-    round: Count
-    """How many rounds had been decided."""
-    figures: dict[str, float]
-
-
-def key(round: int, peer: str) -> str:
-    return f"reports/{round}/{peer}"
+key = records.report_key
 
 
 def _bounded(figures: Mapping[str, Any]) -> dict[str, float]:
@@ -61,18 +52,23 @@ def post(store: Store, signer: Key, round: int, figures: Mapping[str, Any]) -> N
     kept = _bounded({"time": time.time(), **figures})
     data = records.sign(Report(store.log.terms.id, round, kept), signer)
     try:
+        if store.outbox:
+            return store.post(outboxes.REPORT, data)
         store.create(key(round, signer.public), data)
         if "val_loss" in kept:
             store.create(f"{VALIDATED}/{round}", b"")
     except UserError as error:  # Training does not depend on it.
         store.say(f"This peer's figures were not reported. {error}")
+    return None
 
 
 def read(store: Store, round: int, peer: str) -> dict[str, float] | None:
     """The figures, if this peer signed them for this round of this run."""
     log = store.at(max(round - 1, 0)).log
     try:
-        report, signer = log.open(store.get(key(round, peer), _LARGEST) or b"", Report)
+        report, signer = log.open(
+            store.get(key(round, peer), records.LARGEST_REPORT) or b"", Report
+        )
     except Invalid:
         return None
     fits = (signer, report.run, report.round) == (peer, log.terms.id, round)

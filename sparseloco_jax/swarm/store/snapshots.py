@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.protocol import evidence, records
+from sparseloco_jax.swarm.protocol import evidence, outboxes, records
 from sparseloco_jax.swarm.protocol.records import Agreement, Snapshot
 from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.parts import Parts
@@ -23,12 +23,10 @@ _STALLED = 10
 _WINDOW = 4
 """Rounds over which a peer that is behind compares its pace with the swarm's."""
 _PRUNED = re.compile(
-    r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H))|(rounds/\d+/payloads|parts/\d+)/H-H".replace(
-        "H", "[0-9a-f]{64}"
-    )
+    r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H(-listed)?)|hint)"
+    r"|(rounds/\d+/payloads|parts/\d+)/H-H".replace("H", "[0-9a-f]{64}")
 )
-_LEASE = re.compile(r"leases/([0-9]{1,9})-([0-9a-f]{64})(?:-([0-9]{1,9}))?")
-"""The round from which all is kept, the peer, and the newest snapshot at the last renewal."""
+_LEASE = re.compile(records.LEASE)
 
 
 def merged(answers: list[list[str]]) -> list[str]:
@@ -48,7 +46,9 @@ class Frozen(NamedTuple):
     def write(self, store: Store) -> bool:
         """The index goes last, so a snapshot that can be seen is complete."""
         key, data = records.snapshot_key(self.snapshot.position.round), self.snapshot.data
-        return self.upload() and store.create(key, data) == data
+        if written := self.upload() and store.create(key, data) == data:
+            store.run(evidence.hint_at_snapshots())
+        return written
 
 
 class Publisher:
@@ -176,6 +176,12 @@ class Lease:
         self._sizes: list[int] = []
         self._mark: tuple[float, int] | None = None
 
+    def _take(self, key: str) -> None:
+        if self._store.outbox:  # A sealer does.
+            self._store.post(outboxes.LEASE, key.encode())
+        else:
+            self._store.create(key, b"")
+
     @contextlib.contextmanager
     def held(self, round: int) -> Iterator[None]:
         store, began = self._store, self._store.clock.now()
@@ -188,11 +194,11 @@ class Lease:
                 if (now := _newest(store)) > seen[-1] and not self._hopeless:
                     seen.append(now)
                     keys.append(f"leases/{self._round}-{self._me}-{now}")
-                    store.create(keys[-1], b"")
+                    self._take(keys[-1])
                     store.discard(keys.pop(0))
             return min((store.clock.now() - began) / len(seen) / 2, 60)
 
-        store.create(keys[0], b"")
+        self._take(keys[0])
         try:
             with store.clock.meanwhile(renew):
                 yield

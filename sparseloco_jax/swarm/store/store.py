@@ -1,6 +1,8 @@
 """The shared store: write-once objects, with retries. It carries out the protocol's requests."""
 
+import contextlib
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -8,8 +10,10 @@ from sparseloco_jax import buckets
 from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import actions, records
-from sparseloco_jax.swarm.protocol.actions import Steps
+from sparseloco_jax.swarm.protocol.actions import Source, Steps
 from sparseloco_jax.swarm.protocol.log import Log
+from sparseloco_jax.swarm.store import public
+from sparseloco_jax.swarm.store.bucket import Unlisted
 from sparseloco_jax.swarm.store.clock import Clock
 
 T = TypeVar("T")
@@ -29,7 +33,8 @@ class Backend(Protocol):
     def get(self, key: str, limit: int) -> bytes | None:
         """The object, None if it is absent, or no bytes if it is larger than `limit`."""
 
-    def keys(self, prefix: str) -> list[str]: ...
+    def keys(self, prefix: str) -> list[str]:
+        """It may raise `Unlisted`."""
 
     def delete(self, key: str) -> None: ...
 
@@ -39,6 +44,8 @@ class Store:
 
     log: Log
     """Once its swarm has been opened."""
+    outbox: "Store | None" = None
+    """This peer's own folder there, if it only reads this store."""
 
     def __init__(
         self,
@@ -49,7 +56,11 @@ class Store:
     ) -> None:
         self.backend, self.clock, self.say = backend, clock or Clock(), say
         self.patience, self.may_delete, self._complained = patience, True, -float("inf")
+        self.read_outbox, self._counted = public.read, dict[str, int]()
         self._handlers: Handlers = {
+            actions.Hint: self.hint,
+            actions.Post: self.post,
+            actions.Collect: self.collect,
             actions.Get: self.get,
             actions.Keys: self.keys,
             actions.Create: self.create,
@@ -67,6 +78,8 @@ class Store:
         def carry_out(job: Any) -> Any:
             if isinstance(job, actions.Each):
                 return self.clock.parallel(carry_out, job.jobs)
+            if isinstance(job, actions.Background):
+                return self.clock.background(lambda: self.run(job.job, more))
             return handlers[type(job)](*job) if isinstance(job, tuple) else self.run(job, more)
 
         resume: Callable[[Any], Any] = steps.send
@@ -120,7 +133,40 @@ class Store:
         return self.insist(lambda: getattr(self.backend, "written", lambda _: None)(key))
 
     def keys(self, prefix: str) -> list[str]:
-        return sorted(self.insist(lambda: self.backend.keys(prefix)))
+        try:
+            return sorted(self.insist(lambda: self.backend.keys(prefix)))
+        except Unlisted:
+            return sorted(self._unlisted(prefix))
+
+    def _unlisted(self, folder: str) -> list[str]:
+        """What a hint names, which its readers check; and what is numbered, by asking for it."""
+
+        def numbered(stem: str, first: int, known: int = 0) -> list[str]:
+            while self.get(f"{stem}{first + known}", 0) is not None:
+                known += 1
+            return [f"{stem}{first + n}" for n in range(known)]
+
+        if folder in ("log", "copies/log"):
+            found = numbered(f"{folder}/", 1, self._counted.get(folder, 0))
+            self._counted[folder] = len(found)
+            return found
+        if not re.fullmatch(r"snapshots|rounds/\d+", folder):
+            return []
+        hinted = (self.get(f"{folder}/hint") or b"").decode("latin-1").split()
+        return hinted + ([] if folder == "snapshots" else numbered(f"{folder}/manifest.", 0))
+
+    def hint(self, folder: str, keys: list[str]) -> None:
+        with contextlib.suppress(UserError):  # A store of friends need not let one write over it.
+            self.insist(lambda: self.backend.replace(f"{folder}/hint", "\n".join(keys).encode()))
+
+    def post(self, name: str, data: bytes) -> None:
+        outbox = self.outbox
+        assert outbox
+        outbox.insist(lambda: outbox.backend.replace(name, data))
+
+    def collect(self, source: Source, name: str, limit: int) -> bytes | None:
+        address, folder, seconds, private = source
+        return self.read_outbox(address, f"{folder}/{name}", limit, seconds, private)
 
     def delete(self, key: str) -> None:
         self.insist(lambda: self.backend.delete(key))

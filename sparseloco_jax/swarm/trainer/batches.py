@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax import data
 from sparseloco_jax.data.order import Turns
@@ -16,8 +18,9 @@ from sparseloco_jax.data.sequences import Stream, row_shape
 from sparseloco_jax.models import Batch
 from sparseloco_jax.swarm.protocol import dealing
 from sparseloco_jax.swarm.protocol.records import Deal, Portion, Span
-from sparseloco_jax.training.batches import Batches
+from sparseloco_jax.training.batches import Batches, batch_layout
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.engine import PRIVATE, Engine
 
 STINT_TOKENS = 2**25
 """If a remote corpus has this many for each slot, a peer takes a slot's worth at a time. In one
@@ -87,17 +90,48 @@ class DealtBatches(Batches):
 
         def row(turn: int) -> Row:
             n, had = self._turns[turn]
-            [(number, _)] = dealing.cut(rows[n], had + offsets[n], 1)
-            stint, lanes = self._stints[n], self._slots if self._stints[n] > 1 else 1
-            (lap, lane), place = divmod(number // stint, lanes), number % stint
-            return self._stream(n, lane, lanes).row(lap * stint + place)
+            return self.row(n, dealing.cut(rows[n], had + offsets[n], 1)[0][0])
 
         return {key: row(start + key[1]) for key in wanted}
+
+    def row(self, corpus: int, number: int) -> Row:
+        stint, lanes = self._stints[corpus], self._slots if self._stints[corpus] > 1 else 1
+        (lap, lane), place = divmod(number // stint, lanes), number % stint
+        return self._stream(corpus, lane, lanes).row(lap * stint + place)
 
     def swarm_epochs(self, read: Sequence[int]) -> dict[str, float]:
         """As `epochs`, from the rows of each corpus that all peers together have read."""
         each = {name: n / size for n, (name, size) in zip(read, self._sizes.items(), strict=True)}
         return {"epoch": max(each.values())} | {f"epoch/{n}": x for n, x in each.items() if n}
+
+
+class RowsLoss:
+    """The loss on a few batches of another peer's rows: a sealer's check of that peer's work."""
+
+    def __init__(
+        self, corpus: data.Corpus, engine: Engine, dealt: Callable[[], DealtBatches], batches: int
+    ) -> None:
+        self._engine, self._dealt = engine, dealt
+        self._layout = batch_layout(engine.config, engine.mesh, 1, corpus.masked)
+        self._shape = 1, batches * engine.config.inner.accumulate, engine.config.microbatch
+
+    def __call__(self, weights: Any, rows: list[list[Span]], seed: int) -> float:
+        theirs = [(n, x) for n, spans in enumerate(rows) for span in spans for x in range(*span)]
+        order = np.resize(np.random.default_rng(seed).permutation(len(theirs)), self._shape)
+        picked = [self._dealt().row(*theirs[n]) for n in order.ravel()]
+
+        def stacked(field: int, kind: Any) -> np.ndarray:
+            return np.array([row[field] for row in picked], kind.dtype).reshape(*self._shape, -1)
+
+        def placed(x: Any, spec: P) -> jax.Array:
+            sharding = NamedSharding(self._engine.mesh, spec)
+            return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+        batch = Batch(*(None if x is None else stacked(n, x) for n, x in enumerate(self._layout)))
+        counts = np.ones(self._shape) if batch.counted is None else batch.counted.sum(axis=3)
+        shares = placed(np.float32(counts.sum(axis=2) / max(counts.sum(), 1)), PRIVATE)
+        batch = jax.tree.map(lambda x: placed(x, P("replica", None, "fsdp")), batch)
+        return float(self._engine.evaluate(weights, batch, shares))
 
 
 def continued(

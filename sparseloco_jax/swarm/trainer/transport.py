@@ -20,7 +20,7 @@ from sparseloco_jax.hosts import from_all
 from sparseloco_jax.models import Batch
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.exchange import Exchange, SwarmFailed
-from sparseloco_jax.swarm.trainer.batches import DealtBatches
+from sparseloco_jax.swarm.trainer.batches import DealtBatches, RowsLoss
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
@@ -46,6 +46,11 @@ class PeerOptions:
     """This peer's key file; made if it is missing. Default: ~/.config/sparseloco/key.pem."""
     founder: str | None = None
     """Join only if this public key has signed the run."""
+    outbox: str | None = None
+    """A bucket of your own, as s3://BUCKET/PATH. This peer then writes only there, and only reads
+    the store. It has the keys and the endpoint of OUTBOX_AWS_*, if those are set."""
+    outbox_public: str | None = None
+    """The https:// address at which anyone can read the outbox. Default: its endpoint's."""
     overlap: bool = False
     """Go on training during the exchange, and apply its result when it arrives."""
     max_steps: int | None = setting(None, 1)
@@ -125,6 +130,11 @@ class Swarm(Transport):
             compressor=lambda config: build_method(config_of(config)).sender,
             outer=lambda config: build_method(config_of(config)).receiver,
             loss=self._score,
+            rows_loss=None
+            if own_data
+            else RowsLoss(run.corpus, run.engine, self._dealing, SCORE_BATCHES),
+            outbox=options.outbox,
+            outbox_public=options.outbox_public,
             founder=options.founder,
             step_ahead=build_method(run.config).step_ahead,
             save_every=options.save_every,
@@ -165,6 +175,10 @@ class Swarm(Transport):
 
     def _stopping(self) -> bool:
         return any(from_all(self._run.stop_requested()))
+
+    def _dealing(self) -> DealtBatches:
+        assert isinstance(self._batches, DealtBatches)
+        return self._batches
 
     def _adopt(self) -> None:
         """Follows the rules of the round that is open now."""

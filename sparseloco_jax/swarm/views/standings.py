@@ -9,15 +9,14 @@ from rich.console import Console
 from rich.table import Table
 
 from sparseloco_jax.swarm.protocol import ratings
-from sparseloco_jax.swarm.protocol.ratings import Rating
+from sparseloco_jax.swarm.protocol.ratings import ROUNDS, Rating
 from sparseloco_jax.swarm.views.timeline import Timeline
 
-ROUNDS = 1000
-"""That a rating looks back, by default."""
 _FAULTS = {
     "copy": "copies",
     "concentrated": "concentrated",
     "low score": "low_scores",
+    "no work shown": "no_work",
     "late": "late",
 }
 

@@ -2,14 +2,13 @@
 
 import enum
 import itertools
-import math
 import statistics
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sparseloco_jax.swarm.protocol import evidence, walk
-from sparseloco_jax.swarm.protocol.records import Contribution, Manifest
+from sparseloco_jax.swarm.protocol import evidence, ratings, walk
+from sparseloco_jax.swarm.protocol.records import NOT_ITS_TURN, Contribution, Manifest
 from sparseloco_jax.swarm.store.store import Store
 
 _BATCH = 128
@@ -30,7 +29,7 @@ class Mark(enum.IntEnum):
     """The round has no manifest, or it has not been read."""
 
 
-_HARMLESS = {"late": Mark.LATE, "over the cap: another peer's turn": Mark.NOT_ITS_TURN}
+_HARMLESS = {"late": Mark.LATE, NOT_ITS_TURN: Mark.NOT_ITS_TURN}
 
 
 class PastRound(NamedTuple):
@@ -44,7 +43,7 @@ class PastRound(NamedTuple):
     """Of each contributor, by its own account."""
     used: frozenset[str]
     scores: dict[str, float]
-    """A peer that cheated has the lowest."""
+    """The merits by which peers are rated."""
     exclusions: tuple[tuple[str | None, str], ...]
     """All but those of peers whose turn it was not."""
     seconds: float
@@ -105,13 +104,11 @@ class Timeline:
         if len(self.columns) < len(table):
             self.columns |= zip(table.keys() - self.columns, itertools.count(len(self.columns)))
         marks, exclusions = bytearray(len(self.columns)), []
-        tokens, scores, rules = {}, {}, self.store.log.rules(round)
+        tokens, scores, rules = {}, ratings.merits(manifest), self.store.log.rules(round)
         most = 2**32 if rules.round_tokens is None else rules.round_tokens
         for contribution in manifest.contributions:
             peer = sys.intern(contribution.offer.peer)
             tokens[peer] = min(contribution.offer.tokens, most)
-            if isinstance(contribution.score, float):
-                scores[peer] = contribution.score
             if peer in self.columns:
                 marks[self.columns[peer]] = Mark.USED if contribution.weight else Mark.LEFT_OUT
             if peer not in self.last_turn or self.last_turn[peer].offer.round <= round:
@@ -125,8 +122,6 @@ class Timeline:
             if who in self.columns and (cheats or who not in tokens):
                 column = self.columns[who]
                 marks[column] = max(marks[column], mark) if cheats else marks[column] or mark
-                if cheats and scores:
-                    scores[who] = -math.inf
         for peer, column in self.columns.items():
             if marks[column] > Mark.LATE and self.last_delivery.get(peer, -1) < round:
                 self.last_delivery[peer] = round
