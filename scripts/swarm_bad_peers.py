@@ -44,7 +44,7 @@ class Training:
         self._model, corpus = models.build(config.model), data.open_corpus(config.data)
         self.text, self._held_out = np.asarray(corpus.train[:]), np.asarray(corpus.validation[:])
         self.first = jax.jit(self._model.init)(jax.random.key(config.seed))
-        self._compiled_loss, self.steps = jax.jit(self._loss), jax.jit(self._steps)
+        self.loss, self.steps = jax.jit(self._loss), jax.jit(self._steps)
         self.compress = jax.jit(self._compress)
 
     def draw(self, tokens: np.ndarray, rng: np.random.Generator, batches: int) -> np.ndarray:
@@ -57,7 +57,7 @@ class Training:
 
     def held_out_loss(self, params: Any, seed: int, batches: int) -> float:
         drawn = self.draw(self._held_out, np.random.default_rng(seed), batches)
-        return float(np.mean([self._compiled_loss(params, tokens) for tokens in drawn]))
+        return float(np.mean([self.loss(params, tokens) for tokens in drawn]))
 
     def _steps(self, weights: Any, inner: Any, batches: Any) -> tuple[Any, Any]:
         def step(carry: Any, tokens: Any) -> Any:

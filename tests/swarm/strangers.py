@@ -16,7 +16,6 @@ from sparseloco_jax.swarm.protocol.ratings import Standings
 from sparseloco_jax.swarm.protocol.records import ONE, Invalid, Portion
 from sparseloco_jax.swarm.protocol.round import Round
 from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Measure, Pending
-from sparseloco_jax.swarm.store.bucket import Unlisted
 from sparseloco_jax.swarm.store.parts import Duties, Parts
 from sparseloco_jax.swarm.store.store import Store
 from tests.swarm.simulation import Crash, Node, World
@@ -30,6 +29,10 @@ class Member(Node):
     serve: object = None
     """Is given (node, name, what the outbox holds, the reader, its seconds), and answers."""
     loss = None
+
+    @property
+    def lists(self):
+        return self.outbox is None
 
     def background(self, function):
         """A crash ends only the errand, which is as bad as any: it may come at any point."""
@@ -48,8 +51,6 @@ class Member(Node):
         return wait
 
     def _request(self, operation, key, *arguments):
-        if self.outbox is not None and operation == "keys":
-            raise Unlisted
         assert self.outbox is None or operation == "get", (operation, key)
         return super()._request(operation, key, *arguments)
 
@@ -124,7 +125,7 @@ def stalls(node, name, data, reader, seconds):
 
 def equivocates(node, name, data, reader, seconds):
     """One sealer gets its payload, and the others another that is as well signed."""
-    offer = node.outbox.get(outboxes.OFFER)
+    offer, node.round._displaced = node.outbox.get(outboxes.OFFER), 0  # Or it would stop.
     if reader.name == "p0" or not offer or name in (outboxes.PRESENT, outboxes.LEASE):
         return data
     parts = node.shared.other_parts() if hasattr(node.shared, "other_parts") else [b"[]", b"[ ]"]
@@ -167,7 +168,7 @@ class Linear:
         return [half.tobytes() for half in np.split(np.float64(values), 2)]
 
     def other_parts(self):
-        return self.parts_of(self.average)
+        return self.parts_of(np.zeros(WIDTH))
 
     def values(self, read):
         return np.frombuffer(read(0) + read(1))
@@ -192,8 +193,8 @@ class Linear:
             raise Invalid("invalid: of another size")
         values = np.frombuffer(data)
         sums = [int(np.sum(values ** (2 * n)) * 2.0 ** (40 * n)) for n in (1, 2)]
-        places = np.arange(len(values)) + part * len(values)
-        sketch = measuring.sketch(places, values, 0, salt=1)
+        places = np.flatnonzero(values)
+        sketch = measuring.sketch(places + part * len(values), values[places], 0, salt=1)
         return Measure(sums[0], (float(abs(values).max()),), sums[1], sketch)
 
     def apply(self, summands, exponents):

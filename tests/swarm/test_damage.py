@@ -69,7 +69,7 @@ def test_damage_to_any_object_is_made_up_for_or_named(how, every):
     whole = finished(every)
     truth, recovered = follow(whole), 0
     assert (verify(store_of(whole)).damaged, verify(store_of(whole)).ignored) == ({}, {})
-    history = [key for key in whole if not re.search("/(present|tickets)/", key)]
+    history = [key for key in whole if not re.search("/(present/|tickets/|hint)", key)]
     for key in history:
         harm(objects := dict(whole), key, how)
         before = dict(objects)

@@ -217,6 +217,7 @@ class _Renamed:
         self, backend: Backend, inward: Callable[[str], str], outward: Callable[[str], str | None]
     ) -> None:
         self._backend, self._inward, self._outward = backend, inward, outward
+        self.lists = getattr(backend, "lists", True)
 
     def create(self, key: str, data: bytes) -> bool:
         return self._backend.create(self._inward(key), data)

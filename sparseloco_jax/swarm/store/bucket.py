@@ -20,10 +20,6 @@ _PASSING = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, er
 _PASSING |= {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN, errno.ETIMEDOUT}
 
 
-class Unlisted(Exception):
-    """The store is read at a web address, which gives no listing."""
-
-
 def is_web(url: str) -> bool:
     return url.startswith(("https://", "http://"))
 
@@ -88,7 +84,7 @@ class Bucket:
                 f"https://…; not {url!r}. For an S3-compatible server, put its address in "
                 "AWS_ENDPOINT_URL."
             )
-        self._url = url
+        self._url, self.lists = url, not is_web(url)
         self._root: Path | None = None
         self._store: Any
         if make and is_web(url):
@@ -167,8 +163,6 @@ class Bucket:
         return found["last_modified"].timestamp() if found else None
 
     def keys(self, prefix: str) -> list[str]:
-        if is_web(self._url):
-            raise Unlisted
         return self._request(
             lambda: [found["path"] for found in obstore.list(self._store, prefix).collect()]
         )

@@ -96,7 +96,7 @@ def _get(address: str, limit: int, seconds: float, private: bool) -> bytes | Non
 def read(outbox: str, name: str, limit: int, seconds: float, private: bool) -> bytes | None:
     """One attempt, with no credentials, proxy or redirect. As `Backend.get`, or else `Invalid`."""
     try:
-        if checked(outbox, private).startswith("/"):
+        if (outbox := checked(outbox, private)).startswith("/"):
             return Bucket(outbox).get(name, limit)
         return _get(f"{outbox}/{name}", limit, seconds, private)
     except UserError:

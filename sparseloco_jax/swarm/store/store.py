@@ -13,7 +13,6 @@ from sparseloco_jax.swarm.protocol import actions, records
 from sparseloco_jax.swarm.protocol.actions import Source, Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.store import public
-from sparseloco_jax.swarm.store.bucket import Unlisted
 from sparseloco_jax.swarm.store.clock import Clock
 
 T = TypeVar("T")
@@ -34,7 +33,7 @@ class Backend(Protocol):
         """The object, None if it is absent, or no bytes if it is larger than `limit`."""
 
     def keys(self, prefix: str) -> list[str]:
-        """It may raise `Unlisted`."""
+        """It is not asked of a backend whose `lists` is false."""
 
     def delete(self, key: str) -> None: ...
 
@@ -133,10 +132,9 @@ class Store:
         return self.insist(lambda: getattr(self.backend, "written", lambda _: None)(key))
 
     def keys(self, prefix: str) -> list[str]:
-        try:
-            return sorted(self.insist(lambda: self.backend.keys(prefix)))
-        except Unlisted:
+        if not getattr(self.backend, "lists", True):
             return sorted(self._unlisted(prefix))
+        return sorted(self.insist(lambda: self.backend.keys(prefix)))
 
     def _unlisted(self, folder: str) -> list[str]:
         """What a hint names, which its readers check; and what is numbered, by asking for it."""

@@ -1,0 +1,215 @@
+"""Contributors that write only to an outbox, in the seeded simulation."""
+
+import collections
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from scripts.benchmarking.made_up import Scribe, key_of
+from sparseloco_jax.swarm.protocol import outboxes, ratings, records, tickets
+from sparseloco_jax.swarm.protocol.records import NOT_ITS_TURN, Listing
+from sparseloco_jax.swarm.protocol.sealing import OpenRound
+from tests.swarm import strangers
+from tests.swarm.simulation import World, harm
+from tests.swarm.strangers import Member, Trainer, contributor
+from tests.swarm.test_protocol import never_uploaded, spoil_round_1
+
+SLOW = pytest.mark.slow
+
+
+def world_of(*names, seed=0, sealers=1, **options):
+    world = World(seed, **{"rounds": 4} | options)
+    for n in range(sealers):
+        world.add(f"p{n}", kind=Member)
+    for name in names:
+        contributor(world, name)
+    return world
+
+
+def turns(world):
+    names = world.log.members.name
+    return collections.Counter(
+        names(c.offer.peer) for m in world.manifests() for c in m.contributions if c.weight
+    )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=SLOW) for n in range(1, 12))])
+def test_friends_and_strangers_agree_through_failures_stalls_and_crashes(seed):
+    faults = {"failures": 0.05, "stalls": 0.001, "crashes": 0.001}
+    world = world_of("a", "b", seed=seed, sealers=2, quorum=3, rounds=5, **faults)
+    world.add("friend", seals=False)
+    contributor(world, "late", starts=50)
+    world.run().check()
+
+
+@pytest.mark.parametrize(
+    ("serve", "reason"),
+    [
+        (strangers.deletes, "outbox: a part is missing, empty or oversized"),
+        (strangers.swaps, "outbox: a part is truncated or altered"),
+        (strangers.floods, "late"),
+        (strangers.stalls, "late"),
+        (strangers.equivocates, "a second payload under one key"),
+    ],
+)
+def test_a_hostile_outbox_neither_stops_nor_splits_the_others(serve, reason):
+    world = world_of("a", sealers=2, quorum=3)
+    bad = contributor(world, "bad", serve=serve)
+    world.run(1000).check(but=[bad])
+    assert reason in world.reasons("bad")
+    assert world.now < 4 * (10 + 10 + 5) + 20 or not bad.finished
+    written = {key for key, _ in world.objects.written if bad.key.public in key}
+    assert len(written) < 4 * 40
+
+
+def test_a_payload_is_public_only_once_its_ticket_is_listed():
+    class Watched(dict):
+        def __setitem__(self, name, data):
+            if name.startswith("parts/"):
+                line = self[outboxes.OFFER].partition(b"\n")[0]
+                offer = records.parse(line, records.Header).offer
+                listed.append(world.store.run(tickets.order(offer.round)).keys())
+                assert (offer.peer, offer.content) in listed[-1]
+            super().__setitem__(name, data)
+
+    world, listed = world_of("a"), []
+    world.nodes[1].outbox = Watched()
+    world.run().check()
+    assert len(listed) == 2 * 4
+
+
+def test_strangers_cannot_sign_that_an_open_round_is_decided():
+    def lies(node, name, data, *_):
+        ahead = world.nodes[0].round.number + int(world.now) % 2
+        return records.sign(records.Presence(world.log.terms.id, ahead, *["a" * 64] * 2), node.key)
+
+    world = world_of("a")
+    liars = [contributor(world, name, serve=lies) for name in "xyz"]
+    world.run(1000).check(but=liars)
+    assert not [k for k, _ in world.objects.written if any(n.key.public in k for n in liars)]
+
+
+def test_an_offer_too_deep_for_a_manifest_is_refused():
+    def deep(node, name, data, *_):
+        if name != outboxes.OFFER or not data:
+            return data
+        header = records.parse(data.partition(b"\n")[0], records.Header)
+        body = header.offer.data[:-1] + b',"x":' + b"[" * 100 + b"]" * 100 + b"}"
+        signature = node.key.sign(records.message(body))
+        return records.Header(msgspec.Raw(body), signature, header.parts).data
+
+    world = world_of("a", rounds=1)
+    bad = contributor(world, "bad", serve=deep)
+    world.run().check(but=[bad])
+    assert "too deeply" in "".join(world.reasons("bad"))
+
+
+def test_an_outbox_that_keeps_all_waiting_is_soon_waited_for_no_more():
+    world = world_of("a", rounds=12, grace=40)
+    bad = contributor(world, "bad", serve=lambda _, name, x, *__: None if name == "offer" else x)
+    world.run().check(but=[bad])
+    assert world.now < 12 * 20 + 5 * 40
+
+
+def test_over_the_cap_only_those_that_are_asked_upload_and_all_get_turns():
+    world = world_of(*"abcd", cap=2, rounds=5).run().check()
+    assert turns(world) == dict.fromkeys(["founder", *"abcd"], 2) or len(turns(world)) == 5
+    assert world.reasons("a") == {NOT_ITS_TURN}
+    uploads = [key for key, _ in world.objects.written if "/payloads/" in key]
+    assert len(set(uploads)) <= 5 * 3 + 2
+
+
+def test_silent_outboxes_in_every_place_do_not_keep_the_quorum_away():
+    world = world_of("a", cap=2, rounds=3)
+    silent = [contributor(world, name, serve=strangers.stalls) for name in "wxyz"]
+    world.run(3000).check(but=silent)
+
+
+def test_a_contributor_waits_for_a_sealer_to_pass_over_a_false_manifest(monkeypatch):
+    spoil_round_1(monkeypatch, never_uploaded)
+    world = world_of("p1", "p2", quorum=3).run().check()
+    assert [m.attempt for m in world.manifests()] == [0, 1, 0, 0]
+
+
+def test_a_contributor_that_meets_damage_goes_on_from_the_next_snapshot():
+    world = world_of("a", rounds=6, snapshot_every=4)
+    late = contributor(world, "late", starts=30)
+    world.at(29, lambda: harm(world.objects, "rounds/0/manifest.0", "flip"))
+    world.run().check()
+    assert any("keeps trying" in text for text in late.said)
+
+
+def test_a_sealer_keeps_a_slow_joiners_snapshot_for_it():
+    def slow(node, operation, key):
+        if key.startswith("snapshots/0/") and "index" not in key:
+            node.sleep(40)
+            assert key in world.objects
+
+    world = world_of("a", rounds=10, snapshot_every=1)
+    late = contributor(world, "late", starts=5, hook=slow)
+    world.run().check()
+    assert turns(world)["late"]
+    assert not [key for key in world.objects if key.startswith("leases/")], late.said
+
+
+def test_the_best_rated_get_most_places_and_newcomers_the_rest():
+    names = [f"p{n}" for n in range(12)]
+    scribe, standings = Scribe(names, cap=8), ratings.Standings()
+    for _ in range(ratings.TRIAL):
+        scribe.seal(names[:8], scores={name: float(n) for n, name in enumerate(names)})
+    scribe.store.run(standings.read(scribe.log, scribe.at.round))
+    listing = Listing({key_of(name).public for name in names}, {}, set(), set())
+    found = OpenRound(scribe.log, scribe.log.rules(10), scribe.at, listing, {}, standings)
+    order = list(map(scribe.log.members.name, found.active))
+    assert order[:5] == ["p7", "p6", "p5", "p4", "p3"]
+    assert set(order[6:8]) < set(names[8:])
+    assert set(order[-2:]) == {"p0", "p1"}
+
+
+@pytest.mark.parametrize("signal", [0, 3])
+def test_work_is_doubted_only_where_the_checks_tell_it_from_chance(signal):
+    scribe, standings = Scribe([f"p{n}" for n in range(8)]), ratings.Standings()
+    scribe.seal(scribe.keys)
+    first = scribe.log.open(scribe.objects["rounds/0/manifest.0"], records.Manifest)[0]
+    random, doubted = np.random.default_rng(0), collections.Counter()
+    for _ in range(100):
+        shown = (random.normal(size=8) + signal * (np.arange(8) > 0)).tolist()
+        counted = [replace(c, shown=x) for c, x in zip(first.contributions, shown, strict=True)]
+        standings.add(replace(first, contributions=tuple(counted)))
+        doubted.update(n > 0 for n, c in enumerate(counted) if standings.work(c.offer.peer) < 0.5)
+    assert doubted[True] < 7
+    assert doubted[False] > 70 if signal else doubted[False] < 5
+
+
+@SLOW
+def test_four_hostile_outboxes_among_twelve_cost_no_loss():
+    def in_turn(first):
+        return lambda node, *request: strangers.HOSTILE[(first + node.round.number) % 5](
+            node, *request
+        )
+
+    alone, world = (strangers.training(0, 8, 2, rounds=15, quorum=9) for _ in range(2))
+    for n in range(4):
+        contributor(world, f"bad{n}", Trainer, serve=in_turn(n))
+    for one in alone.run(), world.run(2000):
+        assert all(node.finished for node in one.nodes[:10])
+        assert all(len(seen) == 1 for seen in one.states.values())
+    losses = [one.nodes[0].shared.loss for one in (alone, world)]
+    assert losses[0] < 0.5 * strangers.Linear().loss
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
+@SLOW
+@pytest.mark.parametrize("seed", range(5))
+def test_free_riders_are_rated_below_every_honest_peer(seed):
+    world = strangers.training(seed, 7, rounds=30, quorum=5)
+    for name, rides in strangers.RIDERS.items():
+        contributor(world, name, Trainer, rides=rides, seed=seed)
+    rated = strangers.standings(world.run())
+    riders = {name: rated.pop(name) for name in strangers.RIDERS}
+    assert max(x.value for x in riders.values()) < min(x.value for x in rated.values())
+    assert not set(ratings.beyond(rated | riders, [*rated, *riders], keep=8)) & set(rated)
+    assert all(turns(world)[name] >= 28 for name in rated)
+    assert all(turns(world)[name] < 25 for name in riders)
