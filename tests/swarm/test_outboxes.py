@@ -41,7 +41,7 @@ def test_friends_and_strangers_agree_through_failures_stalls_and_crashes(seed):
     world = world_of("a", "b", seed=seed, sealers=2, quorum=3, rounds=5, **faults)
     world.add("friend", seals=False)
     contributor(world, "late", starts=50)
-    world.run().check()
+    world.run(1500).check()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_payload_is_public_only_once_its_ticket_is_listed():
 
     world, listed = world_of("a"), []
     world.nodes[1].outbox = Watched()
-    world.run().check()
+    world.run(1500).check()
     assert len(listed) == 2 * 4
 
 
@@ -102,19 +102,19 @@ def test_an_offer_too_deep_for_a_manifest_is_refused():
 
     world = world_of("a", rounds=1)
     bad = contributor(world, "bad", serve=deep)
-    world.run().check(but=[bad])
+    world.run(1500).check(but=[bad])
     assert "too deeply" in "".join(world.reasons("bad"))
 
 
 def test_an_outbox_that_keeps_all_waiting_is_soon_waited_for_no_more():
     world = world_of("a", rounds=12, grace=40)
     bad = contributor(world, "bad", serve=lambda _, name, x, *__: None if name == "offer" else x)
-    world.run().check(but=[bad])
+    world.run(1500).check(but=[bad])
     assert world.now < 12 * 20 + 5 * 40
 
 
 def test_over_the_cap_only_those_that_are_asked_upload_and_all_get_turns():
-    world = world_of(*"abcd", cap=2, rounds=5).run().check()
+    world = world_of(*"abcd", cap=2, rounds=5).run(1500).check()
     assert turns(world) == dict.fromkeys(["founder", *"abcd"], 2) or len(turns(world)) == 5
     assert world.reasons("a") == {NOT_ITS_TURN}
     uploads = [key for key, _ in world.objects.written if "/payloads/" in key]
@@ -129,7 +129,7 @@ def test_silent_outboxes_in_every_place_do_not_keep_the_quorum_away():
 
 def test_a_contributor_waits_for_a_sealer_to_pass_over_a_false_manifest(monkeypatch):
     spoil_round_1(monkeypatch, never_uploaded)
-    world = world_of("p1", "p2", quorum=3).run().check()
+    world = world_of("p1", "p2", quorum=3).run(1500).check()
     assert [m.attempt for m in world.manifests()] == [0, 1, 0, 0]
 
 
@@ -137,7 +137,7 @@ def test_a_contributor_that_meets_damage_goes_on_from_the_next_snapshot():
     world = world_of("a", rounds=6, snapshot_every=4)
     late = contributor(world, "late", starts=30)
     world.at(29, lambda: harm(world.objects, "rounds/0/manifest.0", "flip"))
-    world.run().check()
+    world.run(1500).check()
     assert any("keeps trying" in text for text in late.said)
 
 
@@ -149,7 +149,7 @@ def test_a_sealer_keeps_a_slow_joiners_snapshot_for_it():
 
     world = world_of("a", rounds=10, snapshot_every=1)
     late = contributor(world, "late", starts=5, hook=slow)
-    world.run().check()
+    world.run(1500).check()
     assert turns(world)["late"]
     assert not [key for key in world.objects if key.startswith("leases/")], late.said
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sparseloco_jax.swarm.protocol import judging, records
-from sparseloco_jax.swarm.protocol.actions import Each, Get, Hint, Keys, Steps
+from sparseloco_jax.swarm.protocol.actions import Each, Get, Keys, Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import (
     Agreement,
@@ -103,10 +103,6 @@ def followed(log: Log, round: int, listed: Listing, me: str | None = None) -> St
 def stored_snapshots() -> Steps[dict[int, list[str]]]:
     """Their objects, by round, whole or not."""
     return records.by_number((yield Keys("snapshots")), "snapshots", "/(?:index|[0-9a-f]{64})")
-
-
-def hint_at_snapshots() -> Steps[None]:
-    yield Hint("snapshots", [key for key in (yield Keys("snapshots")) if key.endswith("/index")])
 
 
 def milestones(log: Log) -> Steps[list[int]]:

@@ -16,7 +16,7 @@ import re
 from collections.abc import Collection
 
 from sparseloco_jax.swarm.protocol import actions as do
-from sparseloco_jax.swarm.protocol import evidence, judging, records, tickets
+from sparseloco_jax.swarm.protocol import judging, records, tickets
 from sparseloco_jax.swarm.protocol.actions import Source, Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Listing, Presence, Report
@@ -98,7 +98,7 @@ class Collector:
             before, when = self._hinted
             if now - when >= (_LONGEST_PAUSE if names == before else grace / 8):
                 self._hinted = names, now
-                yield from self._start("", _hint(at.round, names, snapshots=names == before))
+                yield from self._start("", _hint(at.round, names))
 
     def see_off(self, at: Agreement, seconds: float) -> Steps[None]:
         """When the swarm has finished: the last presences and reports of those that were there."""
@@ -179,6 +179,7 @@ class Collector:
             raise Invalid("made by another key, or for another state or model")
         if offer.content == visit.ticket and not sent:
             return
+        visit.tries += 1
         try:
             if offer.content == visit.ticket:
                 yield do.Relay(visit.source, header)
@@ -188,14 +189,11 @@ class Collector:
                 visit.ticket = offer.content
                 yield from self._report(visit)
             visit.fault = ""
-        finally:
-            visit.tries += 1
-            pause = min(grace * 2.0 ** min(visit.tries - 4, 64), max(grace, _LONGEST_PAUSE))
-            visit.due = (yield do.Now()) + pause * (visit.tries > 1)
+        except Invalid as error:
+            visit.fault = str(error)
+        pause = min(grace * 2.0 ** min(visit.tries - 4, 64), max(grace, _LONGEST_PAUSE))
+        visit.due = (yield do.Now()) + pause * (visit.tries > 1)
 
 
-def _hint(round: int, names: list[str], *, snapshots: bool) -> Steps[None]:
-    """For those that cannot list the store. That of the snapshots may have been written late."""
+def _hint(round: int, names: list[str]) -> Steps[None]:
     yield do.Hint(records.round_folder(round), names)
-    if snapshots:
-        yield from evidence.hint_at_snapshots()

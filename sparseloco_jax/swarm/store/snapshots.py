@@ -47,7 +47,7 @@ class Frozen(NamedTuple):
         """The index goes last, so a snapshot that can be seen is complete."""
         key, data = records.snapshot_key(self.snapshot.position.round), self.snapshot.data
         if written := self.upload() and store.create(key, data) == data:
-            store.run(evidence.hint_at_snapshots())
+            store.hint("snapshots", [k for k in store.keys("snapshots") if k.endswith("/index")])
         return written
 
 

@@ -151,7 +151,16 @@ class Store:
         if not re.fullmatch(r"snapshots|rounds/\d+", folder):
             return []
         hinted = (self.get(f"{folder}/hint") or b"").decode("latin-1").split()
-        return hinted + ([] if folder == "snapshots" else numbered(f"{folder}/manifest.", 0))
+        if folder != "snapshots":
+            return hinted + numbered(f"{folder}/manifest.", 0)
+        # The hint may be old, or lost. Manifests are never pruned, and so lead to the newest.
+        round = max(records.by_number(hinted, folder, "/index"), default=self.log.terms.start.round)
+        while True:
+            if (key := records.snapshot_key(round)) not in hinted and self.get(key, 0) is not None:
+                hinted.append(key)
+            every = self.log.history.period(round).settings.snapshot_every
+            if self.get(records.manifest_key(round := round + every - round % every, 0), 0) is None:
+                return hinted
 
     def hint(self, folder: str, keys: list[str]) -> None:
         with contextlib.suppress(UserError):  # A store of friends need not let one write over it.
