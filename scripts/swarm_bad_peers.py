@@ -43,7 +43,8 @@ class Training:
         self.config, self.method = config, build_method(config)
         self._model, corpus = models.build(config.model), data.open_corpus(config.data)
         self.text, self._held_out = np.asarray(corpus.train[:]), np.asarray(corpus.validation[:])
-        self.first = jax.jit(self._model.init)(jax.random.key(config.seed))
+        self.init = jax.jit(self._model.init)
+        self.first = self.init(jax.random.key(config.seed))
         self.loss, self.steps = jax.jit(self._loss), jax.jit(self._steps)
         self.compress = jax.jit(self._compress)
 

@@ -10,6 +10,7 @@ reads the store at its public address, and has keys for its own bucket alone.
 
 import collections
 import contextlib
+import copy
 import functools
 import http.server
 import os
@@ -24,6 +25,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import optax
+import rich.progress
 import tyro
 
 import sparseloco_jax as sl
@@ -47,6 +49,7 @@ HOSTILE = [f"hostile-{n}" for n in range(4)]
 HARMS = "deletes", "swaps", "floods", "stalls", "equivocates"
 RIDERS = "noise", "average", "copy", "blend", "tenth"
 STEPS = 10
+_PROGRAMS: dict[int, Any] = {}
 
 
 class Run:
@@ -77,7 +80,7 @@ class Run:
 
     def play(self) -> float:
         """Gives the final loss, if all peers agreed on every round."""
-        for _ in range(self.rounds):
+        for _ in rich.progress.track(range(self.rounds), self.name, transient=True):
             for stage in Peer.train, Peer.send, Peer.receive:
                 for peer in self.peers.values():  # Sealers first: they score while they wait.
                     stage(peer)
@@ -123,7 +126,8 @@ class Peer:
             **chains,
             **options,
         )
-        self.exchange.compile(training.first, overlap=False)
+        # Tracing them anew for each peer would be most of this script's time.
+        self.exchange._compiled = _PROGRAMS.setdefault(len(chains), self.exchange._compiled)
         self.start, self.inner = self.exchange.join()[0], training.method.inner.init(training.first)
         self.average, self.random = optax.tree.zeros_like(self.start), np.random.default_rng(0)
 
@@ -237,9 +241,17 @@ def _serving(strangers: Sequence[str]) -> Iterator[OpenSeaweed]:
 
 
 def _training(seed: int, rounds: int) -> Training:
+    training = copy.copy(_compiled(rounds))
+    training.config = updated(training.config, {"seed": seed})
+    training.first = training.init(jax.random.key(seed))
+    return training
+
+
+@functools.cache
+def _compiled(rounds: int) -> Training:
     small = {"model": {"width": 32, "layers": 2, "ffn": 96}, "data": {"sequence_length": 32}}
     length = {"steps": rounds * STEPS, "sync_every": STEPS, "inner": {"warmup_steps": 20}}
-    config = updated(load_config("quickstart"), small | length | {"seed": seed, "replicas": 8})
+    config = updated(load_config("quickstart"), small | length | {"replicas": 8})
     return Training(updated(config, {"compress": {"decay": 0.9}, "outer": {"step_ahead": 0.4}}))
 
 
@@ -269,7 +281,7 @@ def riders(seeds: tuple[int, ...] = (0, 1, 2, 3, 4), rounds: int = 30) -> None:
     """A sealer, eight honest contributors, and five that claim a round's work for less."""
     with _serving([*HONEST, *RIDERS]) as server:
         for seed in seeds:
-            run = Run(_training(seed, rounds), server, f"riders-{seed}", quorum=14, grace=60)
+            run = Run(_training(seed, rounds), server, f"riders-{seed}", quorum=11, grace=60)
             for name in "founder", *HONEST, *RIDERS:
                 run.add(name, RIDES.get(name))
             loss, fates = run.play(), run.fates()

@@ -96,7 +96,8 @@ class Peer:
         offer, data = header.offer, header.data + b"\n" + first
         self.parts.keep(offer.round, offer.key, data)
         if self._store.outbox:
-            self._store.post(outboxes.part(0), first)
+            if first:
+                self._store.post(outboxes.part(0), first)
             self._store.post(outboxes.OFFER, header.data + outboxes.SENT)
         else:
             self._store.put_back(offer.key, data)

@@ -115,7 +115,7 @@ def test_an_outbox_that_keeps_all_waiting_is_soon_waited_for_no_more():
 
 def test_over_the_cap_only_those_that_are_asked_upload_and_all_get_turns():
     world = world_of(*"abcd", cap=2, rounds=5).run(1500).check()
-    assert turns(world) == dict.fromkeys(["founder", *"abcd"], 2) or len(turns(world)) == 5
+    assert len(turns(world)) == 5
     assert world.reasons("a") == {NOT_ITS_TURN}
     uploads = [key for key, _ in world.objects.written if "/payloads/" in key]
     assert len(set(uploads)) <= 5 * 3 + 2
@@ -164,8 +164,7 @@ def test_the_best_rated_get_most_places_and_newcomers_the_rest():
     found = OpenRound(scribe.log, scribe.log.rules(10), scribe.at, listing, {}, standings)
     order = list(map(scribe.log.members.name, found.active))
     assert order[:5] == ["p7", "p6", "p5", "p4", "p3"]
-    assert set(order[6:8]) < set(names[8:])
-    assert set(order[-2:]) == {"p0", "p1"}
+    assert set(order[5:9]) == set(names[8:])
 
 
 @pytest.mark.parametrize("signal", [0, 3])

@@ -688,7 +688,10 @@ class Round(Walk):
         """An eighth of the wait so far, up to a limit that follows the round's length."""
         waited = (yield do.Now()) - started
         longest = max(min(self.grace / 4, 5.0), self._round_seconds / 32, waited / 32)
-        yield do.Sleep(min(max(waited / 8, 0.02), longest, repairs.LONGEST_PAUSE))
+        # Each look of a sealer asks many outboxes, and many contributors look at one store.
+        crowded = any(member.outbox for member in self.log.members.table.values())
+        shortest = min(self.grace / 16, 0.5) if crowded else 0.02
+        yield do.Sleep(min(max(waited / 8, shortest), longest, repairs.LONGEST_PAUSE))
 
     def _say(self, text: str) -> Steps[None]:
         if text != self._said:

@@ -128,7 +128,8 @@ class Parts:
         limits = self.anchor.payload_limits
         if header.offer.round != self._round or self.store.clock.stopped():
             raise Invalid("too slow")
-        if not (data := self.store.collect(source, outboxes.part(n), limits[n])):
+        data = self.store.collect(source, outboxes.part(n), limits[n]) if limits[n] else b""
+        if data is None or (limits[n] and not data):
             raise Invalid("a part is missing, empty or oversized")
         if records.sha256(data) != header.parts[n]:
             raise Invalid("a part is truncated or altered")
