@@ -93,6 +93,8 @@ def _swarm_table(peer: dict[str, Any], training_seconds: float) -> Table:
         "Requests per round": f"{peer['requests_per_round']:,}",
         "Host memory beyond the trainer's": decimal(peer["memory_per_host"]),
         "Disk per host": decimal(peer["disk_per_host"]),
+        "More time for a sealer, among strangers": _duration(peer["sealer_seconds"]),
+        "That sealer's requests per round": f"{peer['sealer_requests']:,}",
     }
     for row in rows.items():
         table.add_row(*row)

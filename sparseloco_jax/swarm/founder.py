@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import re
 import secrets
 import uuid
@@ -28,7 +29,7 @@ from sparseloco_jax.swarm.protocol.records import Agreement, Member, Membership,
 from sparseloco_jax.swarm.protocol.rules import NEVER, Period, pace_of
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store import public, snapshots
-from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.bucket import Bucket, is_web
 from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.swarm.store.parts import Parts, SharedState, snapshot_part
@@ -132,6 +133,9 @@ def establish(
         try:
             founder, terms = key_files.load(key, make=True), terms | {"cells": anchor.cells}
             found(store, founder, anchor, settings, config=config, calls=calls, **terms)
+            with contextlib.suppress(OSError):
+                place = url if "://" in url else os.path.abspath(os.path.expanduser(url))
+                key_files.store_note(key, store.log.terms.id).write_bytes(os.fsencode(place))
         finally:
             calls.dismiss()
     return None
@@ -204,6 +208,10 @@ def found(
 
 def open_as_founder(place: Location, key: Location | None) -> tuple[Store, keys.Key]:
     """A key that has been offered the swarm accepts it by acting as its founder."""
+    if is_web(str(place)):  # As in the command that a contributor's `join` prints.
+        with contextlib.suppress(FileNotFoundError):
+            note = key_files.store_note(key, opening.open_store(place).log.terms.id)
+            place = os.fsdecode(note.read_bytes())
     store, signer = opening.open_store(place, writes=True), key_files.load(key)
     if signer.public == store.log.offered_to:
         accept(place, key=key)

@@ -46,6 +46,12 @@ def load(path: Path | str | None = None, *, make: bool = False) -> Key:
     return Key(private)
 
 
+def store_note(path: Path | str | None, run: str) -> Path:
+    """Beside a founder's key: where it writes to the run that others know by a public address."""
+    path = default_path() if path is None else Path(path).expanduser()
+    return path.with_name(f".{path.name}.{run[:16]}")
+
+
 def _as_ascii(pem: bytes) -> bytes:
     """A key that was copied through Windows may have gained a byte-order mark, or be UTF-16."""
     return pem.decode("utf-16" if pem[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").encode()

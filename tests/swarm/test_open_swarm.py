@@ -73,7 +73,7 @@ def test_a_loop_of_ones_own_contributes_through_an_outbox_and_shows_its_work(tmp
     def as_asked(text):
         said.append(text)
         if "swarm admit" in text:
-            swarm.admit(store, key, key=tmp_path / "0.pem", outbox=text.split()[-1])
+            swarm.admit(f"{web}/store", key, key=tmp_path / "0.pem", outbox=text.split()[-1])
 
     box = {"outbox": tmp_path / "box", "outbox_public": f"{web}/box", "say": as_asked}
     scoring = {"loss": lambda params: float(np.sum(params["w"] ** 2)), "part_loss": loss}
@@ -101,7 +101,7 @@ def test_what_cannot_work_is_refused_at_once(tmp_path, web):
     for refused, text in [
         (lambda: admit(store, outbox=str(tmp_path)), "--private-outboxes"),
         (lambda: admit(store, outbox="https://a.example", seals=True), "has no outbox"),
-        (lambda: admit(f"{web}/store"), "can only be read"),
+        (lambda: admit(f"{web}/store", key=tmp_path / "1.pem"), "can only be read"),
         (lambda: swarm.create(f"{web}/new", START, key=founder), "can only be read"),
         (lambda: peer(tmp_path, 1, f"{web}/store"), "gives --outbox"),
         (lambda: peer(tmp_path, 1, store, outbox=tmp_path / "box"), "--private-outboxes"),
@@ -155,7 +155,7 @@ def test_one_command_each_and_no_shared_secret_make_a_strangers_payload_count(
         alice = running.run(join, tmp_path / "a", server.environment, [url])
         wait_until(lambda: not bob.is_alive() or (said.exists() and "admit " in said.read_text()))
         [asked] = re.findall("sparseloco swarm (admit .*)", said.read_text())
-        command(*shlex.split(asked.replace(public, url)), "--key", founder)
+        command(*shlex.split(asked), "--key", founder)
         assert [ended(alice), ended(bob)] == [0, 0], said.read_text()
 
         assert checksums(tmp_path / "a") == checksums(tmp_path / "b")

@@ -186,7 +186,7 @@ def test_a_peer_that_wakes_after_its_round_was_pruned_learns_what_became_of_its_
 def test_pruning_keeps_two_snapshots_their_payloads_and_every_manifest():
     world, _ = swarm(rounds=9)
     keys = [key.split("/") for key in world.run().check().objects]
-    assert {k[1] for k in keys if k[0] == "snapshots"} == {"6", "8"}
+    assert {k[1] for k in keys if k[0] == "snapshots"} == {"6", "8", "hint"}
     assert {k[1] for k in keys if k[0] == "parts" or "payloads" in k} == {"6", "7", "8"}
     assert {k[1] for k in keys if k[-1] == "manifest.0"} == set(map(str, range(9)))
 

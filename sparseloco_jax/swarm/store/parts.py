@@ -139,10 +139,8 @@ class Parts:
         """Into the store, but for the first part. One at a time, as many outboxes are at it."""
         offer = header.offer
         for n in filter(None, self.anchor.payload_duties.sent):
-            key, data = (
-                records.part_key(offer.round, offer.peer, header.parts[n]),
-                self.collected(source, header, n),
-            )
+            data = self.collected(source, header, n)
+            key = records.part_key(offer.round, offer.peer, header.parts[n])
             self.keep(offer.round, key, data)
             if not self.store.put_back(key, data):
                 return False

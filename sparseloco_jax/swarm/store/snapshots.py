@@ -207,6 +207,8 @@ class Lease:
                 store.clock.parallel(store.discard, keys)
             raise
         store.clock.parallel(store.discard, keys)
+        if store.outbox:
+            store.post(outboxes.LEASE, b"")
 
     def applied(self, round: int, size: int) -> None:
         """Is told of each round, with the bytes of its payloads."""

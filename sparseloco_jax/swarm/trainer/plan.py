@@ -7,8 +7,10 @@ import jax
 
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.protocol.scoring import MOST_SCORED
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.clock import TRANSFERS
+from sparseloco_jax.swarm.trainer.transport import SCORE_BATCHES
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.plan import Hardware, MeshLayout, PeerResources, step_seconds
@@ -24,6 +26,8 @@ _GOODPUT = 0.95
 """Of a link, after the headers of TCP and IP."""
 _REQUESTS, _REQUESTS_PER_PEER = 30, 1
 """In a round, other than for parts."""
+_PER_OUTBOX, _PER_ASKED = 5, 50
+"""A sealer's further requests in a round, for each outbox, and for each that has a turn."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Costs:
     requests_per_round: int
     memory_per_host: int
     disk_per_host: int
+    sealer_seconds: float
+    """What a sealer adds to the exchange if all others have outboxes: copying, and scoring."""
+    sealer_requests: int
 
 
 def of_anchor(
@@ -54,8 +61,12 @@ def of_anchor(
     peer: PeerResources,
     training_seconds: float,
     private_copies: float = 1,
+    loss_seconds: float = 0,
 ) -> Costs:
-    """A peer saves `private_copies` of the weights in each round: its error buffer, and more."""
+    """A peer saves `private_copies` of the weights in each round: its error buffer, and more.
+
+    A sealer takes `loss_seconds` for each loss that it computes.
+    """
     hosts, others = peer.hosts or 1, min(peers, rules.cap) - 1
     cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
     limits = [limit for n in range(fragments) for limit in anchor.limits_of(n) if limit]
@@ -78,6 +89,8 @@ def of_anchor(
 
     requests = (others + 1) * (len(limits) / fragments + _REQUESTS_PER_PEER) + _REQUESTS
     held = min(2 * rules.snapshot_every / fragments * (others + 1) * payload, snapshot)
+    losses = 1 + min(others + 1, max(rules.sample, MOST_SCORED)) + 2 * min(others + 1, rules.sample)
+    copies = others * (2 * len(limits) / fragments + _PER_ASKED) + (peers - 1) * _PER_OUTBOX
     return Costs(
         payload,
         *(upload, download, codec, local, exchange, fetch, join),
@@ -85,6 +98,8 @@ def of_anchor(
         memory_per_host=round((journal + 2 * payload) / hosts + 2 * (others + 1) * max(limits)),
         # Two journals while one takes the other's place, a snapshot on its way, and downloads.
         disk_per_host=round((2 * journal + snapshot + max(held, (others + 1) * payload)) / hosts),
+        sealer_seconds=download + others * upload + fragments * losses * loss_seconds,
+        sealer_requests=round(requests + copies),
     )
 
 
@@ -102,6 +117,9 @@ def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerRes
         dataclasses.replace(peer, hosts=hosts),
         config.sync_every * step_seconds(config, hardware, layout),
         private_copies=count(saved) / count(shapes) + (config.fragments > 1),
+        loss_seconds=SCORE_BATCHES
+        * step_seconds(config, hardware, layout)
+        / 3,  # No backward pass.
     )
     # The trainer's checkpoints come on top. The oldest goes only when a new one is whole.
     checkpoint = 4 * count(state_shapes(method, shapes, 1)) // hosts
