@@ -1,16 +1,16 @@
 """A swarm of strangers on an S3 server that enforces who may write where.
 
-python -m scripts.swarm_strangers hostile [--seed 0]     four bad outboxes among twelve
-python -m scripts.swarm_strangers riders [--seeds 0 1]   five ways to ride free
-python -m scripts.swarm_strangers sealer [--peers 200]   a sealer's time and requests
+python -m scripts.swarm_strangers hostile [--seeds 0]     four bad outboxes among twelve
+python -m scripts.swarm_strangers riders [--seeds 0 1]    five ways to ride free
+python -m scripts.swarm_strangers sealer [--peers 200]    a sealer's time and requests
 
-Each peer is an `Exchange` in this process, and trains a byte Llama of 43K weights. A contributor
-reads the store at its public address, and has keys for its own bucket alone.
+All train a byte Llama of 30K weights, and a contributor has keys for its own bucket alone. Sealers,
+and two contributors of `hostile`, are whole `Exchange`s. The others are light: they train, keep an
+error buffer and use their outboxes as those do, but take each round's anchor from the founder.
 """
 
 import collections
 import contextlib
-import copy
 import functools
 import http.server
 import os
@@ -19,13 +19,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 import optax
-import rich.progress
 import tyro
 
 import sparseloco_jax as sl
@@ -37,9 +37,9 @@ from sparseloco_jax.swarm.anchor.anchor import Anchor, method_of
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.founder import admit_all
 from sparseloco_jax.swarm.opening import open_store
-from sparseloco_jax.swarm.protocol import evidence, outboxes, ratings, records, tickets
+from sparseloco_jax.swarm.protocol import dealing, evidence, outboxes, ratings, records, tickets
 from sparseloco_jax.swarm.protocol.keys import Key
-from sparseloco_jax.swarm.store import public
+from sparseloco_jax.swarm.store import outbox, public
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.trainer.transport import SCORE_BATCHES
 from sparseloco_jax.training.presets import load_config
@@ -47,56 +47,89 @@ from sparseloco_jax.training.presets import load_config
 HONEST = [f"honest-{n}" for n in range(8)]
 HOSTILE = [f"hostile-{n}" for n in range(4)]
 HARMS = "deletes", "swaps", "floods", "stalls", "equivocates"
-RIDERS = "noise", "average", "copy", "blend", "tenth"
 STEPS = 10
-_PROGRAMS: dict[int, Any] = {}
+
+
+class Model(Training):
+    """What all runs share."""
+
+    def __init__(self, rounds: int) -> None:
+        sizes = {"model": {"width": 32, "layers": 1, "ffn": 96}, "replicas": 8}
+        sizes |= {"data": {"sequence_length": 32, "batch_size": 4}, "compress": {"decay": 0.9}}
+        length = {"steps": rounds * STEPS, "sync_every": STEPS, "inner": {"warmup_steps": 20}}
+        super().__init__(updated(load_config("quickstart"), sizes | length))
+        self.rounds, self.programs, sender = rounds, None, self.method.sender
+        methods, plain = method_of(sender, None), optax.chain(sl.chunked_top_k(), sl.quantize())
+        self._anchor = Anchor.for_founding(self.first, methods, {}, Spread([None], 0), None)
+        self.feed_back, self.decode = jax.jit(sender.update), jax.jit(sl.decode)
+        self.plainly = jax.jit(lambda delta: plain.update(delta, plain.init(delta))[0])
+        self.losses = jax.jit(lambda params, x: jax.vmap(self._loss, (None, 0))(params, x).mean())
+
+    def parts(self, payloads: Any) -> Sequence[bytes]:
+        return self._anchor.dumps(self._anchor.collect(payloads))
+
+
+def _host(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *jax.device_get(trees))
+
+
+def _norm(tree: Any) -> float:
+    return sum(float(np.sum(np.square(x))) for x in jax.tree.leaves(tree)) ** 0.5
 
 
 class Run:
-    """One swarm, whose peers take their turns in this thread."""
+    """One swarm. Its peers take their turns in one thread."""
 
-    def __init__(self, training: Training, server: OpenSeaweed, name: str, **rules: Any) -> None:
-        self.training, self.server, self.name = training, server, name
-        self.url, self.folder, self.peers = f"s3://swarm/{name}", server.folder / name, {}
-        self.founder, self.rounds = self.folder / "founder.pem", training.config.steps // STEPS
+    def __init__(
+        self, model: Model, server: OpenSeaweed, name: str, seed: int, **rules: Any
+    ) -> None:
+        self.model, self.server, self.name, self.seed = model, server, name, seed
+        self.url, self.folder = f"s3://swarm/{name}", server.folder / name
+        self.key, self.first = self.folder / "founder.pem", model.init(jax.random.key(seed))
         settings = swarm.Settings(private_outboxes=True, **rules)
-        swarm.create(
-            self.url, training.first, key=self.founder, settings=settings, rounds=self.rounds
-        )
-        self.store = open_store(self.url)
+        swarm.create(self.url, self.first, key=self.key, settings=settings, rounds=model.rounds)
+        self.store, self.whole, self.light = open_store(self.url), [], list[Light]()
+        self.anchor = self.before = jax.device_get(self.first)
 
-    def add(self, name: str, ride: Any = None, address: str | None = None) -> "Peer":
-        """With a bucket of its name, a contributor; or else a sealer."""
-        key, place, options = swarm.keygen(self.folder / f"{name}.pem"), self.url, {}
-        if name in self.server.strangers:
-            address = f"{address or self.server.endpoint}/{name}/{self.name}"
-            place = f"{self.server.endpoint}/swarm/{self.name}"
-            options = {"outbox": f"s3://{name}/{self.name}", "outbox_public": address}
-            os.environ.update(self.server.keys_of(name))
-        swarm.admit(self.url, key, key=self.founder, name=name, seals=not options, outbox=address)
-        self.peers[name] = Peer(self, name, place, ride, options)
-        self.peers[name].key = key
-        return self.peers[name]
+    def batches(self, part: int) -> np.ndarray:
+        return self.model.draw(self.model.text, np.random.default_rng([self.seed, part]), STEPS)
+
+    @property
+    def at(self) -> records.Agreement:
+        return self.whole[0].exchange._worker.round.agreement
+
+    def send(self) -> None:
+        self.before, self.anchor = self.anchor, _host(np.array, self.whole[0].exchange.anchor)
+        for peer in self.light:
+            peer.begin(self.at)
+        for peer in self.whole:
+            peer.send()
+
+    def receive(self) -> None:
+        waiting, founder = list(self.light), self.whole[0].exchange
+        while waiting and not founder.ready():
+            listed = self.store.keys(f"rounds/{founder.round}/tickets")
+            waiting = [peer for peer in waiting if not peer.go_on(listed)]
+            time.sleep(0.2 * bool(waiting))
+        for peer in self.whole:  # Sealers first: they score while they wait.
+            peer.receive()
+        states = {(peer.exchange.round, peer.exchange.checksum) for peer in self.whole}
+        assert len(states) == 1, states
 
     def play(self) -> float:
-        """Gives the final loss, if all peers agreed on every round."""
-        for _ in rich.progress.track(range(self.rounds), self.name, transient=True):
-            for stage in Peer.train, Peer.send, Peer.receive:
-                for peer in self.peers.values():  # Sealers first: they score while they wait.
-                    stage(peer)
-            states = collections.defaultdict(set)
-            for peer in self.peers.values():
-                states[peer.exchange.round].add(peer.exchange.checksum)
-            assert all(len(checksums) == 1 for checksums in states.values()), states
-        assert len(states) == 1, states
-        anchor = self.peers["founder"].exchange.anchor
-        for peer in self.peers.values():
+        """Gives the final loss."""
+        for round in range(self.model.rounds):
+            self.send()
+            self.receive()
+            print(f"{self.name}: round {round}", end="\r", flush=True)
+        loss = self.model.held_out_loss(self.whole[0].exchange.anchor, seed=0, batches=256)
+        for peer in self.whole:
             peer.exchange.close()
-        return self.training.held_out_loss(anchor, seed=self.rounds, batches=256)
+        return loss
 
     def fates(self) -> dict[str, collections.Counter[str]]:
         store, found = open_store(self.url), collections.defaultdict(collections.Counter)
-        for round in range(self.rounds):
+        for round in range(self.model.rounds):
             [manifest] = store.run(evidence.attempts(store.log, round)).manifests
             for c in manifest.contributions:
                 found[store.log.members.name(c.offer.peer)]["counted"] += c.weight > 0
@@ -106,89 +139,149 @@ class Run:
         return found
 
 
-class Peer:
-    """One that rides on others has no error buffer, which would give its lies back to it."""
+class Whole:
+    """With a bucket of its name, a contributor; or else a sealer."""
 
-    key: str
-
-    def __init__(self, run: Run, name: str, store: str, ride: Any, options: Any) -> None:
-        self.run, self._ride, training = run, ride, run.training
-        chains = {"compressor": training.method.sender, "step_ahead": training.method.step_ahead}
-        if ride not in (None, _tenth):
-            chains = {"compressor": optax.chain(sl.chunked_top_k(), sl.quantize())}
-        self.exchange = swarm.Exchange(
-            store,
-            training.first,
-            directory=run.folder / name,
-            key=run.folder / f"{name}.pem",
-            loss=lambda params: training.held_out_loss(params, self.exchange.round, SCORE_BATCHES),
-            part_loss=self._part_loss,
-            **chains,
-            **options,
+    def __init__(self, run: Run, name: str) -> None:
+        self._run, model, key = run, run.model, run.folder / f"{name}.pem"
+        place, box, address = run.url, None, None
+        if name in run.server.strangers:
+            place, box = f"{run.server.endpoint}/swarm/{run.name}", f"s3://{name}/{run.name}"
+            address = f"{run.server.endpoint}/{name}/{run.name}"
+            os.environ.update(run.server.keys_of(name))
+        swarm.admit(
+            run.url, swarm.keygen(key), key=run.key, name=name, seals=not box, outbox=address
         )
-        # Tracing them anew for each peer would be most of this script's time.
-        self.exchange._compiled = _PROGRAMS.setdefault(len(chains), self.exchange._compiled)
-        self.start, self.inner = self.exchange.join()[0], training.method.inner.init(training.first)
-        self.average, self.random = optax.tree.zeros_like(self.start), np.random.default_rng(0)
+        self.exchange = swarm.Exchange(
+            place,
+            run.first,
+            directory=run.folder / name,
+            key=key,
+            outbox=box,
+            compressor=model.method.sender,
+            loss=self._loss,
+            part_loss=self._loss,
+        )
+        # Tracing them anew for each peer would take longer than its training.
+        self.exchange._compiled = model.programs = model.programs or self.exchange._compiled
+        self._weights, self._inner = self.exchange.join()[0], model.method.inner.init(run.first)
+        run.whole.append(self)
 
-    def batches(self, part: int) -> np.ndarray:
-        training = self.run.training
-        random = np.random.default_rng([training.config.seed, part])
-        return training.draw(training.text, random, STEPS)
-
-    def _part_loss(self, params: Any, part: int) -> float:
-        order = np.random.default_rng([self.exchange.round, part]).permutation(STEPS)
-        batches = self.batches(part)[order[:SCORE_BATCHES]]
-        return float(np.mean([self.run.training.loss(params, batch) for batch in batches]))
-
-    def train(self) -> None:
-        self.before, self.state = self.inner, jax.tree.map(np.array, self.exchange.state)
-        batches = self.batches(self.exchange.part)
-        self.weights, self.inner = self.run.training.steps(self.start, self.inner, batches)
-
-    def payload(self) -> Any:
-        """As anyone can read it, once it is in the store."""
-        store, folder = self.run.store, f"rounds/{self.exchange.round}/payloads"
-        while not any(self.key in key for key in store.keys(folder)):
-            time.sleep(0.1)
-        return self.run.training.compress(self.start, self.weights, self.state)[0]
+    def _loss(self, params: Any, part: int | None = None) -> float:
+        run, model = self._run, self._run.model
+        random = np.random.default_rng([run.seed, self.exchange.round, part or 0])
+        batches = model.draw(model._held_out, random, STEPS) if part is None else run.batches(part)
+        return float(model.losses(params, batches[random.permutation(STEPS)[:SCORE_BATCHES]]))
 
     def send(self) -> None:
-        if not self.exchange.finished:
-            self.anchor = jax.tree.map(np.array, self.exchange.anchor)
-            self.sent = optax.tree.sub(self.start, self._ride(self)) if self._ride else self.weights
-            self.exchange.send(self.sent, tokens=1, overlap=False)
+        batches = self._run.batches(self.exchange.part)
+        self._weights, self._inner = self._run.model.steps(self._weights, self._inner, batches)
+        self.exchange.send(self._weights, tokens=1, overlap=False)
 
     def receive(self) -> None:
-        if not self.exchange.finished:
-            self.start = self.exchange.receive(self.sent)
-            self.average = optax.tree.sub(self.anchor, self.exchange.anchor)
+        self._weights = self.exchange.receive(self._weights)
 
 
-def _noise(peer: Peer) -> Any:
-    honest = peer.run.peers[HONEST[0]].payload()
-    signs = functools.partial(peer.random.choice, np.float32([-1, 1]))
-    return jax.tree.map(lambda x: peer.random.permuted(np.array(x)) * signs(x.shape), honest)
+class Light:
+    """`ride` gives what it sends in the place of its work, or None while it waits for others'."""
+
+    def __init__(self, run: Run, bucket: str, ride: Any = None) -> None:
+        self.run, self.key, self._ride, method = run, Key(), ride, run.model.method
+        os.environ.update(run.server.keys_of(bucket))
+        place = (
+            f"s3://{bucket}/{run.name}/{outboxes.folder(run.store.log.terms.id, self.key.public)}"
+        )
+        self._post = Bucket(place, **outbox._own_options(place)).replace
+        self.inner, self._error = method.inner.init(run.first), method.sender.init(run.first)
+        self.random = np.random.default_rng([run.seed, len(run.light)])
+        run.light.append(self)
+
+    def admit(self, name: str, host: str) -> None:
+        run = self.run
+        swarm.admit(
+            run.url, self.key.public, key=run.key, name=name, outbox=f"{host}/{name}/{run.name}"
+        )
+
+    def begin(self, at: records.Agreement) -> None:
+        log = self.run.store.log
+        presence = records.Presence(log.terms.id, at.round, at.manifest, at.hash)
+        self._post(outboxes.PRESENT, records.sign(presence, self.key))
+        self._at, self._header, self.public = at, None, None
+
+    def batches(self) -> np.ndarray:
+        log = self.run.store.log
+        if self.key.public not in log.members.table:
+            self.run.store.run(log.refresh())
+        rules, slot = log.rules(self._at.round), log.members.table[self.key.public].slot
+        return self.run.batches(dealing.just_read(rules, self._at, slot, [1])[0][0][0])
+
+    def train(self, batches: np.ndarray) -> Any:
+        weights, self.inner = self.run.model.steps(self.run.anchor, self.inner, batches)
+        return _host(np.subtract, self.run.anchor, weights)
+
+    def compress(self, delta: Any) -> Any:
+        payloads, self._error = self.run.model.feed_back(delta, self._error, self.run.anchor)
+        return payloads
+
+    def go_on(self, listed: Sequence[str]) -> bool:
+        """Says whether its payload is in its outbox."""
+        at, run = self._at, self.run
+        if not self._header:
+            self._payloads = (
+                self._ride(self) if self._ride else self.compress(self.train(self.batches()))
+            )
+            if self._payloads is None:
+                return False
+            self._parts = run.model.parts(self._payloads)
+            hashes, head = tuple(map(records.sha256, self._parts)), (at.round, at.hash, 1)
+            facts = self.key.public, records.root(hashes), 1, sum(map(len, self._parts)), 0, 0, (1,)
+            offer = records.Offer(run.store.log.terms.id, *head, *facts)
+            self._header = records.Header(*offer.signed(self.key), hashes)
+            self._post(outboxes.OFFER, self._header.data)
+        if tickets.receipt(self._header.offer) not in listed:
+            return False
+        for n, part in list(enumerate(self._parts))[1:]:
+            self._post(outboxes.part(n), part)
+        self._post(outboxes.OFFER, self._header.data + outboxes.SENT)
+        self.public = self._payloads
+        return True
 
 
-def _blend(peer: Peer) -> Any:
-    pair = (peer.run.peers[name].payload() for name in peer.random.choice(HONEST, 2, False))
-    return jax.tree.map(lambda x, y: (x + y) / 2**0.5, *pair)
+def _of_others(count: int, make: Callable[..., Any]) -> Callable[[Light], Any]:
+    """From honest payloads of this round, once those are public."""
+
+    def ride(peer: Light) -> Any:
+        if len(ready := [x.public for x in peer.run.light[:8] if x.public is not None]) < count:
+            return None
+        return make(peer, *(ready[n] for n in peer.random.permutation(len(ready))[:count]))
+
+    return ride
 
 
-def _tenth(peer: Peer) -> Any:
+def _dense(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda peer, *payloads: peer.run.model.plainly(
+        _host(functools.partial(function, peer.random), *map(peer.run.model.decode, payloads))
+    )
+
+
+def _tenth(peer: Light) -> Any:
     """One step of the ten, blown up to the norm that all of them give."""
-    first = peer.batches(peer.exchange.part)[:1]
-    weights, peer.inner = peer.run.training.steps(peer.start, peer.before, first)
-    one, ten = (optax.tree.sub(peer.start, x) for x in (weights, peer.weights))
-    return optax.tree.scale(optax.tree.norm(ten) / (optax.tree.norm(one) + 1e-12), one)
+    inner, batches = peer.inner, peer.batches()
+    norm, peer.inner = _norm(peer.train(batches)), inner
+    factor = np.float32(norm / (_norm(one := peer.train(batches[:1])) + 1e-12))
+    return peer.compress(_host(lambda x: factor * x, one))
 
 
-RIDES: dict[str, Callable[[Peer], Any]] = {
-    "noise": _noise,
-    "average": lambda peer: peer.average,
-    "copy": lambda peer: peer.run.peers[peer.random.choice(HONEST)].payload(),
-    "blend": _blend,
+RIDES: dict[str, Callable[[Light], Any]] = {
+    "noise": _of_others(
+        1,
+        _dense(lambda random, x: random.permuted(x) * random.choice(np.float32([-1, 1]), x.shape)),
+    ),
+    "average": lambda peer: peer.run.model.plainly(
+        _host(np.subtract, peer.run.before, peer.run.anchor)
+    ),
+    "copy": _of_others(1, lambda _, payloads: payloads),
+    "blend": _of_others(2, _dense(lambda _, x, y: (x + y) / 2**0.5)),
     "tenth": _tenth,
 }
 
@@ -196,16 +289,16 @@ RIDES: dict[str, Callable[[Peer], Any]] = {
 class Front(http.server.BaseHTTPRequestHandler):
     """Before the hostile buckets. Each does another harm in each round."""
 
-    run: Run
+    runs: ClassVar[dict[str, Run]] = {}
     requests: ClassVar = collections.Counter[str]()
 
     def do_GET(self) -> None:
         _, name, key = self.path.split("/", 2)
-        bucket, exchange = _bucket(name), self.run.peers["founder"].exchange
-        harm = HARMS[(HOSTILE.index(name) + exchange.round) % 5] if "/parts/" in key else None
+        bucket, run = _bucket(name), self.runs[key.partition("/")[0]]
+        harm = HARMS[(HOSTILE.index(name) + run.at.round) % 5] if "/parts/" in key else None
         self.requests[self.path] += 1
         if harm == "deletes":
-            for found in bucket.keys(self.run.name):
+            for found in bucket.keys(run.name):
                 bucket.delete(found)
         if harm == "swaps":
             bucket.replace(key, os.urandom(len(bucket.get(key, 2**20) or b"")))
@@ -240,145 +333,118 @@ def _serving(strangers: Sequence[str]) -> Iterator[OpenSeaweed]:
         yield server
 
 
-def _training(seed: int, rounds: int) -> Training:
-    training = copy.copy(_compiled(rounds))
-    training.config = updated(training.config, {"seed": seed})
-    training.first = training.init(jax.random.key(seed))
-    return training
+def _side_by_side(runs: Sequence[Run]) -> list[float]:
+    """As a round is mostly spent waiting."""
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return list(pool.map(Run.play, runs))
 
 
-@functools.cache
-def _compiled(rounds: int) -> Training:
-    small = {"model": {"width": 32, "layers": 2, "ffn": 96}, "data": {"sequence_length": 32}}
-    length = {"steps": rounds * STEPS, "sync_every": STEPS, "inner": {"warmup_steps": 20}}
-    config = updated(load_config("quickstart"), small | length | {"replicas": 8})
-    return Training(updated(config, {"compress": {"decay": 0.9}, "outer": {"step_ahead": 0.4}}))
-
-
-def hostile(seed: int = 0, rounds: int = 30) -> None:
+def hostile(seeds: tuple[int, ...] = (0,), rounds: int = 30) -> None:
     """Two sealers and eight honest contributors: alone, and with four hostile ones."""
-    training, losses = _training(seed, rounds), []
     with (
         _serving([*HONEST, *HOSTILE]) as server,
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Front) as front,
     ):
         threading.Thread(target=front.serve_forever, daemon=True).start()
-        for name, bad in ("alone", []), ("hostile", HOSTILE):
-            Front.run = run = Run(training, server, name, quorum=9, grace=4)
-            for peer in "founder", "sealer", *HONEST:
-                run.add(peer)
-            for peer in bad:
-                run.add(peer, address=f"http://127.0.0.1:{front.server_port}")
-            losses.append(run.play())
-            print(f"{name}: all agree on {rounds} rounds; loss {losses[-1]:.4f}", flush=True)
-            for peer, fates in sorted(run.fates().items()):
-                print(f"  {peer:10} {dict(fates)}")
+        model = Model(rounds)
+        for seed in seeds:
+            runs = [
+                Run(model, server, f"{n}-{seed}", seed, quorum=10, grace=4)
+                for n in ("alone", "hostile")
+            ]
+            for run in runs:
+                Front.runs[run.name] = run
+                for name in "founder", "sealer", *HONEST[:2]:
+                    Whole(run, name)
+                for name in HONEST[2:]:
+                    Light(run, name).admit(name, server.endpoint)
+            for name in HOSTILE:
+                Light(runs[1], name).admit(name, f"http://127.0.0.1:{front.server_port}")
+            for run, loss in zip(runs, losses := _side_by_side(runs), strict=True):
+                print(f"{run.name}: all agree on {rounds} rounds; loss {loss:.4f}")
+                for peer, fates in sorted(run.fates().items()):
+                    print(f"  {peer:10} {dict(fates)}")
+            print(f"The hostile outboxes change the loss by {losses[1] / losses[0] - 1:+.2%}.")
         front.shutdown()
-    print(f"With the hostile outboxes, the loss changes by {losses[1] / losses[0] - 1:+.2%}.")
 
 
 def riders(seeds: tuple[int, ...] = (0, 1, 2, 3, 4), rounds: int = 30) -> None:
     """A sealer, eight honest contributors, and five that claim a round's work for less."""
-    with _serving([*HONEST, *RIDERS]) as server:
-        for seed in seeds:
-            run = Run(_training(seed, rounds), server, f"riders-{seed}", quorum=11, grace=60)
-            for name in "founder", *HONEST, *RIDERS:
-                run.add(name, RIDES.get(name))
-            loss, fates = run.play(), run.fates()
-            rated = swarm.ratings(run.url)
-            rated = {name: rated[peer.key] for name, peer in run.peers.items()}
+    with _serving([*HONEST, *RIDES]) as server:
+        model = Model(rounds)
+        runs = [Run(model, server, f"riders-{seed}", seed, quorum=11, grace=120) for seed in seeds]
+        for run in runs:
+            for name in *HONEST, *RIDES:
+                Light(run, name, RIDES.get(name)).admit(name, server.endpoint)
+            Whole(run, "founder")
+        for run, loss in zip(runs, _side_by_side(runs), strict=True):
+            members, fates = swarm.members(run.url), run.fates()
+            rated = {members[key].name: x for key, x in swarm.ratings(run.url).items()}
+            out = ratings.beyond(rated, rated, keep=1 + len(HONEST))
+            print(f"Seed {run.seed}: loss {loss:.4f}; `choose --keep 9` revokes {sorted(out)}")
             for name, rating in sorted(rated.items(), key=lambda pair: -pair[1].value):
                 print(f"  {name:10} {rating.value:6.1f} in {rating.scored}: {dict(fates[name])}")
-            out = ratings.beyond(rated, rated, keep=1 + len(HONEST))
-            print(f"Seed {seed}: loss {loss:.4f}; `choose` would revoke {sorted(out)}", flush=True)
-
-
-class Crowd:
-    """Outboxes in one bucket, whose payloads are noise. They keep to the protocol."""
-
-    def __init__(self, run: Run, size: int) -> None:
-        self._run, self._keys, self._bucket = run, [Key() for _ in range(size)], _bucket("crowd")
-        names = dict.fromkeys(key.public for key in self._keys)
-        admit_all(run.url, names, run.founder, False, f"{run.server.endpoint}/crowd")
-        like, sender = run.training.first, run.training.method.sender
-        anchor = Anchor.for_founding(like, method_of(sender, None), {}, Spread([None], 0), None)
-        compress = jax.jit(lambda x: sender.update(x, sender.init(x), x)[0])
-        noise = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-
-        def parts() -> Sequence[bytes]:
-            delta = jax.tree.map(lambda x: 0.01 * noise(x.shape), like)
-            return anchor.dumps(anchor.collect(compress(delta)))
-
-        self._parts = [[parts() for _ in self._keys] for _ in range(run.rounds)]
-
-    def _post(self, key: Key, name: str, data: bytes) -> None:
-        folder = outboxes.folder(self._run.store.log.terms.id, key.public)
-        self._bucket.replace(f"{folder}/{name}", data)
-
-    def play(self, round: int, ends: float, over: threading.Event) -> None:
-        store, offers = self._run.store, {}
-        while not (present := store.keys(f"rounds/{round}/present")):
-            time.sleep(0.05)
-        at = records.open_signed(store.get(present[0]), records.Presence)[0]
-        for key in self._keys:
-            self._post(key, outboxes.PRESENT, records.sign(at, key))
-        time.sleep(max(ends - time.monotonic(), 0))
-        for key, parts in zip(self._keys, self._parts[round], strict=True):
-            hashes, head = tuple(map(records.sha256, parts)), (at.run, round, at.parent, 1)
-            offer = records.Offer(*head, key.public, records.root(hashes), 1, 0, 0, 0, (1,))
-            header = records.Header(*offer.signed(key), hashes).data
-            offers[tickets.receipt(offer)] = key, header, parts
-            self._post(key, outboxes.OFFER, header)
-        while not over.wait(0.2):
-            for receipt in offers.keys() & store.keys(f"rounds/{round}/tickets"):
-                key, header, parts = offers.pop(receipt)
-                for n, part in enumerate(parts):
-                    self._post(key, outboxes.part(n), part)
-                self._post(key, outboxes.OFFER, header + outboxes.SENT)
 
 
 def sealer(peers: tuple[int, ...] = (20, 200), rounds: int = 4, seconds: float = 20) -> None:
-    """One real sealer under the default rules, whose rounds train for `seconds`."""
+    """One sealer under the default rules. The others send noise after `seconds` of "training"."""
     counts = collections.Counter[str]()
 
     def counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            started = time.monotonic()
-            try:
-                return function(*arguments)
-            finally:
-                counts.update({name: 1, f"{name} seconds": time.monotonic() - started})
+            counts[name] += 1
+            return function(*arguments)
 
         return call
 
     with _serving(["crowd"]) as server:
-        public.read, training = counted("outbox", public.read), _training(0, rounds)
+        public.read, model = counted("outboxes", public.read), Model(rounds)
+        noise = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        made = [
+            model.plainly(_host(lambda x: noise(x.shape) / 100, model.first))
+            for _ in range(max(peers) * rounds)
+        ]
         for size in peers:
-            run, rows = Run(training, server, f"sealer-{size}", slots=size), []
-            crowd, peer = Crowd(run, size - 1), run.add("founder")
-            exchange, backend = peer.exchange, peer.exchange._store.backend
+            run, rows, unsent = Run(model, server, f"sealer-{size}", 0, slots=size), [], iter(made)
+            crowd = [Light(run, "crowd", lambda _, x=unsent: next(x)) for _ in range(size - 1)]
+            names = dict.fromkeys(peer.key.public for peer in crowd)
+            admit_all(run.url, names, run.key, False, f"{server.endpoint}/crowd/{run.name}")
+            exchange = (founder := Whole(run, "founder")).exchange
             for name in "get", "keys", "create", "replace", "delete":
-                setattr(backend, name, counted("store", getattr(backend, name)))
+                setattr(
+                    backend := exchange._store.backend,
+                    name,
+                    counted("store", getattr(backend, name)),
+                )
             for name in "_loss", "_rows_loss":
-                setattr(exchange, name, counted("loss", getattr(exchange, name)))
-            for round in range(rounds):
+                setattr(exchange, name, counted("losses", getattr(exchange, name)))
+            for _ in range(rounds - 1):
                 counts.clear()
-                ends, over = time.monotonic() + seconds, threading.Event()
-                threading.Thread(target=crowd.play, args=(round, ends - 3, over)).start()
-                peer.train()
+                ends = time.monotonic() + seconds
+                for peer in crowd:
+                    peer.begin(run.at)
                 time.sleep(max(ends - time.monotonic(), 0))
-                peer.send()
-                peer.receive()
-                over.set()
-                more = {
-                    "seconds": time.monotonic() - ends,
-                    "counted": exchange.outcome.contributors,
+                for peer in crowd:
+                    peer.go_on([])
+                sent, spent = time.monotonic(), time.process_time()
+                founder.send()
+                run.receive()
+                times = {
+                    "seconds": time.monotonic() - sent,
+                    "CPU seconds": time.process_time() - spent,
                 }
-                rows.append(dict(counts) | more)
+                rows.append(
+                    times
+                    | dict(counts)
+                    | {
+                        "contributors": len(
+                            [t for t in run.at.turns.values() if t.round == run.at.round - 1]
+                        )
+                    }
+                )
             exchange.close()
-            names = "seconds", "loss", "loss seconds", "outbox", "store", "counted"
-            usual = {name: statistics.median(row[name] for row in rows[1:-1]) for name in names}
-            print(f"{size} peers:", ", ".join(f"{n} {x:.4g}" for n, x in usual.items()), flush=True)
+            usual = {name: statistics.median(row[name] for row in rows[1:]) for name in rows[0]}
+            print(f"{size} peers:", ", ".join(f"{x:.4g} {n}" for n, x in usual.items()), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import actions, outboxes, records
-from sparseloco_jax.swarm.protocol.actions import Source, Steps, T
+from sparseloco_jax.swarm.protocol.actions import Outbox, Steps, T
 from sparseloco_jax.swarm.protocol.records import (
     Header,
     Invalid,
@@ -87,7 +87,7 @@ class Peer:
         if all(self._call(self.parts.upload, header)):
             self._finish(header, self.parts.own[0])
 
-    def _relay(self, source: Source, header: Header) -> None:
+    def _relay(self, source: Outbox, header: Header) -> None:
         first = self.parts.collected(source, header, 0)
         if all(self._call(self.parts.relay, source, header)):
             self._finish(header, first)

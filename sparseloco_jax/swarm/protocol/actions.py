@@ -67,7 +67,7 @@ class Post(NamedTuple):
     data: bytes
 
 
-class Source(NamedTuple):
+class Outbox(NamedTuple):
     """Another peer's outbox."""
 
     address: str
@@ -80,7 +80,7 @@ class Source(NamedTuple):
 class Collect(NamedTuple):
     """As `Get`, of an outbox, and only once. If that fails, it raises `Invalid`."""
 
-    source: Source
+    source: Outbox
     name: str
     limit: int
 
@@ -135,7 +135,7 @@ class Upload(NamedTuple):
 class Relay(NamedTuple):
     """Copies a payload from an outbox into the store. `Invalid` if it is not as signed."""
 
-    source: Source
+    source: Outbox
     header: Header
 
 

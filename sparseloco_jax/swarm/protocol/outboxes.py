@@ -17,7 +17,7 @@ from collections.abc import Collection
 
 from sparseloco_jax.swarm.protocol import actions as do
 from sparseloco_jax.swarm.protocol import judging, records, tickets
-from sparseloco_jax.swarm.protocol.actions import Source, Steps
+from sparseloco_jax.swarm.protocol.actions import Outbox, Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import Agreement, Invalid, Listing, Presence, Report
 from sparseloco_jax.swarm.protocol.rules import NEVER
@@ -43,7 +43,7 @@ class _Visit:
     """What a sealer has of one outbox in one round."""
 
     peer: str
-    source: Source
+    source: Outbox
     at: Agreement
     present: bool = False
     asked: bool = False
@@ -83,7 +83,7 @@ class Collector:
         private = self._log.history.period(NEVER).settings.private_outboxes
         for peer in (peer for peer in outboxes if peer not in self._busy):
             place = outboxes[peer], folder(self._log.terms.id, peer)
-            source = Source(*place, max(2 * grace, _SHORTEST_WAIT), private)
+            source = Outbox(*place, max(2 * grace, _SHORTEST_WAIT), private)
             visit = self._visits.setdefault(peer, _Visit(peer, source, at))
             visit.source, visit.present = source, visit.present or peer in listing.present
             if not visit.present and (now >= visit.due or peer in called):

@@ -9,7 +9,7 @@ from typing import Any
 from sparseloco_jax import buckets
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import outboxes
-from sparseloco_jax.swarm.protocol.actions import Source
+from sparseloco_jax.swarm.protocol.actions import Outbox
 from sparseloco_jax.swarm.protocol.records import Invalid
 from sparseloco_jax.swarm.protocol.rules import NEVER
 from sparseloco_jax.swarm.store import public
@@ -58,7 +58,7 @@ def attach(store: Store, url: str, address: str | None, peer: str, *, probe: boo
     for _ in range(2 * probe):  # The second time shows a cache.
         store.post("probe", written := secrets.token_hex().encode())
         try:
-            found = store.collect(Source(address, folder, 20, private), "probe", len(written))
+            found = store.collect(Outbox(address, folder, 20, private), "probe", len(written))
         except Invalid as error:  # This machine's own way there may differ from the sealers'.
             store.say(f"The outbox at {address} could not be read from here: {error}.")
             break

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from sparseloco_jax.swarm.protocol import outboxes, records
-from sparseloco_jax.swarm.protocol.actions import Source
+from sparseloco_jax.swarm.protocol.actions import Outbox
 from sparseloco_jax.swarm.protocol.records import Absent, Header, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.verdicts import Fault, Measure
@@ -123,7 +123,7 @@ class Parts:
 
         return all(self.store.clock.parallel(put, (n for n in held if 0 < n < len(header.parts))))
 
-    def collected(self, source: Source, header: Header, n: int) -> bytes:
+    def collected(self, source: Outbox, header: Header, n: int) -> bytes:
         """A part from an outbox. Nobody goes on downloading for a round that is over."""
         limits = self.anchor.payload_limits
         if header.offer.round != self._round or self.store.clock.stopped():
@@ -135,7 +135,7 @@ class Parts:
             raise Invalid("a part is truncated or altered")
         return data
 
-    def relay(self, source: Source, header: Header) -> bool:
+    def relay(self, source: Outbox, header: Header) -> bool:
         """Into the store, but for the first part. One at a time, as many outboxes are at it."""
         offer = header.offer
         for n in filter(None, self.anchor.payload_duties.sent):

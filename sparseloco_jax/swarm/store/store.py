@@ -10,7 +10,7 @@ from sparseloco_jax import buckets
 from sparseloco_jax.buckets import StoreDown
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import actions, records
-from sparseloco_jax.swarm.protocol.actions import Source, Steps
+from sparseloco_jax.swarm.protocol.actions import Outbox, Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.store import public
 from sparseloco_jax.swarm.store.clock import Clock
@@ -171,7 +171,7 @@ class Store:
         assert outbox
         outbox.insist(lambda: outbox.backend.replace(name, data))
 
-    def collect(self, source: Source, name: str, limit: int) -> bytes | None:
+    def collect(self, source: Outbox, name: str, limit: int) -> bytes | None:
         address, folder, seconds, private = source
         return self.read_outbox(address, f"{folder}/{name}", limit, seconds, private)
 
