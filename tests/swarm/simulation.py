@@ -299,6 +299,9 @@ class Node(Serial):
     def jitter(self, low, high):
         return self.world.random.uniform(low, high)
 
+    def travel(self, rate):
+        self.world.wait(self.world.random.expovariate(rate))
+
     def _request(self, operation, key, *arguments):
         world, chance = self.world, self.world.random.random
 
@@ -309,7 +312,7 @@ class Node(Serial):
             self.hook(self, operation, key)
         self.requests[operation] += 1
         stalled = chance() < world.stalls
-        world.wait(world.random.expovariate(1 / 100 if stalled else 20))
+        self.travel(1 / 100 if stalled else 20)
         if world.outage[0] <= world.now < world.outage[1]:
             raise StoreDown("outage")
         if operation in ("create", "replace"):

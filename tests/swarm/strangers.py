@@ -57,7 +57,7 @@ class Member(Node):
     def _read_outbox(self, address, name, limit, seconds, private):
         [owner] = (node for node in self.world.nodes if address == f"https://{node.name}.example")
         self.requests["outbox"] += 1
-        self.sleep(self.world.random.expovariate(20))
+        self.travel(20)
         if self.world.random.random() < self.world.failures:
             raise Invalid("it gives no whole answer in time")
         folder, _, name = name.partition("/")
@@ -86,7 +86,7 @@ class _Outbox:
 
     def replace(self, name, data):
         world = self._node.world
-        world.wait(world.random.expovariate(20))
+        self._node.travel(20)
         if world.random.random() < world.failures:
             raise StoreDown("timed out")
         self._node.outbox[name] = data
@@ -218,6 +218,13 @@ class Trainer(Member):
     seed: int = 0
     rides: object = None
     """From the node and its rows to the payload that it claims a full round for."""
+
+    def travel(self, rate):
+        """Requests take no time, since each wait costs a switch of threads."""
+
+    def background(self, function):
+        stalls = any(node.serve for node in self.world.nodes)
+        return (Member if stalls else Serial).background(self, function)
 
     def loss(self, rows=None, seed=0):
         if rows is None:

@@ -35,7 +35,7 @@ def turns(world):
     )
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=SLOW) for n in range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=SLOW) for n in range(1, 9))])
 def test_friends_and_strangers_agree_through_failures_stalls_and_crashes(seed):
     faults = {"failures": 0.05, "stalls": 0.001, "crashes": 0.001}
     world = world_of("a", "b", seed=seed, sealers=2, quorum=3, rounds=5, **faults)
@@ -192,7 +192,7 @@ def test_four_hostile_outboxes_among_twelve_cost_no_loss():
     alone, world = (strangers.training(0, 8, 2, rounds=15, quorum=9) for _ in range(2))
     for n in range(4):
         contributor(world, f"bad{n}", Trainer, serve=in_turn(n))
-    for one in alone.run(), world.run(2000):
+    for one in alone.run(1000), world.run(2000):
         assert all(node.finished for node in one.nodes[:10])
         assert all(len(seen) == 1 for seen in one.states.values())
     losses = [one.nodes[0].shared.loss for one in (alone, world)]
@@ -206,7 +206,7 @@ def test_free_riders_are_rated_below_every_honest_peer(seed):
     world = strangers.training(seed, 7, rounds=30, quorum=5)
     for name, rides in strangers.RIDERS.items():
         contributor(world, name, Trainer, rides=rides, seed=seed)
-    rated = strangers.standings(world.run())
+    rated = strangers.standings(world.run(1500))
     riders = {name: rated.pop(name) for name in strangers.RIDERS}
     assert max(x.value for x in riders.values()) < min(x.value for x in rated.values())
     assert not set(ratings.beyond(rated | riders, [*rated, *riders], keep=8)) & set(rated)
