@@ -76,7 +76,7 @@ def watch(
         raise UserError(f"--every must be from 1 to 86400, not {every}.")
     if not 0 <= port < 2**16:
         raise UserError(f"--port must be from 0 to 65535, not {port}.")
-    watcher = Watcher(read_only(store, founder), store, host, port, every)
+    watcher = Watcher(read_only(store, founder), commands.absolute(store), host, port, every)
     with watcher.serving(), contextlib.suppress(KeyboardInterrupt):
         print(f"Watching at {watcher.url} until Ctrl-C.", flush=True)
         watcher.follow(threading.Event())

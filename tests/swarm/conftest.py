@@ -41,18 +41,21 @@ def url(server, tmp_path, monkeypatch, _own_settings):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """One for all tests, as opening a window costs more than most of them."""
     api = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed.")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE).new_page()
 
 
 @pytest.fixture
-def tab(browser):
-    tab, errors = browser.new_page(viewport={"width": 360, "height": 740}), []
-    tab.on("pageerror", lambda error: errors.append(error))
-    yield tab
-    tab.close()
+def tab(window):
+    window.set_viewport_size({"width": 360, "height": 740})
+    window.emulate_media(color_scheme="light")
+    errors = []
+    window.on("pageerror", lambda error: errors.append(error))
+    yield window
+    window.goto("about:blank")
     assert errors == []

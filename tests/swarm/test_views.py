@@ -98,6 +98,31 @@ def test_a_round_that_nobody_seals_waits_for_the_sealers_and_blames_no_outbox():
     assert seen(scribe) == ("waiting", ["a"], "overdue unseen unseen")
 
 
+def test_an_outbox_that_cannot_be_read_is_no_sign_of_life():
+    scribe = at_work("abc", rounds=9)
+    for expected in "unreadable", "unreadable", "lost":
+        scribe.seal("ab", [("c", "outbox: it answers with status 500")])
+        peer = status.report(scribe.reader())["peers"][2]
+        assert (peer["state"], peer["last_seen_round"]) == (expected, 5)
+
+
+@pytest.mark.slow
+def test_a_store_with_no_listing_shows_the_same_history_and_says_what_it_hides():
+    scribe = story(Dated())
+    listed, backend = whole(scribe), scribe.store.backend
+    backend.lists, backend.keys = False, None
+    unlisted = whole(scribe)
+    for name in "round", "curve", "tokens", "val_loss", "exclusions", "doing":
+        assert unlisted[name] == listed[name], name
+    assert [p["reported"] for p in unlisted["peers"]] == [p["reported"] for p in listed["peers"]]
+    backend.wait(600)
+    assert seen(scribe)[::2] == ("waiting", " ".join(["unseen"] * 8))
+    deliver(scribe, "oslo", "lima")
+    folder = records.round_folder(scribe.at.round)
+    scribe.store.hint(folder, Direct.keys(backend, folder))
+    assert seen(scribe)[2] == "delivered delivered" + " overdue" * 6
+
+
 def test_a_peer_that_stops_is_late_and_then_lost_and_one_that_never_came_is_away():
     scribe = Scribe("abcd", 9, Dated())
     states = []
@@ -174,7 +199,7 @@ def test_a_damaged_manifest_is_named_and_the_rounds_before_it_are_read():
 def test_a_first_look_and_a_refresh_cost_no_more_in_a_longer_run():
     class Counted(Direct):
         def __getattribute__(self, name):
-            requests[name] += name != "objects"
+            requests[name] += name not in ("objects", "lists")
             return super().__getattribute__(name)
 
     costs, requests = [], collections.Counter()
@@ -188,7 +213,7 @@ def test_a_first_look_and_a_refresh_cost_no_more_in_a_longer_run():
         first = requests.total()
         overview.refresh()
         overview.data()
-        assert {name for name in +requests} <= {"get", "keys", "written", "lists"}
+        assert {name for name in +requests} <= {"get", "keys", "written"}
         costs.append((first, requests.total() - first))
     assert costs[1][0] < 1.1 * costs[0][0]
     assert costs[0][1] == costs[1][1] < 15

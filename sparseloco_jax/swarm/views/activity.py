@@ -13,11 +13,12 @@ from typing import Literal, NamedTuple
 
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.views.claims import Claims
-from sparseloco_jax.swarm.views.timeline import Mark, Timeline
+from sparseloco_jax.swarm.views.timeline import UNREADABLE, Mark, Timeline
 
-PeerState = Literal[
-    "training", "delivered", "late", "overdue", "unseen", "lost", "away", "done", "revoked"
-]
+PeerState = (
+    Literal["training", "delivered", "late", "overdue", "unreadable", "unseen"]
+    | Literal["lost", "away", "done", "revoked"]
+)
 ROUNDS = 5
 """The last rounds, which must have been read."""
 _AT_WORK = "training", "delivered", "late"
@@ -46,6 +47,13 @@ class Activity:
         self._timeline, self._claims, self._store = timeline, claims, timeline.store
         self._round, self._first_sight = -1, 0.0
         self._times: dict[str, float | None] = {}
+        self._asked_again = 0.0
+
+    @property
+    def _blind(self) -> bool:
+        """Whether the store has no listing, and no sealer has left a hint of this round."""
+        lists = getattr(self._store.backend, "lists", True)
+        return not lists and not self._timeline.listing.present
 
     def _written(self, key: str) -> float | None:
         if key not in self._times:
@@ -53,7 +61,7 @@ class Activity:
         return self._times[key]
 
     def _joined(self, peer: str) -> float | None:
-        present = peer in self._timeline.listing.present
+        present = self._blind or peer in self._timeline.listing.present
         return self._written(records.present_key(self._round, peer)) if present else None
 
     def _began(self) -> float:
@@ -88,7 +96,7 @@ class Activity:
         now, then = (rules(n).round_tokens or 1 for n in (round, max(round - ROUNDS, 0)))
         return 2 * pace * max(now / then, 1) + max(rules(round).settings.grace, _LEAST_SLACK)
 
-    def _by_sight(self, peer: str, last_two: list[int]) -> PeerState:
+    def _by_sight(self, peer: str, last_two: list[int], unreadable: set[str | None]) -> PeerState:
         """Between two rounds a peer is in neither's folder, so the last manifests speak for it."""
         timeline, members = self._timeline, self._store.log.members
         finished = self._store.log.rules(timeline.round).finished
@@ -97,7 +105,10 @@ class Activity:
             return "revoked"
         if peer in timeline.listing.payloads and not finished:
             return "delivered"
-        if peer in timeline.listing.present or (recent and recent[0] > Mark.LATE):
+        if peer in unreadable:
+            return "lost" if finished and peer not in timeline.listing.present else "unreadable"
+        here = peer in timeline.listing.present or (recent and recent[0] > Mark.LATE)
+        if here or (self._blind and self._joined(peer)):
             return "done" if finished else "training"
         if any(recent) and not finished:
             return "late"
@@ -113,8 +124,13 @@ class Activity:
         timeline, table, now = self._timeline, self._store.log.members.table, time.time()
         if self._round != (round := timeline.round):
             self._round, self._first_sight, self._times = round, now, {}
+        if now - self._asked_again > _LEAST_SLACK:  # What was absent may have been written since.
+            self._asked_again, self._times = now, {k: t for k, t in self._times.items() if t}
         last_two = heapq.nlargest(2, timeline.rounds)
-        peers, pace = {peer: self._by_sight(peer, last_two) for peer in table}, self._pace()
+        faults = timeline.rounds[last_two[0]].exclusions if last_two else ()
+        unreadable = {peer for peer, reason in faults if reason.startswith(UNREADABLE)}
+        peers = {peer: self._by_sight(peer, last_two, unreadable) for peer in table}
+        pace = self._pace()
         if self._store.log.rules(round).finished:
             text = f"The swarm has finished its {round:,} rounds."
             if lost := [peer for peer in peers if peers[peer] == "lost"]:
@@ -128,7 +144,7 @@ class Activity:
             times = self._store.clock.parallel(self._joined, expected)
             for peer, joined in zip(expected, times, strict=True):
                 if joined is None or now - joined > allowed:
-                    peers[peer] = "overdue"
+                    peers[peer] = "unseen" if self._blind else "overdue"
         if not any(peers[peer] in _AT_WORK for peer in peers if table[peer].seals):
             hidden = (p for p in peers if table[p].outbox and peers[p] in ("overdue", "late"))
             peers |= dict.fromkeys(hidden, "unseen")
@@ -149,18 +165,20 @@ class Activity:
         table, round = self._store.log.members.table, f"Round {self._round:,}"
         quorum = self._store.log.rules(self._round).settings.quorum
         arrived, coming = that_are("delivered"), that_are("training", "late")
-        overdue, gone = that_are("overdue"), that_are("lost", "away")
+        overdue, gone = that_are("overdue"), that_are("lost", "away", "unreadable")
         sealers = [peer for peer in peers if table[peer].seals and peers[peer] != "revoked"]
         count = f"{len(arrived)} of the {quorum} payloads that it needs have arrived"
         if len(peers) - len(that_are("revoked")) < quorum:
             return f"{round} needs {quorum} peers. Admit more, or amend the quorum.", []
+        if self._blind and (unseen := that_are("unseen")) and len(coming) < quorum:
+            return f"{round} is overdue. This address does not show who has delivered.", unseen
         short = quorum - len(arrived) - len(coming) - len(that_are("unseen"))
         if short > 0:
             needed = overdue if len(overdue) >= short else overdue + gone
             some = f"{short} of " * (len(needed) > short)
             text = f"{round} waits for {some}{self._some(needed)}: {count}."
             if any(table[peer].outbox for peer in needed):
-                text += " An outbox is seen only while a peer that may seal is running."
+                text += f" Outboxes are seen through a running sealer: {self._some(sealers)}."
             return text, needed
         if not sealers:
             return f"{round} cannot end, as no peer may seal. Admit one with --seals True.", []
@@ -169,7 +187,7 @@ class Activity:
         if len(arrived) < quorum:
             return f"{round}: {count}. Still training: {self._some(coming)}.", None
         if coming:
-            return f"{round} has its quorum, and gives {self._some(coming)} a little longer.", None
+            return f"{round} has its quorum. Still training: {self._some(coming)}.", None
         if not (long and self._unsealed(arrived)):
             return f"{round} has its payloads, and is being sealed.", None
         return (

@@ -8,9 +8,9 @@ from sparseloco_jax.errors import printable
 from sparseloco_jax.swarm.protocol.log import Log
 
 
-def place(url: str) -> str:
-    """A store's name, which holds in any working directory."""
-    return printable(url if "://" in url else os.path.abspath(os.path.expanduser(url)), keep="")
+def absolute(url: str) -> str:
+    """A store's name that holds in any working directory. Not for a file that may be passed on."""
+    return url if "://" in url else os.path.abspath(os.path.expanduser(url))
 
 
 def _needs_files(trainer: Any) -> bool:
@@ -23,12 +23,11 @@ def _needs_files(trainer: Any) -> bool:
 
 def for_joining(log: Log, url: str) -> list[tuple[str, str]]:
     """Each with its purpose. Words in capitals are the reader's to fill in."""
-    store, public = shlex.quote(place(url)), url.startswith(("http://", "https://"))
+    url = printable(url, keep="")
+    store, public = shlex.quote(url), url.startswith(("http://", "https://"))
     admit = f"sparseloco swarm admit {'WRITABLE_STORE' if public else store} PUBLIC_KEY --name NAME"
     if "trainer" not in log.terms.config:
-        join = (
-            f"swarm.Exchange({place(url)!r}, params, directory=DIRECTORY, founder={log.founder!r}"
-        )
+        join = f"swarm.Exchange({url!r}, params, directory=DIRECTORY, founder={log.founder!r}"
         friend, stranger = f"{join})", f"{join}, outbox=ITS_BUCKET)"
     else:
         files = " --data.path YOUR_COPY" * _needs_files(log.terms.config["trainer"])

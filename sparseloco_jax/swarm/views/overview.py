@@ -5,6 +5,7 @@ import time
 import zlib
 from typing import Any
 
+from sparseloco_jax.errors import printable
 from sparseloco_jax.swarm.protocol import amending
 from sparseloco_jax.swarm.protocol.ratings import Rating
 from sparseloco_jax.swarm.store.store import Store
@@ -69,7 +70,7 @@ class Overview:
             peer |= {"rating": rating and rating.value, "scored": rating.scored if rating else 0}
             peer["column"] = timeline.columns.get(peer["key"])
         return found | self._digest | {
-            "store": commands.place(self._url),
+            "store": printable(self._url),
             "commands": commands.for_joining(self._store.log, self._url),
             "read_at": self._read_at,
             "rounds_read": None if self.whole else timeline.round - self._dense,

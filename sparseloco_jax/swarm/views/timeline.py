@@ -14,6 +14,8 @@ from sparseloco_jax.swarm.store.store import Store
 _BATCH = 128
 _MOST_EXCLUSIONS = 256
 """Kept of a round. Anyone who can write to the store can cause more."""
+UNREADABLE = "outbox:"
+"""Begins the reason of a peer that may have sent nothing at all."""
 _CHEATS = "copy:", "concentrated:"
 
 
@@ -122,8 +124,10 @@ class Timeline:
             if who in self.columns and (cheats or who not in tokens):
                 column = self.columns[who]
                 marks[column] = max(marks[column], mark) if cheats else marks[column] or mark
+        silent = {peer for peer, reason in exclusions if reason.startswith(UNREADABLE)} - {*tokens}
         for peer, column in self.columns.items():
-            if marks[column] > Mark.LATE and self.last_delivery.get(peer, -1) < round:
+            heard = marks[column] > Mark.LATE and peer not in silent
+            if heard and self.last_delivery.get(peer, -1) < round:
                 self.last_delivery[peer] = round
         offers = [c.offer for c in manifest.contributions]
         seconds = statistics.median(o.training_ms + o.exchange_ms for o in offers) / 1000

@@ -109,7 +109,7 @@ function newPlot(width) {
   return new uPlot({
     width,
     height: 260,
-    padding: [8, 16, 0, 0],
+    padding: [8, 22, 0, 0],
     legend: { show: false },
     scales: { x: { time: view.axis === "time", range: span } },
     axes: [{ ...axis, size: 26, ...along }, { ...axis, size: 44 }],

@@ -1,12 +1,12 @@
 // The figures and lists, how old they are, and fetching them again while the page is served.
 
 const live = data.live;
-const link = { readAt: null, since: 0, answers: true, stale: false };
+const link = { readAt: null, since: 0, heard: 0, opened: Date.now(), answers: true, stale: false };
 
 function drawNow() {
   const count = (...states) => data.peers.filter((peer) => states.includes(peer.state)).length;
   const admitted = data.peers.length - count("revoked");
-  const others = ["overdue", "late", "unseen", "lost", "away"].filter((state) => count(state));
+  const others = ["overdue", "unreadable", "late", "unseen", "lost", "away"].filter((state) => count(state));
   const pace = known(data.round_seconds) ? `at ${duration(data.round_seconds)} a round` : "";
   const left = link.stale ? ["–", "these figures are stale"]
     : data.state === "waiting" ? ["–", "the swarm is waiting"]
@@ -57,7 +57,9 @@ function drawAge() {
   const fresh = stale ? `Stale: last read ${duration(age)} ago` : `Live${reading}`;
   patch(byId("freshness"), live ? fresh : `As of ${new Date(data.read_at * 1000).toLocaleString()}`);
   const silent = link.answers && Date.now() - link.heard < 1000 * (data.every + 5) ? "The store" : "sparseloco swarm watch";
-  const why = (link.answers && data.error) || `${silent} does not answer.`;
+  // Nothing is read while nobody looks, so a page that has just come into view starts out old.
+  const early = link.answers && Date.now() - link.opened < 10000;
+  const why = (link.answers && data.error) || (early ? "Reading the store again." : `${silent} does not answer.`);
   const damage = `Manifests that cannot be read: rounds ${data.unreadable.join(", ")}. Run sparseloco swarm verify.`;
   const trouble = stale ? `These figures are ${duration(age)} old. ${why}` : data.unreadable.length ? damage : "";
   patch(byId("trouble"), trouble);
@@ -79,10 +81,11 @@ function draw() {
 async function show(newer) {
   await unpackMarks(newer.marks);
   // The age is the server's, so the two clocks need not agree.
-  if (newer.read_at !== link.readAt) link.since = Date.now() - 1000 * (newer.age ?? 0);
+  const isNew = newer.read_at !== link.readAt;
+  if (isNew) link.since = Date.now() - 1000 * (newer.age ?? 0);
   Object.assign(link, { readAt: newer.read_at, answers: true, heard: Date.now() });
   data = newer;
-  draw();
+  if (isNew) draw();
 }
 
 async function follow() {
@@ -103,6 +106,7 @@ addEventListener("resize", () => {
   drawnAt = innerWidth;
 });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+document.addEventListener("visibilitychange", () => (link.opened = Date.now()));
 recall();
 patch(byId("run"), data.run.slice(0, 8));
 patch(byId("store"), data.store);

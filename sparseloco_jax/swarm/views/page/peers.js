@@ -1,7 +1,7 @@
 // The table of peers, its search and its order, and the peer that is chosen.
 
 // Those that need the founder's attention come first.
-const STATES = ["overdue", "lost", "late", "unseen", "away", "training", "delivered", "done", "revoked"];
+const STATES = ["overdue", "unreadable", "lost", "late", "unseen", "away", "training", "delivered", "done", "revoked"];
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // The seconds of a peer's last round: from its report, or else from its last payload.
