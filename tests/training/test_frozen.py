@@ -20,7 +20,7 @@ from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
-from sparseloco_jax.training.storage import folder, frozen
+from sparseloco_jax.training.storage import blocks, folder, frozen
 from sparseloco_jax.training.weights import with_frozen
 from tests.models.weights import random_params
 from tests.training import tiny
@@ -62,7 +62,7 @@ def changed(params):
 
 
 def test_stored_weights_are_read_in_any_sharding_and_bfloat16_takes_half(monkeypatch):
-    monkeypatch.setattr(frozen, "BOX_ENTRIES", 20)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 80)
     mesh, files = Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b")), {}
     fine = np.float32(np.random.default_rng(0).normal(size=(3, 8, 12)))
     tree = {"fine": fine, "coarse": np.float32(fine.astype("bfloat16")), "one": np.float32(0.1)}
@@ -72,7 +72,7 @@ def test_stored_weights_are_read_in_any_sharding_and_bfloat16_takes_half(monkeyp
 
     hash = frozen.write(jax.device_put(tree, placed(None, "a")), files.__setitem__)
     sizes = [len(data) for name, data in files.items() if name != hash]
-    assert (sum(sizes), max(sizes)) == (6 * fine.size + 4, 4 * 12)
+    assert (sum(sizes), max(sizes)) == (6 * fine.size + 4, 4 * 3 * 2 * 3)
     wanted = jax.tree.map(
         lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s),
         tree,
@@ -81,9 +81,9 @@ def test_stored_weights_are_read_in_any_sharding_and_bfloat16_takes_half(monkeyp
     chex.assert_trees_all_equal(jax.device_get(frozen.read(hash, wanted, files.get)), tree)
 
     index = json.loads(files[hash])
-    first, *rest = index["fine"]["boxes"]
-    for boxes in rest, [[*first[:2], "../run.json"], *rest]:
-        files[hash] = json.dumps(index | {"fine": index["fine"] | {"boxes": boxes}}).encode()
+    first, *rest = index["fine"]["blocks"]
+    for listed in rest, [[first[0], "../run.json"], *rest]:
+        files[hash] = json.dumps(index | {"fine": index["fine"] | {"blocks": listed}}).encode()
         with pytest.raises(UserError, match="not those of this model"):
             frozen.read(hash, wanted, files.__getitem__)
 

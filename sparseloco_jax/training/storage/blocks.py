@@ -7,8 +7,8 @@ and its bounds, such as `state/anchor-head/0-64,128-256`, so any mesh can find t
 import json
 import math
 import uuid
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ MARK = ".blocks"
 _REQUESTS = 8
 
 
-def _bounds(index: tuple[slice, ...], shape: tuple[int, ...]) -> Bounds:
+def _bounds(index: Any, shape: tuple[int, ...]) -> Bounds:
     return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
 
 
@@ -46,6 +46,41 @@ def _blocks(bounds: Bounds, itemsize: int) -> Iterator[Bounds]:
     longest = bounds[axis]
     for half in (longest[: len(longest) // 2], longest[len(longest) // 2 :]):
         yield from _blocks((*bounds[:axis], half, *bounds[axis + 1 :]), itemsize)
+
+
+def own_blocks(array: jax.Array) -> Iterator[tuple[Bounds, np.ndarray]]:
+    """This host's share of an array. Those of all hosts hold each entry once."""
+    for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+        bounds, values = _bounds(shard.index, array.shape), np.asarray(shard.data)
+        for block in _blocks(bounds, values.itemsize):
+            yield block, values[_within(block, bounds)]
+
+
+def assembled(
+    like: jax.ShapeDtypeStruct,
+    blocks: Iterable[tuple[Bounds, Any]],
+    load: Callable[[Any], np.ndarray],
+    pool: Executor,
+) -> jax.Array:
+    """From each block's bounds and source. Only those that this host's devices need are loaded."""
+    indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+    places = {_bounds(index, like.shape) for index in indices}
+    shards = {place: np.zeros(list(map(len, place)), like.dtype) for place in places}
+
+    def fill(block: tuple[Bounds, Any]) -> None:
+        (bounds, source), values = block, None
+        for place, shard in shards.items():
+            pairs = zip(bounds, place, strict=True)
+            both = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+            if all(both):
+                if values is None:
+                    values = load(source).reshape(list(map(len, bounds)))
+                shard[_within(both, place)] = values[_within(both, bounds)]
+
+    list(pool.map(fill, blocks))
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: shards[_bounds(index, like.shape)]
+    )
 
 
 def _name(bounds: Bounds) -> str:
@@ -83,11 +118,8 @@ class S3Writer:
         barrier, blocks = hosts.from_first(uuid.uuid4().hex), {}
         for name, array in arrays.items():
             array = jax.random.key_data(array) if _is_key(array) else array
-            for shard in (s for s in array.addressable_shards if s.replica_id == 0):
-                bounds, values = _bounds(shard.index, array.shape), np.asarray(shard.data)
-                for block in _blocks(bounds, values.itemsize):
-                    target = path / f"state/{_folder(name)}/{_name(block)}"
-                    blocks[target] = values[_within(block, bounds)].tobytes()
+            for block, values in own_blocks(array):
+                blocks[path / f"state/{_folder(name)}/{_name(block)}"] = values.tobytes()
         self._written = self._background.submit(self._upload, path, blocks, barrier)
 
     def _upload(self, path: S3Path, blocks: dict[S3Path, bytes], barrier: str) -> None:
@@ -116,25 +148,8 @@ def read(path: Place, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.
         if _is_key(like):
             words = jax.eval_shape(jax.random.key_data, like).update(sharding=like.sharding)
             return jax.random.wrap_key_data(array(folder, words), dtype=like.dtype)
-        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-        places = {_bounds(index, like.shape) for index in indices}
-        shards = {place: np.zeros(list(map(len, place)), like.dtype) for place in places}
-
-        def fill(block: Place) -> None:
-            bounds, values = _parse(block.name), None
-            for place, shard in shards.items():
-                pairs = zip(bounds, place, strict=True)
-                both = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-                if all(both):
-                    if values is None:
-                        values = np.frombuffer(block.read_bytes(), like.dtype)
-                        values = values.reshape(list(map(len, bounds)))
-                    shard[_within(both, place)] = values[_within(both, bounds)]
-
-        list(pool.map(fill, folder.iterdir()))
-        return jax.make_array_from_callback(
-            like.shape, like.sharding, lambda index: shards[_bounds(index, like.shape)]
-        )
+        blocks = ((_parse(block.name), block) for block in folder.iterdir())
+        return assembled(like, blocks, lambda x: np.frombuffer(x.read_bytes(), like.dtype), pool)
 
     with ThreadPoolExecutor(_REQUESTS) as pool:
         return {name: array(path / _folder(name), like) for name, like in wanted.items()}
