@@ -27,6 +27,23 @@ def test_a_diloco_loop_adopts_the_chain_in_under_ten_lines():
     assert 0 < sum(line[0] in "+-" for line in difflib.ndiff(before, after)) < 10
 
 
+@pytest.mark.slow
+def test_five_lines_turn_a_jit_loop_from_dense_gradients_to_payloads(tmp_path):
+    lines = (EXAMPLES / "jit_loop.py").read_text().splitlines(keepends=True)
+    plain = [line for line in lines if "# added" not in line]
+    assert len(lines) - len(plain) == 5
+    (tmp_path / "plain.py").write_text("".join(plain))
+    before, after = map(runpy.run_path, (f"{tmp_path}/plain.py", f"{EXAMPLES}/jit_loop.py"))
+    assert max(before["final_loss"], after["final_loss"]) < 0.3
+
+    def sent(example, sync):
+        return sl.link_bytes(example["compiled"], example["mesh"], "data", sync=sync)
+
+    assert sent(before, sync=False) >= 4 * 128 * 64
+    assert sent(after, sync=True) == pytest.approx(2 * 4 * 37, rel=0.05)
+    assert sent(after, sync=False) == 0
+
+
 @pytest.mark.parametrize(("name", "tiles"), [("sharded_model", 8), ("jit_sharded_loop", 2)])
 def test_a_sharded_example_learns_and_only_payloads_cross(name, tiles):
     example = runpy.run_path(str(EXAMPLES / f"{name}.py"))

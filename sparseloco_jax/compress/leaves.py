@@ -97,11 +97,14 @@ def _encode_stack(
 
 def average_all(
     payloads: Sequence[Payload],
-    gather: Callable[[list[jax.Array]], list[jax.Array]],
+    gather: Callable[[list[jax.Array], list[list[int]]], list[jax.Array]],
     over: Over,
     replicas: jax.Array,
 ) -> list[jax.Array]:
-    """Each leaf's average. `gather` turns vectors of words into every replica's, as rows."""
+    """Each leaf's average. `gather` turns vectors of words into every replica's, as rows.
+
+    It is also told which payloads each vector holds.
+    """
     for payload in payloads:
         payload.check()
     groups = _groups([payload.format for payload in payloads], payloads)
@@ -112,7 +115,7 @@ def average_all(
     ]
     results: dict[int, jax.Array] = {}
     last = None
-    for group, stack, words_RxW in zip(groups, stacks, gather(words), strict=True):
+    for group, stack, words_RxW in zip(groups, stacks, gather(words, groups), strict=True):
         path = choice.choose(stack.format, len(words_RxW)), stack.format, over
         if (ready := fences.after(last)) is not None and varying_axes(ready) - varying_axes(
             words_RxW

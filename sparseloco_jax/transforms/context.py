@@ -18,10 +18,14 @@ class Context(NamedTuple):
     """From `error_feedback`, which would rather run its whole compressor as one kernel."""
     after_local_steps: bool = False
     """From `local_steps`, whose replicas must each have parameters of their own."""
+    stacked: bool = False
+    """From `stacked`."""
     shard_chunk: int | None = None
     """From `per_shard`: the chunk size whose tiles its shards leave whole."""
     unsplit: tuple[str, ...] = ()
     """From `per_shard`: the mesh axes along which it gave every device the same."""
+    copies: Mapping[Any, tuple[str, ...]] | None = None
+    """From `per_shard`: for each leaf's path, the axes along which devices have the same shard."""
 
     def sends(self, updates: Any = ()) -> jax.Array:
         """What was said, or else whether `updates` are finite."""

@@ -13,6 +13,7 @@ from sparseloco_jax.compress.varying import varying_like
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.context import context, telling
 from sparseloco_jax.transforms.payloads import decode
+from sparseloco_jax.transforms.placing import beside_params
 
 
 class ErrorFeedbackState(NamedTuple):
@@ -44,7 +45,7 @@ def error_feedback(
 
     def init(params: Any) -> ErrorFeedbackState:
         error = jax.tree.map(lambda p: varying_like(jnp.zeros_like(p, jnp.float32), p), params)
-        return ErrorFeedbackState(error, compress.init(params))
+        return ErrorFeedbackState(beside_params(error, params), compress.init(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         fix = "Put the compressor inside it: sl.error_feedback(optax.chain(sl.chunked_top_k(), …))."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.compress.varying import varying_axes
 from sparseloco_jax.transforms import arguments
-from sparseloco_jax.transforms.context import context
+from sparseloco_jax.transforms.context import Context, context
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
@@ -76,6 +76,40 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
                 "over the replicas at every step. Give them a leading replica axis, or mark them "
                 f"before init with jax.lax.pcast(params, {axis!r}, to='varying')."
             )
+
+
+def _copies(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
+    """The mesh axes inside a replica along which devices hold the same payload of this leaf."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (told.after_local_steps or told.stacked) or not set(axes) & set(mesh.manual_axes):
+        return set()
+    if told.copies is not None:
+        return set(told.copies.get(path, ()))
+    return {name for name, size in mesh.shape.items() if size > 1} - set(mesh.manual_axes)
+
+
+def _gather_once(
+    words: list[jax.Array], copies: list[tuple[str, ...]], gather: Callable[[Any], Any]
+) -> list[jax.Array]:
+    """`gather`, where devices with the same words each send a share, and join them at home."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    checked = any(map(is_tracked, manual))
+    if left := set().union(*copies) - set(manual):
+        again = functools.partial(_gather_once, copies=copies, gather=gather)
+        options: dict[str, Any] = {"axis_names": left, "check_vma": checked}
+        return jax.shard_map(again, in_specs=jax.P(), out_specs=jax.P(), **options)(words)
+
+    def share(x_W: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+        count = lax.axis_size(axes)
+        return jnp.pad(x_W, (0, -len(x_W) % count)).reshape(count, -1)[lax.axis_index(axes)]
+
+    def joined(shares: jax.Array, x_W: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+        to = "invarying" if checked else "varying"
+        return lax.all_gather(shares, axes, axis=1, tiled=True, to=to)[:, : len(x_W)]
+
+    pairs = [(x, axes if len(x) else ()) for x, axes in zip(words, copies, strict=True)]
+    shares = gather([share(x, axes) if axes else x for x, axes in pairs])
+    return [joined(s, x, axes) if axes else s for s, (x, axes) in zip(shares, pairs, strict=True)]
 
 
 def _gather(
@@ -141,7 +175,16 @@ def all_gather_average(
         # A scalar collective, which the compiler drops when only senders are counted.
         replicas = jnp.maximum(total(send.astype(jnp.float32)), 1)
         payloads = [leaf for leaf in flat if is_compressed(leaf)]
-        gather = functools.partial(_gather, axes=axes, mesh=target.open_mesh(updates, params))
+        paths = [
+            p for p, x in jax.tree.leaves_with_path(updates, is_compressed) if is_compressed(x)
+        ]
+        copies = [_copies(path, axes, context(extra_args)) for path in paths]
+        whole = functools.partial(_gather, axes=axes, mesh=target.open_mesh(updates, params))
+
+        def gather(words: list[jax.Array], groups: list[list[int]]) -> list[jax.Array]:
+            common = [set.intersection(*(copies[n] for n in group)) for group in groups]
+            return _gather_once(words, [tuple(sorted(names)) for names in common], whole)
+
         averages = iter(leaves.average_all(payloads, gather, over, replicas))
 
         def average(leaf: Any) -> jax.Array:

@@ -23,6 +23,7 @@ from sparseloco_jax.transforms.method import (
     states_of,
     widened,
 )
+from sparseloco_jax.transforms.placing import beside_params
 from sparseloco_jax.transforms.replicas import StackedState, unstacked
 
 
@@ -104,6 +105,7 @@ def local_steps(
         method.check(anchor)
         healthy = jnp.ones(fragments if fragments > 1 else (), bool)
         private = inner.init(params), outer.init(anchor), healthy, jnp.zeros((), jnp.int32)
+        private = beside_params(private, params)
         inner_state, outer_state, healthy, missed = varying_like(private, params)
         step = jnp.zeros((), jnp.int32)
         return LocalStepsState(anchor, inner_state, outer_state, step, healthy, missed)

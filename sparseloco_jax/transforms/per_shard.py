@@ -117,11 +117,19 @@ def per_shard(
         )
         used = {*mesh.manual_axes, *jax.tree.leaves([tuple(s) for s in jax.tree.leaves(given)])}
         unsplit = tuple(name for name, size in mesh.shape.items() if size > 1 and name not in used)
+        inside = [name for name, size in mesh.shape.items() if size > 1]
+        inside = [name for name in inside if name not in mesh.manual_axes]
+        copies = {
+            path: tuple(name for name in inside if name not in jax.tree.leaves(tuple(spec)))
+            for path, spec in jax.tree.leaves_with_path(specs)
+        }
         # Whether to send is one decision for the whole replica, not one for each shard.
         send = context(extra_args).sends(updates)
 
         def on_shard(updates: Any, state: Any, params: Any, send: jax.Array) -> tuple[Any, Any]:
-            ours = telling(extra_args, healthy=send, shard_chunk=chunk_size, unsplit=unsplit)
+            ours = telling(
+                extra_args, healthy=send, shard_chunk=chunk_size, unsplit=unsplit, copies=copies
+            )
             result = inner.update(updates, state, params, **ours)
             if any(map(is_compressed, jax.tree.leaves(result[0], is_leaf=is_compressed))):
                 raise TypeError(MISPLACED)

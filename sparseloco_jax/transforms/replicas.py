@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms.context import telling
 from sparseloco_jax.transforms.gather import SameDevice
 from sparseloco_jax.transforms.per_shard import state_specs
 
@@ -20,16 +21,14 @@ class StackedState(NamedTuple):
     """The replicas' states, under the name of their mesh axis."""
 
 
-def _count(tree: Any, mesh: Mesh, axis: str) -> int:
-    """The number of replicas."""
+def _check_leading_axis(tree: Any, mesh: Mesh, axis: str) -> None:
     sizes = {x.shape[0]: path for path, x in jax.tree.leaves_with_path(tree) if jnp.ndim(x)}
-    if len(sizes) != 1 or next(iter(sizes)) % mesh.shape[axis]:
+    if len(sizes) > 1 or any(size % mesh.shape[axis] for size in sizes):
         found = ", ".join(f"{n} in {jax.tree_util.keystr(path)}" for n, path in sizes.items())
         raise ValueError(
             f"Every array needs a leading axis of replicas, of one size that is a multiple of the "
-            f"mesh's {axis!r} ({mesh.shape[axis]}). Found: {found or 'no array'}."
+            f"mesh's {axis!r} ({mesh.shape[axis]}). Found: {found}."
         )
-    return next(iter(sizes))
 
 
 def _along(axis: str, x: jax.Array) -> jax.Array:
@@ -44,9 +43,9 @@ def replicate(step: Callable[..., Any], mesh: Mesh, axis_name: str) -> Callable[
     """Makes one replica's `step` that of all: its arguments and results gain a leading axis.
 
     Inside, gradients are never summed over the replicas, and the mesh's other axes stay the
-    compiler's. A scalar argument is given to every replica. The leading axis may be a multiple of
-    the mesh's; our transformations then span all replicas, but a collective of your own over
-    `axis_name` spans only the devices.
+    compiler's. A scalar argument, such as a key, is given to every replica. The leading axis may be
+    a multiple of the mesh's; our transformations then span all replicas, but a collective of your
+    own over `axis_name` spans only the devices.
 
     >>> mesh = jax.make_mesh((1,), ("replica",))
     >>> mean = lambda x: sl.all_gather_average("replica").update(x, ())[0]
@@ -68,15 +67,13 @@ def replicate(step: Callable[..., Any], mesh: Mesh, axis_name: str) -> Callable[
     @jax.jit
     def on_mesh(inputs: Any) -> Any:
         specs = jax.tree.map(lambda x: P(axis_name) if x.ndim else P(), inputs)
-        # Axes of one device are manual too, so that kernels need no `param_specs`.
-        manual = {axis_name} if mesh.size > mesh.shape[axis_name] else set(mesh.axis_names)
         # Unchecked, so that no gradient of a shared value is summed over the replicas.
         mapped = jax.shard_map(
             on_device,
             mesh=mesh,
             in_specs=(specs,),
             out_specs=P(axis_name),
-            axis_names=manual,
+            axis_names={axis_name},
             check_vma=False,
         )
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -84,7 +81,7 @@ def replicate(step: Callable[..., Any], mesh: Mesh, axis_name: str) -> Callable[
 
     @functools.wraps(step)
     def replicated(*args: Any, **kwargs: Any) -> Any:
-        _count((args, kwargs), mesh, axis_name)
+        _check_leading_axis((args, kwargs), mesh, axis_name)
         return on_mesh((args, kwargs))
 
     return replicated
@@ -105,7 +102,10 @@ def stacked(
     """
     arguments.check_transformation("tx", tx, 'sl.sparseloco(..., axis_name="replica")')
     start = replicate(tx.init, mesh, axis_name)
-    step = replicate(optax.with_extra_args_support(tx).update, mesh, axis_name)
+
+    @functools.partial(replicate, mesh=mesh, axis_name=axis_name)
+    def step(*trees: Any, **extra_args: Any) -> Any:
+        return optax.with_extra_args_support(tx).update(*trees, **telling(extra_args, stacked=True))
 
     def init(params: Any) -> StackedState:
         shardings: list[Any] = [getattr(x, "sharding", None) for x in jax.tree.leaves(params)]

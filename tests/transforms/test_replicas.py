@@ -70,7 +70,7 @@ def assert_only_payloads_cross(compiled, mesh, payloads, axis="replica"):
 )
 def test_replicas_on_a_mesh_send_payloads_and_train_as_on_one_device(route, shape, kind, fragments):
     mesh = mesh_of(shape, kind)
-    tx = chain(fragments=fragments, param_specs=P(None, "fsdp") if shape[1] > 1 else None)
+    tx = chain(fragments=fragments, param_specs=P(None, "fsdp"))
     targets = jax.device_put(TARGETS, NamedSharding(mesh, P("replica", None, "fsdp")))
     with jax.set_mesh(mesh):
         if route == "stacked":
@@ -97,6 +97,38 @@ def test_vmap_over_a_sharded_axis_sends_payloads():
     np.testing.assert_allclose(sl.synced_params(state)[0], on_one_device(), atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_state_made_under_vmap_lies_with_its_replica(jitted):
+    mesh, tx = mesh_of((4, 1)), sl.sparseloco(optax.adam(0.25), 2, "replica")
+    targets = jax.device_put(TARGETS, NamedSharding(mesh, P("replica")))
+    with jax.set_mesh(mesh):
+        state = (jax.jit(jax.vmap(tx.init)) if jitted else jax.vmap(tx.init))(targets)
+        run = jax.vmap(functools.partial(step, tx), axis_name="replica")
+        compiled = jax.jit(run).lower(targets, state, targets).compile()
+    assert_only_payloads_cross(compiled, mesh, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "spec", "told"),
+    [
+        (AxisType.Auto, P(None, "fsdp"), False),
+        (AxisType.Explicit, P(), False),
+        (AxisType.Auto, P(), True),
+    ],
+)
+def test_devices_that_hold_the_same_payload_send_it_once_between_them(kind, spec, told):
+    mesh, tx = mesh_of((4, 2), kind), chain(param_specs=spec if told else None)
+    targets = jax.device_put(TARGETS, NamedSharding(mesh, P("replica", *spec)))
+    with jax.set_mesh(mesh):
+        run = sl.replicate(functools.partial(step, tx), mesh, "replica")
+        state = sl.replicate(tx.init, mesh, "replica")(targets * 0)
+        compiled, state = trained(run, targets * 0, state, targets)
+    assert_only_payloads_cross(compiled, mesh, 1)
+    np.testing.assert_allclose(np.asarray(state.anchor)[-1], on_one_device(), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("kind", "axis", "specs", "spmd"),
     [
@@ -118,6 +150,7 @@ def test_stacked_serves_nnx_in_bfloat16():
     linear = functools.partial(nnx.Linear, 64, 64, param_dtype=jnp.bfloat16)
     model = nnx.vmap(lambda: linear(rngs=nnx.Rngs(0)), in_axes=(), axis_size=2)()
     optimizer = nnx.Optimizer(model, sl.stacked(chain(), mesh, "replica"), wrt=nnx.Param)
+    nnx.update(model, jax.device_put(nnx.state(model), NamedSharding(mesh, P("replica"))))
     update, first = nnx.jit(lambda m, o, g: o.update(m, g)), model.kernel[0]
     grads = jax.tree.map(lambda x: x.at[0].set(1), nnx.state(model))
     update(model, optimizer, grads)
@@ -126,6 +159,9 @@ def test_stacked_serves_nnx_in_bfloat16():
     anchor = sl.synced_params(optimizer.opt_state)["kernel"][...].astype(jnp.bfloat16)
     assert (model.kernel[...] == anchor[None]).all()
     assert (anchor != first).any()
+    coded = jax.eval_shape(lambda x: _CODED.update(x, _CODED.init(x))[0], [first, first[0]])
+    compiled = update.lower(model, optimizer, grads).compile()
+    assert_only_payloads_cross(compiled, mesh, sl.payload_bytes(coded) / PAYLOAD)
 
 
 def test_arrays_without_the_replicas_axis_are_named():
