@@ -1,7 +1,7 @@
 """SparseLoCo for JAX: train language models over slow links.
 
-The names listed here are public, with `sparseloco_jax.wire` and `sparseloco_jax.swarm`. All else
-is private.
+The names listed here are public, with `sparseloco_jax.wire`, `sparseloco_jax.swarm` and the
+adapters in `sparseloco_jax.frameworks`. All else is private.
 """
 
 import importlib

@@ -14,7 +14,7 @@ LAYERS = [
     "settings hosts hub buckets named_code legacy",
     "compress",
     "transforms wire models data",
-    "legacy.conversations",
+    "frameworks legacy.conversations",
     "legacy.reading",
     "legacy.corpora",
     "legacy.usage",
