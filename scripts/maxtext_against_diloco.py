@@ -28,7 +28,7 @@ from sparseloco_jax.data.files import standard_library
 from sparseloco_jax.frameworks.maxtext import sparseloco, train
 
 CONFIG = Path(__file__).parents[1] / "examples/maxtext_tiny.yml"
-REPLICAS, LENGTH, HELD_OUT, TIMED_ROUNDS = 4, 64, 1024, 5
+REPLICAS, LENGTH, HELD_OUT, TIMED_ROUNDS = 4, 64, 1024, 3
 
 
 def write_text(folder: Path) -> np.ndarray:
@@ -102,10 +102,13 @@ def run(folder: Path, tokens: np.ndarray, steps: int, settings: str) -> dict[str
 def time_a_round(row: dict[str, Any]) -> list[float]:
     seconds = []
     for _ in range(row["period"]):
-        start = time.perf_counter()
-        step = row["compiled"](row["state"], row["batch"], row["init_rng"])
+        # MaxText's step returns its counter in another container than it was compiled for.
+        leaves = jax.tree.leaves((row["state"], row["batch"], row["init_rng"]))
+        args, _ = jax.tree.unflatten(row["compiled"].in_tree, leaves)
+        start = time.process_time()
+        step = row["compiled"](*args)
         row["state"], _ = jax.block_until_ready(step)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     return seconds
 
 
@@ -132,7 +135,7 @@ def main(steps: int = 300, outer_rates: tuple[float, ...] = (0.3, 0.7)) -> None:
 
     # In turn, so that whatever else the machine does falls on all rows alike.
     rounds = np.array([[time_a_round(row) for row in rows.values()] for _ in range(TIMED_ROUNDS)])
-    print("| | Loss | Bytes at a sync | Between syncs | A step, ms | A step with a sync, ms |")
+    print("| | Loss | Bytes at a sync | Between syncs | A step, CPU ms | With a sync |")
     print("| --- " * 6 + "|")
     for (name, row), ms in zip(rows.items(), 1000 * rounds.swapaxes(0, 1), strict=True):
         sent = [

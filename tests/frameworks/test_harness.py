@@ -16,7 +16,7 @@ from sparseloco_jax.cli.saved import load_saved
 ROOT = Path(__file__).parents[2]
 RECORDS = {"hellaswag": 10_042, "piqa": 1838, "arc_easy": 2376, "arc_challenge": 1172}
 RUN = (
-    "--replicas 1 --steps 4 --sync-every 2 --model.width 32 --model.layers 1 --model.heads 2 "
+    "--replicas 8 --steps 2 --sync-every 2 --model.width 32 --model.layers 1 --model.heads 2 "
     "--data.sequence-length 512 --data.batch-size 1 --inner.warmup-steps 0 "
     "--inner.learning-rate 0.03 --log.eval-sequences 1 --log.sample-tokens 0"
 )
