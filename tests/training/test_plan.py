@@ -113,3 +113,6 @@ def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
     assert peer["disk_per_host"] == pytest.approx((2 * 3 + 4 * 4 + 2) * 4 * WEIGHTS, rel=0.05)
     starved = planned("--link-mbps", "1", "--up-mbps", "1e6", "--step-seconds", "1e-6")
     assert starved["join_seconds"] is None
+    many = planned("--replicas", "200", "--step-seconds", "3")
+    copying = 19 * (many["upload_seconds"] + many["payload_bytes"] / 12.5e6)
+    assert many["sealer_seconds"] == pytest.approx(copying + 37 * 4, rel=0.02)
