@@ -54,4 +54,4 @@ class SweepEngine(Engine):
         for name in _PROGRAMS:
             setattr(self, name, functools.partial(_at, getattr(programs, name), Rates.of(config)))
         self._no_steps = programs._no_steps
-        self.random_state, self.evaluate = programs.random_state, programs.evaluate
+        self.random_state, self.weighted_loss = programs.random_state, programs.weighted_loss

@@ -15,7 +15,7 @@ from sparseloco_jax.cli import swarm_bittensor, swarm_steering, swarm_views
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError, printable
 from sparseloco_jax.legacy.swarm.buckets import require_upgraded
-from sparseloco_jax.settings import Varies, flatten, setting
+from sparseloco_jax.settings import Varies, flatten, setting, updated
 from sparseloco_jax.swarm import key_files
 from sparseloco_jax.swarm.clusters import admit_clusters
 from sparseloco_jax.swarm.founder import admit_all
@@ -134,8 +134,13 @@ def _init(argv: list[str]) -> None:
     if not hosts.is_first():
         return
 
-    def join(key: Path | None) -> str:
-        words = [store, *_flags_of_join(config), *(["--key", str(key)] if key else [])]
+    def join(key: Path | None, number: int = 1) -> str:
+        its = config
+        if clusters and (place := config.checkpoint.directory):  # No two may write to one.
+            its = updated(
+                config, {"checkpoint": {"directory": f"{place.rstrip('/')}/cluster-{number}"}}
+            )
+        words = [store, *_flags_of_join(its), *(["--key", str(key)] if key else [])]
         founder = opened.log.founder
         return f"  sparseloco swarm join {printable(shlex.join(words))} --founder {founder}"
 
@@ -143,7 +148,7 @@ def _init(argv: list[str]) -> None:
     if clusters:
         for number, file in enumerate(admit_clusters(store, opened.log.terms.id, clusters, key), 2):
             print(f"Copy the secret key {printable(str(file))} to cluster {number}, and run there:")
-            print(join(Path(file.name)))
+            print(join(Path(file.name), number))
         print("Run each on all hosts of its cluster, with --cluster.* as for `train`.")
         return
     print("The others run the same, with files of their own in the place of any that it names.")

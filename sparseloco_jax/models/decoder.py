@@ -78,6 +78,15 @@ class Block(nnx.Module):
         return shard_batch(x_BxTxD + self.ffn_output_norm(h)), cache, load
 
 
+def _in_a_row(config: ModelConfig) -> bool:
+    """Whether to unroll the layers."""
+    if fsdp_size() > 1:
+        # Between hosts, XLA's CPU runtime mixes up a loop's collectives with those beside the loop.
+        return jax.process_count() > 1 and jax.default_backend() == "cpu"
+    # A few compile as fast so, and run faster. But XLA would keep what is to be computed again.
+    return config.layers <= 4 and not config.remat
+
+
 class Features(NamedTuple):
     last_BxTxD: jax.Array
     cache: Cache | None
@@ -157,9 +166,7 @@ class Decoder(nnx.Module):
             jax.checkpoint(layer, prevent_cse=False) if config.remat else layer,
             x_BxTxD,
             (stacked, cache, np.array(config.slides) if len(turns) > 1 else None),
-            # A few layers compile as fast in a row, and run faster. But in a row, XLA would keep
-            # what rematerialization and sharding mean to compute again.
-            unroll=config.layers <= 4 and not config.remat and fsdp_size() == 1,
+            unroll=_in_a_row(config),
         )
         nnx.update(self.blocks, changed)  # Such as the counter of an added dropout.
         return Features(self.final_norm(x_BxTxD), cache, load)

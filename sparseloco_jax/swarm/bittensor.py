@@ -229,11 +229,12 @@ class Validator:
         if (wait := max(wait, self._tried_weights + _RETRY - block)) and not self._dry_run:
             return wait
         self._tried_weights = block
-        ratings, active = swarm.ratings(self._store), swarm.ratings(self._store, PAID_ROUNDS)
+        active, ratings = swarm.ratings(self._store, PAID_ROUNDS), swarm.ratings(self._store)
         members = swarm.members(self._store)
         # After the ratings, which take time: a UID may pass to another hotkey at any block.
         commitments = self._one_for_each_key(self._subnet.commitments()[1], members)
-        paid = (key for key in commitments if key in active and not members[key].revoked)
+        rated = active.keys() & ratings.keys() & commitments.keys()  # Rounds end between reads.
+        paid = (key for key in sorted(rated) if not members[key].revoked)
         weights = shares({commitments[key].uid: ratings[key].value for key in paid})
         if not weights:
             _log.info("No weights are set, as no member of the subnet has a rating above 0 yet.")

@@ -170,7 +170,7 @@ class HeldOut:
         )
 
     def _loss(self, weights: Any, batches: Batch, shares: Any) -> float:
-        return float(self._engine.evaluate(weights, batches, shares, self._engine.frozen))
+        return float(self._engine.evaluate(weights, batches, shares))
 
     def metrics(self, anchor: Any) -> dict[str, float]:
         """`val_loss`, and for a mixture `val_loss/NAME` of each corpus too.

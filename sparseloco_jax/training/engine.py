@@ -123,7 +123,7 @@ class Engine:
             self._synced_round, donate_argnums=0, out_shardings=(self.shardings, everywhere)
         )
         self.random_state = self.jit(self._random_state, out_shardings=self.shardings)
-        self.evaluate = self.jit(self._evaluate, out_shardings=everywhere)
+        self.weighted_loss = self.jit(self._weighted_loss, out_shardings=everywhere)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit`, traced under the mesh."""
@@ -383,7 +383,7 @@ class Engine:
             state, moved = self.sync(state, progress)
         else:
             state, moved = self.fragments.switch(
-                number, lambda fragment, *given: self.sync(*given, fragment), state, progress
+                number, lambda part, state, own: self.sync(state, own, part), state, progress
             )
         return state, self._totals(tally, state.sender), moved
 
@@ -413,7 +413,7 @@ class Engine:
             return self.synced_round(state, batches, np.int32(count), self.frozen)
         fragments, length, tally, moved = self.method.fragments, self.config.sync_every, None, []
         for turn in range(self.syncs(count, last)):
-            span = np.int32([min(last_step(n, fragments, length), count) for n in (turn - 1, turn)])
+            span = [np.int32(min(last_step(n, fragments, length), count)) for n in (turn - 1, turn)]
             held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
             inner, progress, tally = self.stretch(
                 held, own, tally or self._no_steps, batches, span, self.frozen
@@ -444,7 +444,7 @@ class Engine:
         progress = laid_out(progress, self._progress_shardings)
         held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
         return {
-            "compute": self.stretch.lower(held, own, tally, batches, np.int32([0, 0]), frozen),
+            "compute": self.stretch.lower(held, own, tally, batches, [np.int32(0)] * 2, frozen),
             "sync": self.exchange.lower(
                 state._replace(progress=None), progress, tally, np.int32(0)
             ),
@@ -461,11 +461,13 @@ class Engine:
 
         return self.on_replicas(replica, (PRIVATE, PRIVATE), (SHARED,))(tally, sender)[0]
 
-    def _evaluate(
-        self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array, frozen: Any = None
-    ) -> jax.Array:
+    def evaluate(self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array) -> jax.Array:
         """The sum of each batch's loss times its share."""
+        return self.weighted_loss(anchor, batches_RxN, shares_RxN, self.frozen)
 
+    def _weighted_loss(
+        self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array, frozen: Any
+    ) -> jax.Array:
         def replica(anchor: Any, batches: Batch, shares_N: jax.Array, frozen: Any) -> Any:
             losses = lax.map(lambda batch: self._loss(anchor, batch, frozen)[1]["loss"], batches)
             return (self._summed(jnp.sum(losses * shares_N)),)

@@ -431,7 +431,9 @@ def test_tokens_and_masks_are_those_of_transformers(tmp_path, tagged):
     if tagged:
         (tmp_path / "chat_template.jinja").write_text(with_tags)
     for record in CONVERSATIONS:
-        stored = read(write_records(tmp_path / "a.jsonl", [record]), tmp_path)
+        # transformers reads a special token that a message spells as that token.
+        path = write_records(tmp_path / "a.jsonl", [record])
+        stored = read(path, tmp_path, special_tokens="tokens")
         expected = theirs.apply_chat_template(
             record["messages"], chat_template=with_tags, return_assistant_tokens_mask=True
         )

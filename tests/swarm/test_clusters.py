@@ -13,11 +13,14 @@ from tests.swarm.test_commands import TINY, command
 @pytest.mark.parametrize(("flags", "quorum"), [((), 1), (("--quorum", 2), 2)])
 def test_each_printed_command_has_a_key_of_its_own_that_may_seal(tmp_path, capsys, flags, quorum):
     store, keys = tmp_path / "store", tmp_path / "my keys"
+    flags += "--checkpoint.directory", "kept/"
     command("init", store, *TINY, *flags, "--clusters", 3, "--key", keys / "own.pem")
     printed, log = capsys.readouterr().out, open_store(store).log
     joins = list(map(shlex.split, re.findall("sparseloco swarm join .*", printed)))
     files = [keys / words[words.index("--key") + 1] for words in joins]
     assert all(str(file) in printed and file.stat().st_mode & 0o77 == 0 for file in files)
+    places = [words[words.index("--checkpoint.directory") + 1] for words in joins]
+    assert places == ["kept/cluster-1", "kept/cluster-2", "kept/cluster-3"]
     members = [log.members.table[swarm.keygen(file)] for file in files]
     assert [m.name for m in members if m.seals] == ["founder", "cluster-2", "cluster-3"]
     assert log.terms.settings.quorum == quorum

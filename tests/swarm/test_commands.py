@@ -80,7 +80,7 @@ def checksums(out):
 
 
 def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
-    rules = "--grace", 300, "--slots", 2, "--snapshot-every", 3
+    rules = "--grace", 300, "--slots", 2, "--snapshot-every", 3, "--model.layers", 2
     command("init", swarm.url, *TINY, *rules, "--key", tmp_path / "a.pem")
     [port] = seaweed.free_ports(1)
     cluster = "--cluster.coordinator", f"127.0.0.1:{port}", "--cluster.processes", 2

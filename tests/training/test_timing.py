@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 import types
 
 import pytest
@@ -27,3 +28,21 @@ def test_a_link_that_slows_down_shows_as_sync_in_each_round(tmp_path, monkeypatc
     records = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
     assert [r["sync_seconds"] for r in records] == [10, 20, 30]
     assert [r["compute_seconds"] for r in records] == [1, 1, 1]
+
+
+def test_a_lap_ends_when_its_arrays_are_ready_and_holds_up_nothing(monkeypatch):
+    clock, dispatched = types.SimpleNamespace(now=0.0), threading.Event()
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def result(seconds):
+        def block_until_ready():
+            assert dispatched.wait(60)
+            clock.now += seconds
+
+        return types.SimpleNamespace(block_until_ready=block_until_ready)
+
+    watch = stopwatch.Stopwatch()
+    for name, seconds in ("compute", 1), ("sync", 10), ("compute", 2), ("sync", 20):
+        watch.lap(name, result(seconds))
+    dispatched.set()
+    assert watch.stop() == {"compute": 3, "sync": 30}

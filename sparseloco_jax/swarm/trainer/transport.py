@@ -27,7 +27,7 @@ from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.state import Position, TrainState, new_state, per_replica, resized
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
-from sparseloco_jax.training.storage.place import directory
+from sparseloco_jax.training.storage.place import directory, saved_rounds
 from sparseloco_jax.training.transport import Run, Transport
 from sparseloco_jax.transforms.fragments import last_step
 from sparseloco_jax.transforms.method import map_states
@@ -321,8 +321,7 @@ class Swarm(Transport):
 
     def _write_checkpoint(self) -> None:
         round = self.position.round
-        found = self._saved == round != 0 or (directory(self.config) / str(round)).exists()
-        if not any(from_all(found)):
+        if not (self._saved == round != 0 or round in saved_rounds(directory(self.config))):
             anchor = self.anchor
             outer = self._steps.outer_state(anchor, self._exchange.state)
             self._checkpoints.save(TrainState(anchor, self._inner, *outer), self.position)

@@ -8,14 +8,14 @@ import logging
 import os
 import re
 import uuid
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training.storage.s3_paths import S3Path
 
-Place = epath.Path | S3Path
+Place: TypeAlias = epath.Path | S3Path
 COMMIT, _UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
 _CONTENTS = re.compile(r"(record|state)(\.orbax-.*)?|_CHECKPOINT_METADATA|commit_success\.txt")
 _log = logging.getLogger(__name__)

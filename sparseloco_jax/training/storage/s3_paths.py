@@ -11,12 +11,13 @@ from sparseloco_jax.errors import UserError
 T = TypeVar("T")
 PATIENCE = 900.0
 """Seconds for which a request is repeated during an outage."""
+_answered: set[str] = set()
 _log = logging.getLogger(__name__)
 
 
 class _Connection:
     def __init__(self, url: str) -> None:
-        self.url, self._answered = url, False
+        self.url = url
         self.store = buckets.open_bucket(url, "buckets")
         self.uploads = buckets.open_bucket(url, "buckets", uploads=True)
 
@@ -24,15 +25,15 @@ class _Connection:
         """A store that has never answered is more likely mistyped than down."""
 
         def failed(error: Exception, seconds: float) -> None:
-            if self._answered and seconds > 30:
+            if self.url in _answered and seconds > 30:
                 _log.warning("%s has not answered for %.0f s: %s", self.url, seconds, error)
 
-        patience = PATIENCE if self._answered else min(PATIENCE, 20)
+        patience = PATIENCE if self.url in _answered else min(PATIENCE, 20)
         try:
             result = buckets.insist(lambda: buckets.attempt(self.url, request), patience, failed)
         except UserError as error:  # A ValueError, which would be taken for a damaged checkpoint.
             raise OSError(str(error)) from None
-        self._answered = True
+        _answered.add(self.url)
         return result
 
 
