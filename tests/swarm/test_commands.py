@@ -79,6 +79,7 @@ def checksums(out):
     return {record["round"]: record["checksum"] for record in folder.read_metrics(out)}
 
 
+@pytest.mark.slow
 def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
     rules = "--grace", 300, "--slots", 2, "--snapshot-every", 3, "--model.layers", 2
     command("init", swarm.url, *TINY, *rules, "--key", tmp_path / "a.pem")
@@ -120,6 +121,7 @@ def test_four_commands_bring_unlike_peers_to_one_model(swarm, tmp_path, capsys):
     assert report["peers"][0]["last"]["bytes"] == last["bytes_sent"]
 
 
+@pytest.mark.slow
 def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_path, capfd):
     command("demo", *TINY, "--peers", 2, "--out", tmp_path / "demo")
     assert re.search(

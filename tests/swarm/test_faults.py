@@ -184,6 +184,7 @@ def test_bad_payloads_never_harm_the_anchor(swarm, unbroken):
     assert others == [2**16] * 2
 
 
+@pytest.mark.slow
 def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, unbroken):
     swarm.create("abc", 3, sealers="a")
     [port] = seaweed.free_ports(1)
