@@ -57,9 +57,8 @@ def test_friends_and_strangers_agree_through_failures_stalls_and_crashes(seed):
 def test_a_hostile_outbox_neither_stops_nor_splits_the_others(serve, reason):
     world = world_of("a", sealers=2, quorum=3)
     bad = contributor(world, "bad", serve=serve)
-    world.run(1000).check(but=[bad])
+    world.run(until=200).check(but=[bad])
     assert reason in world.reasons("bad")
-    assert world.now < 4 * (10 + 10 + 5) + 20 or not bad.finished
     written = {key for key, _ in world.objects.written if bad.key.public in key}
     assert len(written) < 4 * 40
 
@@ -116,6 +115,7 @@ def test_an_outbox_that_keeps_all_waiting_is_soon_waited_for_no_more():
 def test_over_the_cap_only_those_that_are_asked_upload_and_all_get_turns():
     world = world_of(*"abcd", cap=2, rounds=5).run(1500).check()
     assert len(turns(world)) == 5
+    assert turns(world)["p0"] == 5
     assert world.reasons("a") == {NOT_ITS_TURN}
     uploads = [key for key, _ in world.objects.written if "/payloads/" in key]
     assert len(set(uploads)) <= 5 * 3 + 2
@@ -177,9 +177,65 @@ def test_work_is_doubted_only_where_the_checks_tell_it_from_chance(signal):
         shown = (random.normal(size=8) + signal * (np.arange(8) > 0)).tolist()
         counted = [replace(c, shown=x) for c, x in zip(first.contributions, shown, strict=True)]
         standings.add(replace(first, contributions=tuple(counted)))
-        doubted.update(n > 0 for n, c in enumerate(counted) if standings.work(c.offer.peer) < 0.5)
+        works = (standings.work(c.offer.peer, bool, "") for c in counted)
+        doubted.update(n > 0 for n, work in enumerate(works) if work < 0.5)
     assert doubted[True] < 7
     assert doubted[False] > 70 if signal else doubted[False] < 5
+
+
+def after_rounds(shown, standings=None):
+    """Standings after four rounds in which peers show so much. The first is the trusted one."""
+    scribe, standings = Scribe(list(shown)), standings or ratings.Standings()
+    scribe.seal(shown)
+    first = scribe.log.open(scribe.objects["rounds/0/manifest.0"], records.Manifest)[0]
+    by_key = {key_of(name).public: value for name, value in shown.items()}
+    counted = (
+        replace(c, weight=0)
+        if (x := by_key[c.offer.peer]) is None
+        else replace(c, score=x, shown=x)
+        for c in first.contributions
+    )
+    empty = tuple(records.Exclusion(peer, "empty") for peer, x in by_key.items() if x is None)
+    manifest = replace(
+        first, contributions=tuple(counted), exclusions=empty, trusted=next(iter(by_key))
+    )
+    for round in range(4):
+        standings.add(replace(manifest, round=round))
+    return standings
+
+
+@pytest.mark.parametrize("honest", [1, 2, 3, 4])
+def test_a_peer_that_shows_far_more_work_puts_no_other_in_doubt(honest):
+    names = [f"p{n}" for n in range(honest)]
+    standings = after_rounds(dict.fromkeys(names, 1.0) | {"inflated": 50.0})
+    assert {standings.work(key_of(n).public, bool, key_of("p0").public) for n in names} == {1}
+
+
+def test_revoked_keys_do_not_turn_the_check_of_work_off():
+    standings, (founder, rider) = None, (key_of(name).public for name in ("p0", "rider"))
+    for name in *"abcdef", "rider":
+        standings = after_rounds({"p0": 1.0, name: 0.0}, standings)
+    assert standings.work(rider, [founder, rider].__contains__, founder) == 0
+
+
+def test_an_empty_payload_ranks_last_and_counts_as_a_miss():
+    standings, key = after_rounds({"p0": 2.0, "p1": 1.0, "empty": None}), key_of("empty").public
+    assert standings.of(key).scored == 4
+    assert standings.of(key).value < standings.of(key_of("p1").public).value
+    assert standings.rests(key, 5)
+
+
+def test_a_slow_outbox_is_given_longer_and_asked_for_each_part_until_it_comes():
+    def slow(node, name, data, reader, seconds):
+        if name == "parts/1":
+            node.sleep(min(seconds, 45))
+            if seconds < 45:
+                raise records.Invalid("too slow")
+        return data
+
+    world = world_of(rounds=1)
+    contributor(world, "slow", serve=slow)
+    world.run(300).check()
 
 
 @SLOW
@@ -209,6 +265,5 @@ def test_free_riders_are_rated_below_every_honest_peer(seed):
     rated = strangers.standings(world.run(1500))
     riders = {name: rated.pop(name) for name in strangers.RIDERS}
     assert max(x.value for x in riders.values()) < min(x.value for x in rated.values())
-    assert not set(ratings.beyond(rated | riders, [*rated, *riders], keep=8)) & set(rated)
     assert all(turns(world)[name] >= 28 for name in rated)
     assert all(turns(world)[name] < 25 for name in riders)

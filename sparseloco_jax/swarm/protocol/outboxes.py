@@ -182,7 +182,8 @@ class Collector:
         visit.tries += 1
         try:
             if offer.content == visit.ticket:
-                yield do.Relay(visit.source, header)
+                longer = visit.source.seconds * 2 ** min(visit.tries - 2, 6)
+                yield do.Relay(visit.source._replace(seconds=longer), header)
             else:
                 yield from tickets.take(offer)
                 yield do.Create(tickets.receipt(offer), b"")

@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from openskill.models import PlackettLuce, PlackettLuceRating
@@ -20,8 +20,10 @@ TRIAL = 10
 _CHEATS = "copy:", "concentrated:"
 _FEWEST, _MOST = 3, 8
 """Of a peer's last checks, on which the work that it has shown rests."""
+_MANY = 5
+"""Of fewer peers, one could set the yardstick, so the trusted one does."""
 _TELLING = 0.4
-"""Of a round's upper quartile. If the usual peer shows less, the checks are mostly chance."""
+"""Of a round's yardstick. If the usual peer shows less, the checks are mostly chance."""
 _LONGEST_REST = 16
 
 
@@ -40,7 +42,7 @@ class Rating(NamedTuple):
 
 
 def merits(manifest: Manifest) -> dict[str, float]:
-    """What ranks a round's payloads. A cheat's is the lowest.
+    """What ranks a round's payloads. A cheat's, and an empty one's, is the lowest.
 
     Where work was checked it is the lower of two places, in score and in work shown: a blend of
     others' payloads has the best score, and a few steps that are blown up show some work.
@@ -51,7 +53,12 @@ def merits(manifest: Manifest) -> dict[str, float]:
         places = {p: [sum(x[q] < x[p] for q in peers) for x in (found, shown)] for p in peers}
         found = {peer: min(both) + both[1] / len(peers) for peer, both in places.items()}
     cheats = (e.peer for e in manifest.exclusions if e.peer and e.reason.startswith(_CHEATS))
-    return found and found | dict.fromkeys(cheats, -math.inf)
+    return found and found | dict.fromkeys([*cheats, *_empty(manifest)], -math.inf)
+
+
+def _empty(manifest: Manifest) -> set[str]:
+    """The peers that took a place for a payload that was not even worth scoring."""
+    return {c.offer.peer for c in manifest.contributions if not c.weight and c.score is None}
 
 
 class Standings:
@@ -82,25 +89,29 @@ class Standings:
         self.rate(merits(manifest))
         self.next, counted = manifest.round + 1, {c.offer.peer: c for c in manifest.contributions}
         shown = {peer: c.shown for peer, c in counted.items() if c.shown is not None}
+        values = sorted(shown.values()) or [0]
+        usual = shown.get(manifest.trusted or "", statistics.median_low(values))
         # A quarter from the top, as most of a sample may be riding free.
-        if shown and (usual := sorted(shown.values())[3 * len(shown) // 4]) > 0:
+        if (usual := values[3 * len(values) // 4] if len(values) >= _MANY else usual) > 0:
             for peer, value in shown.items():
                 share = min(max(value / usual, -2), 2)
                 self._shown[peer] = [*self._shown.get(peer, ()), share][-_MOST:]
         for peer in {e.peer for e in manifest.exclusions if e.peer and e.reason != NOT_ITS_TURN}:
             self._misses[peer] += not self.rests(peer, manifest.round)
-        for peer in counted:
+        for peer in counted.keys() - _empty(manifest):
             del self._misses[peer]
 
     def rests(self, peer: str, round: int) -> bool:
         """After missing its turn twice in a row, a peer is tried ever more rarely."""
         return round % min(2 ** max(self._misses[peer] - 1, 0), _LONGEST_REST) != 0
 
-    def work(self, peer: str) -> float:
+    def work(self, peer: str, admits: Callable[[str], bool], trusted: str) -> float:
         """The share of the usual peer's work that its checks support, with the benefit of doubt."""
         if len(shares := self._shown.get(peer, [])) < _FEWEST:
             return math.inf
-        usual = statistics.median_high(map(statistics.fmean, self._shown.values()))
+        means = {p: statistics.fmean(x) for p, x in self._shown.items() if admits(p) or p == peer}
+        usual = statistics.median_low(means.values())
+        usual = means.get(trusted, usual) if len(means) < _MANY else usual
         doubt = 2 * statistics.stdev(shares) / math.sqrt(len(shares))
         return (statistics.fmean(shares) + doubt) / usual if usual > _TELLING else math.inf
 

@@ -209,8 +209,10 @@ class Scorer:
                 n: f"low score: it gains {x:.2g}, and the best {best:.2g}"
                 for n, x in scores.items()
             }
-            for n in (n for n in used if checked and n not in dropped):
-                if (work := self.standings.work(peers[n])) < (claim := weights[n] / ONE) / 2:
+            doubtable = (n for n in used if n != trusted and not contributors[n].seals)
+            for n in (n for n in doubtable if checked and n not in dropped):
+                work = self.standings.work(peers[n], members.admits, peers[trusted])
+                if work < (claim := weights[n] / ONE) / 2:
                     why[n] = (
                         f"no work shown: {max(work, 0):.0%} of a round, and {claim:.0%} claimed"
                     )

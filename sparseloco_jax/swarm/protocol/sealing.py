@@ -48,11 +48,16 @@ class OpenRound:
         self._outboxes = {peer for peer in order if self._members.table[peer].outbox}
         self._resting = {peer for peer in self._outboxes if standings.rests(peer, rules.round)}
         ready = (peer for peer in order if peer not in self._resting)
-        best = sorted(ready, key=lambda p: -standings.of(p).value)[: cap - max(cap // 4, 1)]
+        best = sorted(ready, key=lambda p: -standings.of(p).value)
+        sealers = [peer for peer in best if self._members.table[peer].seals]
+        if 0 < len(sealers) < len(order):  # Or a stranger's payload would be the trusted one.
+            first = min(sealers, key=lambda peer: peer not in {*listing.present, *self._payloads})
+            best.sort(key=lambda peer: peer != first)
+        best = best[: cap - max(cap // 4, 1)]
         others = [peer for peer in order if peer not in best]
         others.sort(key=lambda p: (p in self._resting, standings.of(p).scored >= TRIAL))
         self.active, self._reach = best + others, reach * cap
-        """In the order of their claim to a turn: the best rated, newcomers, and then the rest."""
+        """In the order of their claim to a turn: a sealer, the best rated, newcomers, and then the rest."""
 
     def _reason(self, key: str) -> Rejection | None:
         verdict = self._verdicts.get(key)

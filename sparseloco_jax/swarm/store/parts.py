@@ -20,6 +20,8 @@ Read = Callable[[int], bytes]
 _READS = 3
 """A download that is damaged this many times in a row is taken to be damaged in the store."""
 _SMALLEST_BUDGET = 2**28
+_SLOWEST_OUTBOX = 10**5
+"""Bytes a second, at a first try."""
 
 
 class Summand(NamedTuple):
@@ -128,6 +130,7 @@ class Parts:
         limits = self.anchor.payload_limits
         if header.offer.round != self._round or self.store.clock.stopped():
             raise Invalid("too slow")
+        source = source._replace(seconds=source.seconds + limits[n] / _SLOWEST_OUTBOX)
         data = self.store.collect(source, outboxes.part(n), limits[n]) if limits[n] else b""
         if data is None or (limits[n] and not data):
             raise Invalid("a part is missing, empty or oversized")
@@ -138,9 +141,9 @@ class Parts:
     def relay(self, source: Outbox, header: Header) -> bool:
         """Into the store, but for the first part. One at a time, as many outboxes are at it."""
         offer = header.offer
-        for n in filter(None, self.anchor.payload_duties.sent):
-            data = self.collected(source, header, n)
+        for n in (n for n in self.anchor.payload_duties.sent if 0 < n < len(header.parts)):
             key = records.part_key(offer.round, offer.peer, header.parts[n])
+            data = self._held(key) or self.collected(source, header, n)
             self.keep(offer.round, key, data)
             if not self.store.put_back(key, data):
                 return False
