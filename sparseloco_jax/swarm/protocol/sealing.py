@@ -57,7 +57,7 @@ class OpenRound:
         others = [peer for peer in order if peer not in best]
         others.sort(key=lambda p: (p in self._resting, standings.of(p).scored >= TRIAL))
         self.active, self._reach = best + others, reach * cap
-        """In the order of their claim to a turn: a sealer, the best rated, newcomers, and then the rest."""
+        """By their claim to a turn: a sealer, the best rated, newcomers, and then the rest."""
 
     def _reason(self, key: str) -> Rejection | None:
         verdict = self._verdicts.get(key)
