@@ -48,6 +48,33 @@ def _check(config: Any) -> None:
     for name, (default, fix) in _NO_MEANING.items():
         if getattr(config, name) != default:
             raise ValueError(f"{name} sets MaxText's own outer step, so leave it out. {fix}")
+    if config.steps % config.diloco_sync_period:
+        raise ValueError(
+            f"The steps after the last sync would not reach the model. Make steps ({config.steps}) "
+            f"a multiple of diloco_sync_period ({config.diloco_sync_period})."
+        )
+
+
+def _anchoring(set_up: Callable[..., Any]) -> Callable[..., Any]:
+    """MaxText loads weights after the optimizer's `init`, which has taken the random ones."""
+
+    def name(path: Any) -> str:
+        return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
+
+    def anchored(state: Any, *args: Any, **named: Any) -> Any:
+        if (new := set_up(state, *args, **named)) is state:  # It resumes.
+            return state
+        weights = {name(path): x for path, x in jax.tree.leaves_with_path(new.inner_state)}
+
+        def anchor(path: Any, old: Any) -> Any:
+            _, is_anchor, leaf = name(path).partition("optimizer/opt_state/anchor/")
+            if not (is_anchor and isinstance(old, jax.Array)):
+                return old
+            return weights[f"model/{leaf}"].astype(old.dtype, copy=True)
+
+        return new.replace(inner_state=jax.tree.map_with_path(anchor, new.inner_state))
+
+    return anchored
 
 
 def _publish_anchor(state: Any, outer_optimizer: Any, mesh: Mesh) -> Any:
@@ -99,10 +126,12 @@ def sparseloco(**options: Any) -> Iterator[None]:
 
     names = "to_diloco_checkpoint_dict", "from_diloco_checkpoint_dict"
     converters: Any = {name: _counting_all_replicas(getattr(stored, name)) for name in names}
+    set_up = _anchoring(diloco.setup_diloco_initial_state)
     with (
         mock.patch.multiple(stored, **converters),
         mock.patch.object(optimizers, "get_optimizer", get_optimizer),
         mock.patch.object(diloco, "synchronize_full_state", _publish_anchor),
+        mock.patch.object(diloco, "setup_diloco_initial_state", set_up),
     ):
         yield
 

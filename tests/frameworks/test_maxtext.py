@@ -46,9 +46,10 @@ def python(*words):
     return result.stdout + result.stderr
 
 
-def train(program, folder, name):
-    """Seven steps, with a sync after the third and the sixth. It saves after every other one."""
-    words = ["steps=7", "diloco_sync_period=3", "checkpoint_period=2", "async_checkpointing=false"]
+def train(program, folder, name, *more):
+    """Nine steps, with a sync after every third. It saves after every other one."""
+    words = ["steps=9", "diloco_sync_period=3", "checkpoint_period=2", "async_checkpointing=false"]
+    words += more
     return python(*program, CONFIG, f"run_name={name}", f"base_output_directory={folder}", *words)
 
 
@@ -92,6 +93,14 @@ def test_a_run_resumes_within_a_round_to_the_same_bits(whole):
     jax.tree.map(np.testing.assert_array_equal, *ends)
 
 
+def test_a_sync_keeps_the_weights_that_were_loaded(whole):
+    folder, module = whole[0], ["-m", "sparseloco_jax.frameworks.maxtext"]
+    source = f"load_parameters_path={folder}/whole/checkpoints/8/items"
+    train(module, folder, "tuned", source, "learning_rate=0")
+    loaded, ended = (saved(folder, name, 8)["params"] for name in ("whole", "tuned"))
+    jax.tree.map(np.testing.assert_array_equal, ended, loaded)
+
+
 def test_maxtext_exports_the_anchor(whole):
     import maxtext
 
@@ -117,6 +126,7 @@ def test_maxtext_exports_the_anchor(whole):
     ("words", "message"),
     [
         ("enable_diloco=false", "Pass enable_diloco=true"),
+        ("steps=100", "a multiple of diloco_sync_period"),
         ("diloco_outer_lr=0.7", "Pass outer_learning_rate"),
         ("enable_streaming_diloco=true num_diloco_fragments=3", "Pass fragments"),
     ],
