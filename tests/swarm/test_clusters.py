@@ -19,7 +19,7 @@ def test_each_printed_command_has_a_key_of_its_own_that_may_seal(tmp_path, capsy
     joins = list(map(shlex.split, re.findall("sparseloco swarm join .*", printed)))
     files = [keys / words[words.index("--key") + 1] for words in joins]
     assert all(str(file) in printed and file.stat().st_mode & 0o77 == 0 for file in files)
-    places = [words[words.index("--checkpoint.directory") + 1] for words in joins]
+    places = re.findall(r"--checkpoint.directory[= ](\S+)", printed)
     assert places == ["kept/cluster-1", "kept/cluster-2", "kept/cluster-3"]
     members = [log.members.table[swarm.keygen(file)] for file in files]
     assert [m.name for m in members if m.seals] == ["founder", "cluster-2", "cluster-3"]
