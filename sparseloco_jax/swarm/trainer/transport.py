@@ -239,7 +239,9 @@ class Swarm(Transport):
                 self._weights, self._inner, self._tally, batch, np.int32(self._step)
             )
             self._step, self._taken = self._step + 1, self._taken + 1
-            jax.block_until_ready(earlier)  # One step ahead keeps the devices busy.
+            # One step ahead keeps the devices busy. But a message between hosts waits for this
+            # step anyway, and its time would pass for that of the exchange.
+            jax.block_until_ready(earlier if jax.process_count() == 1 else self._tally)
             seconds += time.perf_counter() - start
         start = time.perf_counter()
         jax.block_until_ready(self._tally)
