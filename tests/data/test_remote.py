@@ -109,6 +109,18 @@ def test_the_cache_keeps_its_bound_and_removes_only_its_own(server, tmp_path):
     assert (folder / ("0" * 64)).read_text() == "not ours"
 
 
+def test_a_slow_download_outlasts_what_others_fetch_meanwhile(server):
+    own = cache.DiskCache(1e-4)
+
+    def slowly():
+        for n in range(40):
+            own.put(f"{n:064x}", 4096, [bytes(4096)], "a block")
+        yield b"late"
+
+    own.put("f" * 64, 4, slowly(), "a block")
+    assert own.get("f" * 64) == b"late"
+
+
 def test_several_users_of_one_cache_keep_its_bound_together(server):
     def fill(user):
         own, largest = cache.DiskCache(1e-4), 0

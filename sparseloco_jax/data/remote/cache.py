@@ -125,12 +125,14 @@ class DiskCache:
             note.write(b"%020d" % (used + size))
 
     def _shrink_to(self, goal: int) -> int:
+        """What is still being written goes last. What a crash has left waits for an hour."""
         entries = []
         for entry in os.scandir(self.folder):
-            if _OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+            if (ours := _OURS.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
                 with contextlib.suppress(FileNotFoundError):
                     facts = entry.stat()
-                    entries.append((facts.st_mtime_ns, _on_disk(facts.st_size), entry.path))
+                    used_at = facts.st_mtime_ns + 3600 * 10**9 * bool(ours[1])
+                    entries.append((used_at, _on_disk(facts.st_size), entry.path))
         used = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
             if used <= goal:
