@@ -58,6 +58,8 @@ def _child(environment, function, arguments):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_disable_most_optimizations", True)
     function(*arguments)
+    # A forked child runs no exit handlers, and a host that outlives the coordinator is aborted.
+    jax.distributed.shutdown()
 
 
 def inner_steps(params, momentum, slot, round):
@@ -183,7 +185,6 @@ def lend_cells(port, host):
     assert lent.sharding == x.sharding
     for ours, theirs in zip(lent.addressable_shards, x.addressable_shards, strict=True):
         assert ours.data.unsafe_buffer_pointer() == theirs.data.unsafe_buffer_pointer()
-    jax.distributed.shutdown()
 
 
 class Swarm(contextlib.AbstractContextManager):

@@ -138,7 +138,7 @@ def test_a_killed_and_a_stopped_trainer_end_on_the_bits_of_the_demo(swarm, tmp_p
     assert ended(swarm.join("a", fatal="rounds/1/payloads")) == -signal.SIGKILL
     wait_until(lambda: Bucket(swarm.url).keys("rounds/2/payloads"))
     command("status", swarm.url)
-    assert "Round 2 waits for a quorum: 1 of 2" in capfd.readouterr().out
+    assert "1 of the 2 payloads that it needs have arrived" in capfd.readouterr().out
     stopped.terminate()
     assert ended(stopped) == 128 + signal.SIGTERM, swarm.output("b")
     assert list(map(ended, [swarm.join("a"), swarm.join("b")])) == [0, 0], swarm.output("?")
