@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 
 from sparseloco_jax.compress import target
 
@@ -18,7 +17,8 @@ def _beside(x: jax.Array, param: jax.Array) -> jax.Array:
 def _beside_each(size: int, batched: list[bool], x: jax.Array, param: jax.Array) -> Any:
     if not batched[1]:
         return x, batched[0]
-    return shard_alike(jnp.broadcast_to(x, param.shape), param)[0], True
+    # The compiler shards a result as its operands. No state is of use beside a NaN.
+    return jnp.where(jnp.isnan(param), jnp.zeros((), x.dtype), x), True
 
 
 def beside_params(state: Any, params: Any) -> Any:
