@@ -98,7 +98,7 @@ def main(preset: str, /, cards: int = 8) -> None:
 
     compiler.name = "step"
     tally, batch = compiler.call(steps.no_steps), batch_layout(config, engine.mesh, 1)
-    compiler.call(steps.step, weights, inner, tally, batch, np.int32(0))
+    compiler.call(steps.step.func, engine.frozen, weights, inner, tally, batch, np.int32(0))
     compiler.name = "compress"
     payloads, error, _ = programs.propose(0, weights, weights, programs.fresh(), True)
     anchor = Anchor.for_founding(weights, lambda _: engine.method, {}, spread, True)
