@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tyro.conf import Suppress
 
@@ -13,13 +13,30 @@ from sparseloco_jax.settings import Varies, setting
 
 Params = dict[str, Any]
 _HOW = Varies.FROM_INIT | Varies.ON_RESUME
+BLOCKS, LINEAR_BLOCKS = "blocks", "linear_blocks"
+
+
+class LinearHeads(NamedTuple):
+    """The heads of a Gated DeltaNet layer. Its queries are shaped as its keys."""
+
+    keys: int
+    values: int
+    key_size: int
+    value_size: int
+
+    @property
+    def features(self) -> int:
+        """Of all queries, keys and values."""
+        return 2 * self.keys * self.key_size + self.values * self.value_size
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     """A decoder with RMSNorm, rotary positions and grouped-query attention, or your own model."""
 
-    family: Literal["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3"] = "llama"
+    family: Literal[
+        "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "gemma3", "olmo3"
+    ] = "llama"
     """The architecture."""
     factory: str | None = None
     """package.module:function, which returns a `sparseloco_jax.Model` to train instead."""
@@ -48,15 +65,30 @@ class ModelConfig:
     sliding_window: int | None = setting(None, 1)
     """A position attends to this many, its own included. Default: to all before it."""
     full_layers: tuple[int, ...] = setting((), 0)
-    """qwen2, qwen3, gemma3: the blocks, from 0, that have no sliding window."""
+    """qwen2, qwen3, gemma3, olmo3: the blocks, from 0, that have no sliding window."""
     query_scalar: int | None = setting(None, 1)
     """gemma3: attention scores are divided by its square root. Default: the size of a head."""
+    attention_every: int | None = setting(None, 1)
+    """qwen3_5: the last of so many blocks has attention, and the others Gated DeltaNet. Default:
+    4, or `layers` if that is less."""
+    linear_key_heads: int | None = setting(None, 1)
+    """qwen3_5: query and key heads of Gated DeltaNet. Default: `heads`."""
+    linear_value_heads: int | None = setting(None, 1)
+    """qwen3_5: its value heads, a multiple of its key heads. Default: as many."""
+    linear_key_dim: int | None = setting(None, 1)
+    """qwen3_5: the size of one of its key heads. Default: `head_dim`."""
+    linear_value_dim: int | None = setting(None, 1)
+    """qwen3_5: the size of one of its value heads. Default: that of a key head."""
+    linear_convolution: int = setting(4, 1, 64)
+    """qwen3_5: the positions that its convolution sees."""
     tie_embeddings: bool = False
     """Use the embedding as the output matrix."""
     rope_theta: float = setting(10_000.0, 0, above=True)
     """Base of the rotary frequencies."""
-    rope_scaling: Literal["none", "linear", "llama3"] = "none"
-    """Slow down every rotary frequency (linear) or only the low ones (llama3)."""
+    rope_fraction: float = setting(1.0, 0, 1, above=True)
+    """qwen3_5: the share of a head's features that are rotated."""
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    """Slow down every rotary frequency (linear) or only the low ones (llama3, yarn)."""
     rope_factor: float = setting(1.0, 0, above=True)
     """By how much `rope_scaling` slows them down."""
     rope_low_freq_factor: float = setting(1.0, 0, above=True)
@@ -64,7 +96,13 @@ class ModelConfig:
     rope_high_freq_factor: float = setting(4.0, 0, above=True)
     """llama3: frequencies with more turns than this in the original context are not scaled."""
     rope_original_context: int = setting(8192, 1)
-    """llama3: the context length before scaling."""
+    """llama3, yarn: the context length before scaling."""
+    rope_beta_slow: float = setting(1.0, 0, above=True)
+    """yarn: frequencies with fewer turns than this in the original context are fully scaled."""
+    rope_beta_fast: float = setting(32.0, 0, above=True)
+    """yarn: frequencies with more turns than this in the original context are not scaled."""
+    rope_attention_factor: float | None = setting(None, 0, above=True)
+    """yarn: what is rotated is multiplied by this. Default: 1 + ln(rope_factor) / 10."""
     rope_local_theta: float = setting(10_000.0, 0, above=True)
     """gemma3: the base in blocks with the sliding window, whose frequencies are never scaled."""
     context: int | None = setting(None, 1)
@@ -99,16 +137,31 @@ class ModelConfig:
                 "model.head_dim (by default model.width / model.heads) must be even for rotary "
                 f"positions, not {self.head_size}."
             )
-        if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise UserError("model.rope_factor needs model.rope_scaling: linear or llama3.")
-        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
-            raise UserError("model.rope_low_freq_factor must be below model.rope_high_freq_factor.")
         if self.factory is not None and not named_code.is_name(self.factory):
             raise UserError(
                 f"model.factory must be package.module:function, not {self.factory!r:.80}."
             )
         self._check_family()
+        self._check_rope()
         stop_tokens(self.generation_settings)
+
+    def _check_rope(self) -> None:
+        if self.rotary_size % 2 or not self.rotary_size:
+            raise UserError(
+                f"model.rope_fraction must leave an even number of a head's {self.head_size} "
+                f"features to rotate, and at least 2, not {self.rotary_size}."
+            )
+        if self.rope_scaling == "none" and self.rope_factor != 1:
+            raise UserError("model.rope_factor needs model.rope_scaling: linear, llama3 or yarn.")
+        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
+            raise UserError("model.rope_low_freq_factor must be below model.rope_high_freq_factor.")
+        for name in "rope_beta_slow", "rope_beta_fast", "rope_attention_factor":
+            if self.rope_scaling != "yarn" and getattr(self, name) != getattr(ModelConfig, name):
+                raise UserError(f"model.{name} needs model.rope_scaling: yarn.")
+        if self.rope_beta_slow > self.rope_beta_fast:
+            raise UserError("model.rope_beta_slow must be at most model.rope_beta_fast.")
+        if self.rope_scaling == "yarn" and self.rope_theta <= 1:
+            raise UserError("model.rope_theta must be above 1 for yarn.")
 
     def _check_family(self) -> None:
         for name in {name for family in FAMILIES.values() for name in family.own_settings}:
@@ -125,16 +178,42 @@ class ModelConfig:
                 f"model.full_layers must be from 0 to {self.layers - 1}, and needs "
                 "model.sliding_window."
             )
+        if self.period > self.layers:
+            raise UserError(
+                f"model.attention_every ({self.period}) must be at most model.layers "
+                f"({self.layers})."
+            )
+        if (heads := self.linear_heads).values % heads.keys:
+            raise UserError(
+                f"model.linear_key_heads ({heads.keys}) must divide model.linear_value_heads "
+                f"({heads.values})."
+            )
 
     @property
     def traits(self) -> Family:
         return FAMILIES[self.family]
 
     @property
+    def period(self) -> int:
+        """`attention_every` with its default filled in. 1 if every block has attention."""
+        if "attention_every" not in self.traits.own_settings:
+            return 1
+        return self.attention_every or min(4, self.layers)
+
+    @property
+    def stacks(self) -> dict[str, list[int]]:
+        """The layers of each kind of block, by its key among the parameters."""
+        period, layers = self.period, range(self.layers)
+        stacks = {BLOCKS: [*layers[period - 1 :: period]]}
+        if period > 1:
+            stacks[LINEAR_BLOCKS] = [i for i in layers if (i + 1) % period]
+        return stacks
+
+    @property
     def slides(self) -> tuple[bool, ...]:
-        """Whether each block has the sliding window."""
+        """Whether each block with attention has the sliding window."""
         full = set(self.full_layers)
-        return tuple(bool(self.sliding_window) and i not in full for i in range(self.layers))
+        return tuple(bool(self.sliding_window) and i not in full for i in self.stacks[BLOCKS])
 
     @property
     def generation_settings(self) -> dict[str, Any]:
@@ -156,6 +235,19 @@ class ModelConfig:
     def head_size(self) -> int:
         """`head_dim` with its default filled in."""
         return self.head_dim or self.width // self.heads
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's features are rotated: the first ones."""
+        return int(self.head_size * self.rope_fraction)
+
+    @property
+    def linear_heads(self) -> LinearHeads:
+        """The `linear_` settings with their defaults filled in."""
+        keys, size = self.linear_key_heads or self.heads, self.linear_key_dim or self.head_size
+        return LinearHeads(
+            keys, self.linear_value_heads or keys, size, self.linear_value_dim or size
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The network of every family. Axes: B batch, T positions, D width, V vocabulary."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -9,28 +10,36 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from sparseloco_jax.models.blocks import attention, experts, feed_forward, norms
+from sparseloco_jax.models.blocks import attention, experts, feed_forward, linear_attention, norms
 from sparseloco_jax.models.blocks.attention import Cache, Place
+from sparseloco_jax.models.blocks.linear_attention import LinearAttention, Recurrence
 from sparseloco_jax.models.blocks.norms import RMSNorm, norm_if_any
 from sparseloco_jax.models.blocks.rotary import rotation
 from sparseloco_jax.models.blocks.weights import Weight
-from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.config import BLOCKS, LINEAR_BLOCKS, ModelConfig, Params
 from sparseloco_jax.models.interface import Label
 from sparseloco_jax.models.sharding import embed, fsdp_size, project, shard_batch, split
+from sparseloco_jax.models.stacks import Layer, scan_layers
+
+Caches = dict[str, Any]
+"""For each stack, what its layers keep of the positions so far."""
 
 
 def weights(config: ModelConfig) -> Params:
-    """The parameter tree, as descriptions. Each leaf of `blocks` is stacked over the layers."""
+    """The parameter tree, as descriptions. The leaves of a stack have a first axis of layers."""
     norm, spread = norms.weight(config, config.width), config.width**-0.5
-    block = {"attention_norm": norm, "ffn_norm": norm, **attention.weights(config)}
-    block |= experts.weights(config) if config.experts else feed_forward.weights(config)
+    common = experts.weights(config) if config.experts else feed_forward.weights(config)
+    if config.traits.input_norms:
+        common |= {"attention_norm": norm, "ffn_norm": norm}
     if config.traits.output_norms:
-        block |= {"attention_output_norm": norm, "ffn_output_norm": norm}
-    tree = {
+        common |= {"attention_output_norm": norm, "ffn_output_norm": norm}
+    tree: Params = {
         "embedding": Weight((config.vocab_size, config.width), Label(), spread),
-        "blocks": {name: weight.stacked(config.layers) for name, weight in block.items()},
         "final_norm": norm,
     }
+    for stack, layers in config.stacks.items():
+        own = attention.weights(config) if stack == BLOCKS else linear_attention.weights(config)
+        tree[stack] = {name: weight.stacked(len(layers)) for name, weight in (own | common).items()}
     if not config.tie_embeddings:
         tree["head"] = Weight((config.width, config.vocab_size), Label(), spread)
     return tree
@@ -50,24 +59,36 @@ def init_params(config: ModelConfig, key: jax.Array) -> Params:
 def param_specs(config: ModelConfig, fsdp: int) -> Params:
     """A `PartitionSpec` for each parameter. Every device holds a part of every layer."""
     tree = weights(config)
-    blocks = {name: P(None, *split(w.shape[1:], fsdp)) for name, w in tree.pop("blocks").items()}
-    return {"blocks": blocks} | {name: split(w.shape, fsdp) for name, w in tree.items()}
+    stacks = {
+        stack: {name: P(None, *split(w.shape[1:], fsdp)) for name, w in tree.pop(stack).items()}
+        for stack in config.stacks
+    }
+    return stacks | {name: split(w.shape, fsdp) for name, w in tree.items()}
+
+
+def empty_caches(config: ModelConfig, batch: int, capacity: int) -> Caches:
+    """For `Decoder.features`, with room for `capacity` positions."""
+    caches: Caches = {BLOCKS: Cache.empty(config, batch, capacity)}
+    if layers := config.stacks.get(LINEAR_BLOCKS):
+        caches[LINEAR_BLOCKS] = Recurrence.empty(config, len(layers), batch)
+    return caches
 
 
 class Block(nnx.Module):
-    """Attention and a feed-forward layer, each added to the residual stream."""
+    """Attention of either kind and a feed-forward layer, each added to the residual stream."""
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
-        self.attention_norm = RMSNorm(config, params["attention_norm"])
-        self.attention = attention.Attention(config, params)
+        kind = attention.Attention if "query" in params else LinearAttention
+        self.attention_norm = norm_if_any(config, params.get("attention_norm"))
+        self.attention = kind(config, params)
         self.attention_output_norm = norm_if_any(config, params.get("attention_output_norm"))
-        self.ffn_norm = RMSNorm(config, params["ffn_norm"])
+        self.ffn_norm = norm_if_any(config, params.get("ffn_norm"))
         self.ffn = (experts.Experts if config.experts else feed_forward.FeedForward)(config, params)
         self.ffn_output_norm = norm_if_any(config, params.get("ffn_output_norm"))
 
     def __call__(
-        self, x_BxTxD: jax.Array, place: Place, cache: Cache | None, counted_BxT: jax.Array | None
-    ) -> tuple[jax.Array, Cache | None, experts.Load | None]:
+        self, x_BxTxD: jax.Array, place: Place, cache: Any, counted_BxT: jax.Array | None
+    ) -> tuple[jax.Array, Any, experts.Load | None]:
         h, cache = self.attention(self.attention_norm(x_BxTxD), place, cache)
         x_BxTxD += self.attention_output_norm(h)
         h, load = self.ffn_norm(x_BxTxD), None
@@ -89,7 +110,7 @@ def _in_a_row(config: ModelConfig) -> bool:
 
 class Features(NamedTuple):
     last_BxTxD: jax.Array
-    cache: Cache | None
+    cache: Caches | None
     load: experts.Load | None
     """Of each layer's experts, from the positions that count."""
 
@@ -98,7 +119,8 @@ class Decoder(nnx.Module):
     """A language model, around the `params` of `load_pretrained` or new ones from `rngs`.
 
     `blocks` is one `Block` whose variables have a leading axis of layers, as `nnx.vmap` makes
-    them. A module that takes the place of a part of it needs that axis too.
+    them. A module that takes the place of a part of it needs that axis too. The layers with
+    Gated DeltaNet, if there are any, are another such stack: `linear_blocks`.
     """
 
     def __init__(
@@ -112,7 +134,9 @@ class Decoder(nnx.Module):
         params = jax.tree.map(jnp.asarray, params)
         self.config = config
         self.embedding = nnx.Param(params["embedding"])
-        self.blocks = Block(config, params["blocks"])
+        self.blocks = Block(config, params[BLOCKS])
+        if LINEAR_BLOCKS in params:
+            self.linear_blocks = Block(config, params[LINEAR_BLOCKS])
         self.final_norm = RMSNorm(config, params["final_norm"])
         if not config.tie_embeddings:
             self.head = nnx.Param(params["head"])
@@ -120,11 +144,11 @@ class Decoder(nnx.Module):
     @property
     def params(self) -> Params:
         """The weights as the constructor and `save_pretrained` take them."""
-        params: Params = {"blocks": {}}
+        params: Params = {stack: {} for stack in self.config.stacks}
         for path, param in nnx.to_flat_state(nnx.state(self, nnx.Param)):
             *_, name = (str(key) for key in path if key not in ("kernel", "scale", "bias"))
             name = f"{name}_bias" if path[-1] == "bias" else name
-            (params["blocks"] if path[0] == "blocks" else params)[name] = param[...]
+            (params[str(path[0])] if path[0] in self.config.stacks else params)[name] = param[...]
         if jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, param_shapes(self.config)):
             raise ValueError("This model's layers have been changed. Use nnx.state(model).")
         return params
@@ -139,7 +163,7 @@ class Decoder(nnx.Module):
         documents_BxT: jax.Array | None = None,
         counted_BxT: jax.Array | None = None,
         *,
-        cache: Cache | None = None,
+        cache: Caches | None = None,
         start: jax.Array | int = 0,
     ) -> Features:
         """The last hidden states, and the cache with these tokens written from `start` on."""
@@ -147,29 +171,36 @@ class Decoder(nnx.Module):
         config, positions = self.config, start + np.arange(tokens_BxT.shape[1])
         turns = {slides: rotation(config, positions, slides) for slides in set(config.slides)}
 
-        def layer(x: jax.Array, own: tuple) -> tuple[jax.Array, tuple]:
-            state, own_cache, slides = own
-            if slides is None:
-                slides, turn = config.slides[0], turns[config.slides[0]]
-            else:
-                turn = jax.tree.map(lambda a, b: jnp.where(slides, a, b), turns[True], turns[False])
-            place = Place(start, turn, documents_BxT, slides)
-            block = nnx.merge(graph, state, copy=True)
-            x, *rest = block(x, place, own_cache, counted_BxT)
-            return x, (*rest, nnx.state(block, nnx.Not(nnx.Param)))
+        def layer_of(graph: nnx.GraphDef) -> Layer:
+            def layer(x: jax.Array, own: tuple) -> tuple[jax.Array, tuple]:
+                state, own_cache, slides = own
+                if slides is None:
+                    slides, turn = config.slides[0], turns[config.slides[0]]
+                else:
+                    turn = jax.tree.map(partial(jnp.where, slides), turns[True], turns[False])
+                place = Place(start, turn, documents_BxT, slides)
+                block = nnx.merge(graph, state, copy=True)
+                x, *rest = block(x, place, own_cache, counted_BxT)
+                return x, (*rest, nnx.state(block, nnx.Not(nnx.Param)))
+
+            return jax.checkpoint(layer, prevent_cse=False) if config.remat else layer
 
         x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
         if config.traits.scales_embedding:
             x_BxTxD *= config.width**0.5
-        graph, stacked = nnx.split(self.blocks)
-        x_BxTxD, (cache, load, changed) = jax.lax.scan(
-            jax.checkpoint(layer, prevent_cse=False) if config.remat else layer,
-            x_BxTxD,
-            (stacked, cache, np.array(config.slides) if len(turns) > 1 else None),
-            unroll=_in_a_row(config),
-        )
-        nnx.update(self.blocks, changed)  # Such as the counter of an added dropout.
-        return Features(self.final_norm(x_BxTxD), cache, load)
+        layers, inputs = {}, {}
+        for stack in config.stacks:
+            graph, stacked = nnx.split(getattr(self, stack))
+            slides = np.array(config.slides) if len(turns) > 1 else None
+            layers[stack], inputs[stack] = (
+                layer_of(graph),
+                (stacked, cache and cache[stack], slides),
+            )
+        x_BxTxD, outputs = scan_layers(config, layers, x_BxTxD, inputs, _in_a_row(config))
+        for stack, (_, _, changed) in outputs.items():
+            nnx.update(getattr(self, stack), changed)  # Such as the counter of an added dropout.
+        cache = cache and {stack: own[0] for stack, own in outputs.items()}
+        return Features(self.final_norm(x_BxTxD), cache, outputs[BLOCKS][1])
 
     def logits(self, x_BxTxD: jax.Array) -> jax.Array:
         """Float32 logits [B, T, V] from the last hidden states."""

@@ -13,7 +13,8 @@ _MOST_LISTED = 40
 
 
 def _spelled(leaf: str, layer: object) -> str:
-    return leaf if layer is None else leaf.replace(".", f".{layer}.", 1)
+    """A layer is named by its place in the model, whichever stack holds it."""
+    return leaf if layer is None else f"blocks.{layer}.{leaf.partition('.')[2]}"
 
 
 def _fits(pattern: str, word: str) -> bool:

@@ -1,4 +1,4 @@
-"""Text generation with a key-value cache."""
+"""Text generation with a cache of keys, values and recurrent states."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.blocks.attention import Cache
 from sparseloco_jax.models.config import ModelConfig, Params
-from sparseloco_jax.models.decoder import Decoder
+from sparseloco_jax.models.decoder import Caches, Decoder, empty_caches
 
 
 def generate(
@@ -87,7 +86,7 @@ def _generate(
     stop: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     model, known = Decoder(config, params), len(prompt) - 1
-    cache: Cache | None = Cache.empty(config, 1, known + limit)
+    cache: Caches | None = empty_caches(config, 1, known + limit)
     if known:
         cache = model.features(prompt[None, :-1], cache=cache).cache
 

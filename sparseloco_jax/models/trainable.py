@@ -18,9 +18,10 @@ from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import patterns, sharding
+from sparseloco_jax.models.blocks import linear_attention
 from sparseloco_jax.models.blocks.projection import Adapted
 from sparseloco_jax.models.build import build
-from sparseloco_jax.models.config import LoraConfig, ModelConfig
+from sparseloco_jax.models.config import BLOCKS, LoraConfig, ModelConfig
 from sparseloco_jax.models.decoder import Decoder
 from sparseloco_jax.models.interface import Batch, Label, Model, Params
 from sparseloco_jax.models.objective import decoder_loss
@@ -37,6 +38,17 @@ def _named(tree: Any) -> dict[str, Any]:
     if len(named) < len(leaves):
         raise UserError("Two parameters have one name once their keys are joined by '.'.")
     return named
+
+
+def stack_and_leaf(adapted: str) -> tuple[str, str]:
+    """Where the matrix is that has this name in an `Adapter`."""
+    stack, _, leaf = adapted.rpartition(".")
+    return stack or BLOCKS, leaf
+
+
+def _rows(stack: list[Any], layers: list[Any]) -> np.ndarray:
+    """Where these layers are in a stack."""
+    return np.array([stack.index(layer) for layer in layers])
 
 
 def _size(tree: Any) -> int:
@@ -105,9 +117,11 @@ class Unfrozen(Trainable):
         self.rejoined = _size([shapes[name] for name in trained if name in self._frozen])
 
     def _take(self, params: Params, some: Layers) -> Params:
-        leaves = _named(params)
+        leaves, every = _named(params), self._every
         return {
-            name: leaves[name] if layers == self._every[name] else leaves[name][np.array(layers)]
+            name: leaves[name]
+            if layers == every[name]
+            else leaves[name][_rows(every[name], layers)]
             for name, layers in some.items()
         }
 
@@ -156,7 +170,8 @@ class Adapter(Trainable):
         """As in PEFT, A is uniform and B is zero, so that the model begins as it was."""
         trained = {}
         for number, (name, layers) in enumerate(self.layers.items()):
-            _, inputs, outputs = params["blocks"][name].shape
+            stack, leaf = stack_and_leaf(name)
+            _, inputs, outputs = params[stack][leaf].shape
             key, limit = jax.random.fold_in(jax.random.key(seed), number), inputs**-0.5
             shape = len(layers), inputs, self.rank
             trained[name] = {
@@ -171,22 +186,26 @@ class Adapter(Trainable):
     def _factors(self, trained: Params, name: str) -> list[jax.Array]:
         """A, and B with the scale, for every layer: zeros for one that has no adapter."""
         factors = [trained[name]["a"], trained[name]["b"] * (self.alpha / self.rank)]
-        if len(layers := np.array(self.layers[name])) == self.config.layers:
+        stack = self.config.stacks[stack_and_leaf(name)[0]]
+        if len(rows := _rows(stack, self.layers[name])) == len(stack):
             return factors
-        return [jnp.zeros((self.config.layers, *x.shape[1:])).at[layers].set(x) for x in factors]
+        return [jnp.zeros((len(stack), *x.shape[1:])).at[rows].set(x) for x in factors]
 
     def merged(self, trained: Params, frozen: Params) -> Params:
-        blocks = dict(frozen["blocks"])
+        stacks = {stack: dict(frozen[stack]) for stack in self.config.stacks}
         for name in self.layers:
-            blocks[name] += jnp.matmul(*self._factors(trained, name), precision="highest")
-        return frozen | {"blocks": blocks}
+            stack, leaf = stack_and_leaf(name)
+            stacks[stack][leaf] += jnp.matmul(*self._factors(trained, name), precision="highest")
+        return frozen | stacks
 
     def loss(self, trained: Params, batch: Batch, frozen: Params = None) -> Loss:
         """Without merging, which would take a copy of each matrix, and its whole gradient."""
         model = Decoder(self.config, frozen)
         for name in self.layers:
-            part: nnx.Module = model.blocks.attention if name in _ATTENTION else model.blocks.ffn
-            setattr(part, name, Adapted(getattr(part, name), *self._factors(trained, name)))
+            stack, leaf = stack_and_leaf(name)
+            blocks = getattr(model, stack)
+            part: nnx.Module = blocks.ffn if leaf in _FEED_FORWARD else blocks.attention
+            setattr(part, leaf, Adapted(getattr(part, leaf), *self._factors(trained, name)))
         return decoder_loss(model, batch)
 
     @property
@@ -218,8 +237,9 @@ def _targets(config: ModelConfig, lora: LoraConfig, every: Layers) -> Layers:
             "lora.rank needs a built-in family, since a model.factory does not show its layers. "
             "Put adapters in that model, and give the rest to freeze."
         )
-    names = _ATTENTION if config.experts else _ATTENTION + _FEED_FORWARD
-    matrices = {f"blocks.{name}": every[f"blocks.{name}"] for name in names}
+    names = _ATTENTION + linear_attention.MATRICES + (() if config.experts else _FEED_FORWARD)
+    leaves = (f"{stack}.{name}" for stack in config.stacks for name in names)
+    matrices = {leaf: every[leaf] for leaf in leaves if leaf in every}
     found = patterns.chosen("lora.targets", lora.targets or ["*"], matrices)
     return _without(matrices, {(name, i) for name in matrices for i in matrices[name]} - found)
 
@@ -230,10 +250,8 @@ def trainable(config: ModelConfig, lora: LoraConfig, freeze: tuple[str, ...]) ->
     whole = build(config)
     if not (lora.rank or freeze):
         return Trainable(whole)
-    every: Layers = {
-        name: [*range(config.layers)] if not config.factory and "." in name else [None]
-        for name in _named(whole.shapes)
-    }
+    stacks = {} if config.factory else config.stacks
+    every: Layers = {name: stacks.get(name.split(".")[0], [None]) for name in _named(whole.shapes)}
     candidates = _targets(config, lora, every) if lora.rank else every
     if not (trained := _without(candidates, patterns.chosen("freeze", freeze, every))):
         names = patterns.listed(candidates)

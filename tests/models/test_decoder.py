@@ -206,6 +206,8 @@ def test_sampling_follows_temperature_and_top_p():
         ("head_dim", 7),
         ("rope_theta", float("nan")),
         ("rope_factor", 2.0),
+        ("rope_beta_fast", 16.0),
+        ("attention_every", 2),
         ("dtype", "float16"),
         ("remat", "yes"),
         ("sliding_window", 8),

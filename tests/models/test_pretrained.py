@@ -17,6 +17,7 @@ from sparseloco_jax.models import (
     pretrained_config,
     save_pretrained,
 )
+from sparseloco_jax.models.families import FAMILIES
 from tests.models.weights import random_params, small
 
 CONFIG = ModelConfig(vocab_size=256, width=32, layers=2, heads=4, kv_heads=2, head_dim=8, ffn=48)
@@ -64,7 +65,10 @@ def test_many_files_load_straight_into_shards(tmp_path, dtype):
         ({"model_type": "llama", "sliding_window": 8}, "sliding_window"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "truncate"),
+        ({"rope_scaling": {"type": "yarn", "factor": 10**400}}, "rope_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "width"),
@@ -80,6 +84,14 @@ def test_many_files_load_straight_into_shards(tmp_path, dtype):
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "softcapping"),
+        ({"model_type": "qwen3_5_text"}, "at least one"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["full_attention", "x"]}, "every n-th"),
+        ({"model_type": "qwen3_5_moe", "architectures": None}, "qwen3_5_moe"),
+        ({"model_type": "olmo3", "rope_parameters": {"rope_type": "yarn"}}, "which layers"),
+        (
+            {"model_type": "olmo3", "rope_parameters": {"full_attention": {"rope_theta": 5}}},
+            "theta",
+        ),
     ],
 )
 def test_an_unsupported_architecture_is_refused_by_name(saved, change, named):
@@ -129,7 +141,7 @@ def test_an_export_replaces_nothing(saved):
     assert (saved / "model.safetensors").read_bytes() == before
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama"}))
 def test_each_family_comes_back_from_its_export_in_shards(tmp_path, family):
     config = small(family, context=64)
     save_pretrained(tmp_path, config, params := random_params(config))

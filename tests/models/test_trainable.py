@@ -58,6 +58,18 @@ def test_frozen_layers_leave_their_stacks_and_come_back_in_order():
     chex.assert_trees_all_equal(jax.device_get(jax.jit(model.merged)(trained, frozen)), params)
 
 
+def test_a_layer_has_its_number_in_the_model_whichever_stack_holds_it():
+    config = small("qwen3_5", layers=7)
+    model, params = trainable(config, NO_LORA, ("blocks.0-3", "linear_*")), random_params(config)
+    trained, frozen = model.trained_of(params, 0), model.frozen_of(params)
+    np.testing.assert_array_equal(trained["blocks.up"], params["blocks"]["up"][1:])
+    np.testing.assert_array_equal(trained["linear_blocks.up"], params["linear_blocks"]["up"][3:])
+    assert "linear_blocks.linear_qkv" not in trained
+    chex.assert_trees_all_equal(jax.device_get(jax.jit(model.merged)(trained, frozen)), params)
+    adapter = trainable(config, LoraConfig(2, targets=("4-5.up", "query")), ())
+    assert adapter.layers == {"query": [2, 5], "up": [5], "linear_blocks.up": [4]}
+
+
 def test_a_model_of_one_s_own_is_frozen_by_its_paths():
     name = "examples.recurrent_model:build"
     named_code.allow(name)

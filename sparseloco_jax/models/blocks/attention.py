@@ -12,7 +12,7 @@ from sparseloco_jax.models.blocks.attention_kernels import attend, choose_kernel
 from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.rotary import Rotation, rotate
 from sparseloco_jax.models.blocks.weights import Weight
-from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.config import BLOCKS, ModelConfig, Params
 
 
 class Cache(NamedTuple):
@@ -23,7 +23,7 @@ class Cache(NamedTuple):
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, capacity: int) -> "Cache":
-        shape = (config.layers, batch, capacity, config.num_kv_heads, config.head_size)
+        shape = (len(config.stacks[BLOCKS]), batch, capacity, config.num_kv_heads, config.head_size)
         return cls(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
 
 
@@ -39,13 +39,19 @@ class Place(NamedTuple):
 
 def weights(config: ModelConfig) -> dict[str, Weight]:
     queries, keys = config.heads * config.head_size, config.num_kv_heads * config.head_size
-    sizes = {"query": queries, "key": keys, "value": keys}
+    sizes = {
+        "query": queries * (2 if config.traits.gates_attention else 1),
+        "key": keys,
+        "value": keys,
+    }
     found = {name: Weight.matrix(config.width, size) for name, size in sizes.items()}
     found["output"] = Weight.matrix(queries, config.width, additions=2 * config.layers)
     if config.traits.attention_biases:
         found |= {f"{name}_bias": Weight.vector(size) for name, size in sizes.items()}
     if config.traits.head_norms:
         found |= dict.fromkeys(("query_norm", "key_norm"), norms.weight(config, config.head_size))
+    if config.traits.joint_head_norms:
+        found |= {f"{name}_norm": norms.weight(config, sizes[name]) for name in ("query", "key")}
     return found
 
 
@@ -66,11 +72,16 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, Cache | None]:
         """The output, and this layer's cache with the new positions written into it."""
         config, (batch, length, _) = self.config, x_BxTxD.shape
-        q, k, v = (
-            projection(x_BxTxD).reshape(batch, length, -1, config.head_size)
-            for projection in (self.query, self.key, self.value)
-        )
-        q, k = rotate(self.query_norm(q), place.turn), rotate(self.key_norm(k), place.turn)
+        q, k, v, gate = self.query(x_BxTxD), self.key(x_BxTxD), self.value(x_BxTxD), None
+        if config.traits.joint_head_norms:
+            q, k = self.query_norm(q), self.key_norm(k)
+        q = q.reshape(batch, length, config.heads, -1)
+        k, v = (x.reshape(batch, length, -1, config.head_size) for x in (k, v))
+        if config.traits.gates_attention:
+            q, gate = jnp.split(q, 2, axis=-1)
+        if config.traits.head_norms:
+            q, k = self.query_norm(q), self.key_norm(k)
+        q, k = rotate(q, place.turn), rotate(k, place.turn)
         if cache is None:
             kernel = choose_kernel(config.attention, q, place.documents is not None)
         else:
@@ -89,4 +100,6 @@ class Attention(nnx.Module):
             out = within(window)
         else:  # A kernel is compiled for one window.
             out = jax.lax.cond(place.slides, lambda: within(window), lambda: within(None))
+        if gate is not None:
+            out *= jax.nn.sigmoid(gate)
         return self.output(out.reshape(batch, length, -1)), cache

@@ -16,11 +16,11 @@ def weight(config: ModelConfig, size: int) -> Weight:
 
 
 class RMSNorm(nnx.Module):
-    """Along the last axis, in float32."""
+    """Along the last axis, in float32. A `plain` one multiplies by its weight in any family."""
 
-    def __init__(self, config: ModelConfig, scale: jax.Array) -> None:
+    def __init__(self, config: ModelConfig, scale: jax.Array, *, plain: bool = False) -> None:
         self.scale = nnx.Param(scale)
-        self.epsilon, self.adds_one = config.norm_eps, config.traits.norms_add_one
+        self.epsilon, self.adds_one = config.norm_eps, config.traits.norms_add_one and not plain
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)

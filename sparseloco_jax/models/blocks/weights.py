@@ -13,8 +13,9 @@ class Weight:
     shape: tuple[int, ...]
     label: Label
     spread: float = 0.0
-    """The standard deviation of its first values. With none, they all equal `start`."""
+    """The standard deviation of its first values."""
     start: float = 0.0
+    """Their mean."""
 
     @classmethod
     def matrix(cls, *shape: int, additions: int = 1) -> "Weight":
@@ -36,4 +37,5 @@ class Weight:
     def draw(self, key: jax.Array) -> jax.Array:
         if not self.spread:
             return jnp.full(self.shape, self.start, jnp.float32)
-        return jax.random.normal(key, self.shape, jnp.float32) * self.spread
+        noise = jax.random.normal(key, self.shape, jnp.float32) * self.spread
+        return self.start + noise if self.start else noise

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sparseloco_jax.models.config import ModelConfig
 
 Json = dict[str, Any]
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +37,32 @@ class Family:
     """Those of our settings that it takes, and some other family does not."""
     heads_divide_width: bool = False
     """Whether `transformers` insists on that, even when the size of a head is given."""
+    with_images: str | None = None
+    """The `model_type` of a model that also reads images, and has this one as its text model."""
+    opens_with_images: bool = False
+    """Whether AutoModelForCausalLM opens all of such a model, and not its text model alone."""
 
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu
     attention_biases: bool = False
     """On queries, keys and values."""
     head_norms: bool = False
     """Each head's queries and keys are normalized."""
+    joint_head_norms: bool = False
+    """The queries of all heads are normalized as one vector, and so are the keys."""
+    gates_attention: bool = False
+    """The query matrix also gives a gate for each head's output."""
+    input_norms: bool = True
+    """What a layer reads from the residual stream is normalized."""
     output_norms: bool = False
     """What a layer adds to the residual stream is normalized."""
     norms_add_one: bool = False
     """A norm multiplies by one plus its weight."""
     scales_embedding: bool = False
     """By the square root of the width."""
+    unscaled_windows: bool = False
+    """Rotary scaling leaves out the layers with the sliding window."""
     local_rope: bool = False
-    """Layers with the sliding window have rotary frequencies of their own."""
+    """Those layers also have a rotary base of their own."""
 
 
 def whole_number(theirs: Json, name: str, low: int = 0) -> int:
@@ -63,16 +75,16 @@ def read_layer_types(theirs: Json, window: Any, slides: Callable[[int], bool]) -
     """The window and the layers without it. `slides` tells them where `layer_types` does not."""
     layers, kinds = theirs["num_hidden_layers"], theirs.get("layer_types")
     if kinds is None:
-        kinds = [_SLIDING if slides(layer) else _FULL for layer in range(layers)]
-    if not isinstance(kinds, list) or kinds.count(_FULL) + kinds.count(_SLIDING) != layers:
-        raise UserError(f"layer_types must give {_FULL} or {_SLIDING} for each of {layers} layers.")
-    if _SLIDING not in kinds:
+        kinds = [SLIDING if slides(layer) else FULL for layer in range(layers)]
+    if not isinstance(kinds, list) or kinds.count(FULL) + kinds.count(SLIDING) != layers:
+        raise UserError(f"layer_types must give {FULL} or {SLIDING} for each of {layers} layers.")
+    if SLIDING not in kinds:
         return {}
     if window is None:
-        raise UserError(f"layer_types has {_SLIDING}, but no sliding_window is in use.")
-    full = tuple(layer for layer in range(layers) if kinds[layer] == _FULL)
+        raise UserError(f"layer_types has {SLIDING}, but no sliding_window is in use.")
+    full = tuple(layer for layer in range(layers) if kinds[layer] == FULL)
     return {"sliding_window": window, "full_layers": full}
 
 
 def write_layer_types(config: "ModelConfig") -> Json:
-    return {"layer_types": [_SLIDING if slides else _FULL for slides in config.slides]}
+    return {"layer_types": [SLIDING if slides else FULL for slides in config.slides]}

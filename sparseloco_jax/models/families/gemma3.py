@@ -71,10 +71,13 @@ FAMILY = Family(
     write=_write,
     own_settings=("sliding_window", "full_layers", "query_scalar", "rope_local_theta"),
     heads_divide_width=True,
+    with_images="gemma3",
+    opens_with_images=True,
     activation=partial(jax.nn.gelu, approximate=True),
     head_norms=True,
     output_norms=True,
     norms_add_one=True,
     scales_embedding=True,
+    unscaled_windows=True,
     local_rope=True,
 )

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.config import ModelConfig
 from sparseloco_jax.models.families import FAMILIES, Family
-from sparseloco_jax.models.families.family import Json, whole_number
+from sparseloco_jax.models.families.family import FULL, SLIDING, Json, whole_number
 
 _ROPE_SETTINGS: dict[str, dict[str, str]] = {
     "none": {},
@@ -16,10 +17,19 @@ _ROPE_SETTINGS: dict[str, dict[str, str]] = {
         "rope_high_freq_factor": "high_freq_factor",
         "rope_original_context": "original_max_position_embeddings",
     },
+    "yarn": {
+        "rope_factor": "factor",
+        "rope_beta_slow": "beta_slow",
+        "rope_beta_fast": "beta_fast",
+        "rope_attention_factor": "attention_factor",
+        "rope_original_context": "original_max_position_embeddings",
+    },
 }
+_YARN_DEFAULTS = {"beta_slow": 1, "beta_fast": 32, "attention_factor": None}
+_YARN_FIXED = {"truncate": True, "mscale": None, "mscale_all_dim": None}
+_FRACTION = "partial_rotary_factor"
 # As `Family.fixed`, for all families.
 _FIXED: dict[str, Any] = {
-    "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "is_causal": True,
     "attention_chunk_size": None,
@@ -31,8 +41,9 @@ _MOST_LAYERS = 10_000
 
 def from_hf_config(theirs: Json, source: str) -> ModelConfig:
     """Our settings, or a refusal that names what we would compute differently."""
-    if theirs.get("model_type") == "gemma3":
-        theirs = _text_model(theirs)
+    for family in FAMILIES.values():
+        if family.with_images and family.with_images == theirs.get("model_type"):
+            theirs = _text_model(family, theirs)
     names = [name for name, f in FAMILIES.items() if f.model_type == theirs.get("model_type")]
     if not names:
         raise UserError(
@@ -47,13 +58,15 @@ def from_hf_config(theirs: Json, source: str) -> ModelConfig:
         raise UserError(f"{source}, config.json: {error}") from error
 
 
-def _text_model(theirs: Json) -> Json:
-    """Of a Gemma 3 that also reads images. The outer settings decide whether its head is tied."""
-    text = theirs.get("text_config")
+def _text_model(family: Family, theirs: Json) -> Json:
+    """Of one that also reads images. The outer settings decide whether its head is tied."""
+    text = text if isinstance(text := theirs.get("text_config"), dict) else {}
+    tied = "tie_word_embeddings"
+    inner = family.defaults if family.opens_with_images else family.defaults | text
     return {
-        **(text if isinstance(text, dict) else {}),
-        "model_type": "gemma3_text",
-        "tie_word_embeddings": bool(theirs.get("tie_word_embeddings", True)),
+        **text,
+        "model_type": family.model_type,
+        tied: bool(theirs.get(tied, inner[tied])),
         "quantization_config": theirs.get("quantization_config"),
     }
 
@@ -66,10 +79,7 @@ def _read(name: str, theirs: Json) -> ModelConfig:
     ours = _renamed(theirs, family.settings) | _read_rope(family, theirs) | family.read(theirs)
     if name == "mistral" and ours["sliding_window"] is None:
         name = "llama"  # It is one, and stored runs that began from it say so.
-    for field, value in ours.items():
-        if type(value) is int and isinstance(getattr(ModelConfig, field), float):
-            ours[field] = float(str(value))  # Through text, so that a huge one becomes infinite.
-    return ModelConfig(family=name, **ours)  # type: ignore[arg-type]
+    return settings.updated(ModelConfig(), {"family": name, **ours}, "model.")
 
 
 def _check_fixed(theirs: Json, fixed: Json) -> None:
@@ -97,33 +107,68 @@ def _table(theirs: Json, name: str) -> Json:
 
 
 def _scaling(rope: Json) -> Any:
-    _check_fixed(rope, {"partial_rotary_factor": 1})
     kind = rope.get("rope_type", rope.get("type"))
     return "none" if kind in ("default", None) else kind
 
 
-def _read_rope(family: Family, theirs: Json) -> Json:
-    older, newer, ours = _table(theirs, "rope_scaling"), _table(theirs, "rope_parameters"), {}
-    rope = older or newer
+def _read_each_kind(family: Family, theirs: Json) -> tuple[Json, Json]:
+    """The rotary settings of the full layers as theirs, and of the sliding layers as ours."""
+    older, newer = _table(theirs, "rope_scaling"), _table(theirs, "rope_parameters")
+    if not family.local_rope and newer and not newer.keys() & {FULL, SLIDING}:
+        raise UserError(
+            "rope_parameters does not say which layers it is for, and versions of transformers "
+            f'differ on that. In a copy, write it as {{"{FULL}": ...}}, as the original model does.'
+        )
+    full, sliding = {"rope_type": "default"} | _table(newer, FULL) | older, _table(newer, SLIDING)
+    _check_fixed(sliding, {_FRACTION: 1})
+    if _scaling(sliding) != "none":
+        raise UserError("Scaled rotary positions in the sliding layers are not supported.")
     if family.local_rope:
-        rope = {"rope_type": "default"} | _table(newer, "full_attention") | older
-        local = _table(newer, "sliding_attention")
-        if _scaling(local) != "none":
-            raise UserError("Scaled rotary positions in the sliding layers are not supported.")
-        ours["rope_local_theta"] = local.get("rope_theta", theirs["rope_local_base_freq"])
+        return full, {"rope_local_theta": sliding.get("rope_theta", theirs["rope_local_base_freq"])}
+    bases = [kind.get("rope_theta", theirs["rope_theta"]) for kind in (full, sliding)]
+    if bases[0] != bases[1]:
+        raise UserError("Another rope_theta in the sliding layers is supported only for Gemma 3.")
+    return full, {}
+
+
+def _read_rope(family: Family, theirs: Json) -> Json:
+    older, newer = _table(theirs, "rope_scaling"), _table(theirs, "rope_parameters")
+    rope, ours = (
+        _read_each_kind(family, theirs) if family.unscaled_windows else (older or newer, {})
+    )
     if any(isinstance(value, dict) for value in rope.values()):
-        raise UserError("Rotary settings for each type of layer are supported only for Gemma 3.")
+        raise UserError(
+            "Rotary settings for each type of layer are supported only for Gemma 3 and OLMo 3."
+        )
+    if "rope_fraction" in family.own_settings:
+        fraction = rope.get(_FRACTION, theirs[_FRACTION])
+        ours["rope_fraction"] = 1 if fraction is None else fraction
+    else:
+        _check_fixed(theirs, {_FRACTION: 1})
+        _check_fixed(rope, {_FRACTION: 1})
     if (scaling := _scaling(rope)) not in list(_ROPE_SETTINGS):
         raise UserError(
-            f"Rotary positions are scaled by {scaling!r:.80}; only linear and llama3 are "
+            f"Rotary positions are scaled by {scaling!r:.80}; only linear, llama3 and yarn are "
             "supported. If that was added to stretch the context, remove it from a copy."
         )
+    if scaling == "yarn":
+        _check_fixed(rope, _YARN_FIXED)
+        rope = _YARN_DEFAULTS | {name: value for name, value in rope.items() if value is not None}
     original = "original_max_position_embeddings"
     rope = {"rope_theta": theirs["rope_theta"], original: theirs["max_position_embeddings"]} | rope
-    if original in theirs and not family.local_rope:
+    if original in theirs and not family.unscaled_windows:
         rope[original] = theirs[original]
     names = {"rope_theta": "rope_theta"} | _ROPE_SETTINGS[scaling]
     return ours | {"rope_scaling": scaling} | _renamed(rope, names)
+
+
+def _write_each_kind(config: ModelConfig) -> Json:
+    """transformers 5 gives OLMo 3's sliding layers the default base, unless told so."""
+    family, base = config.traits, float(config.rope_theta)
+    if family.local_rope or not family.unscaled_windows or base == family.defaults["rope_theta"]:
+        return {}
+    plain = {"rope_type": "default", "rope_theta": base}
+    return {"rope_parameters": {FULL: plain, SLIDING: plain}}
 
 
 def to_hf_config(config: ModelConfig) -> Json:
@@ -154,5 +199,6 @@ def to_hf_config(config: ModelConfig) -> Json:
         "num_key_value_heads": config.num_kv_heads,
         "head_dim": config.head_size,
         "rope_scaling": {"rope_type": config.rope_scaling, **rope} if rope else None,
+        **_write_each_kind(config),
         **family.write(config),
     }

@@ -24,8 +24,9 @@ _GENERATION = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k"),
     *("top_p", "repetition_penalty"),
 )
-# Old checkpoints store the rotary frequencies, and most of Gemma 3's a model of images.
-_UNREAD = re.compile(r".*\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*")
+# Old checkpoints store the rotary frequencies, most of Gemma 3's and Qwen3.5's a model of images,
+# and Qwen3.5's a layer that drafts further tokens.
+_UNREAD = re.compile(r".*\.inv_freq|(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\..*")
 _ROWS_AT_ONCE = 4096
 
 

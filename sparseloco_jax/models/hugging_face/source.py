@@ -18,7 +18,7 @@ _USUAL_TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", 
 # These tell of the source's own files, or are another spelling of what an export writes.
 _OUTDATED = (
     *("_name_or_path", "auto_map", "dtype", "rope_parameters", "transformers_version"),
-    "transformers_weights",
+    *("transformers_weights", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 )
 
 

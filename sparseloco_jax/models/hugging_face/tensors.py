@@ -15,16 +15,21 @@ class Tensors(NamedTuple):
 
     pattern: str
     transposed: bool
-    """They store every matrix but the embedding as [out, in]."""
+    """They store every matrix but the embedding with its axes reversed, as [out, in]."""
+    layers: Sequence[int]
+    """Those that the leaf is a stack of."""
 
     @classmethod
     def of(cls, config: ModelConfig, path: tuple) -> "Tensors":
-        return cls(config.traits.tensors[path[-1].key], path[-1].key != "embedding")
+        name, layers = path[-1].key, config.stacks.get(path[0].key, ())
+        return cls(config.traits.tensors[name], name != "embedding", layers)
 
     def within(self, spans: Sequence[slice]) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Each tensor in this part of the leaf: its name, and its place in the part."""
-        stacks = [enumerate(range(s.start, s.stop)) for s in spans[: self.pattern.count("{}")]]
-        for pairs in itertools.product(*stacks):
+        numbers: list[Sequence[int]] = [range(s.start, s.stop) for s in spans]
+        if self.layers:
+            numbers[0] = self.layers[spans[0]]
+        for pairs in itertools.product(*map(enumerate, numbers[: self.pattern.count("{}")])):
             yield self.pattern.format(*(n for _, n in pairs)), tuple(i for i, _ in pairs)
 
     def theirs(self, axes: Sequence) -> tuple:
