@@ -15,6 +15,8 @@ from sparseloco_jax.transforms.payloads import decode, payload_bytes
 from sparseloco_jax.transforms.per_shard import per_shard
 from sparseloco_jax.transforms.presets import diloco, sparseloco
 from sparseloco_jax.transforms.replicas import replicate, stacked
+from sparseloco_jax.transforms.stride import strided
+from sparseloco_jax.transforms.thinned import thinned_average
 from sparseloco_jax.transforms.traffic import link_bytes
 
 if TYPE_CHECKING:
@@ -38,7 +40,9 @@ __all__ = [
     "replicate",
     "sparseloco",
     "stacked",
+    "strided",
     "synced_params",
+    "thinned_average",
 ]
 
 

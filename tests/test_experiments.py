@@ -19,7 +19,6 @@ from scripts.experiments.cosines import cosines
 from scripts.experiments.late import Late
 from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
-from scripts.stride import search
 from sparseloco_jax import data, settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.training import rule

@@ -28,11 +28,14 @@ class _Task(NamedTuple):
     store: Store
 
 
-def _task(name: str, scale: str | None, data: tuple[str, ...], results: Path) -> _Task:
+def _task(
+    name: str, scale: str | None, data: tuple[str, ...], results: Path, native: bool = True
+) -> _Task:
     experiment = design.load(name)
+    experiment = dataclasses.replace(experiment, native=experiment.native and native)
     if scale not in (None, experiment.scale):
-        experiment = dataclasses.replace(experiment, scale=scale, tune=True)
-    base = design.load_scale(experiment.scale)
+        experiment = dataclasses.replace(experiment, scale=scale, tune=True, native=False)
+    base = settings.updated(design.load_scale(experiment.scale), experiment.set)
     if data:
         base = settings.updated(base, {"data": {"path": data}})
     experiment = design.fitting(experiment, base)
@@ -81,6 +84,7 @@ def main(
     workers: int = 1,
     draw_only: bool = False,
     prune: bool = False,
+    native: bool = True,
 ) -> None:
     """Runs experiments, or goes on where they stopped, and writes their tables and plots.
 
@@ -93,8 +97,9 @@ def main(
       workers: rows to train at once, each on its share of the CPU cores.
       draw_only: train nothing; draw what the results hold so far.
       prune: drop the runs that an experiment's page does not use from its file.
+      native: let an experiment take its inner steps in C. Without, all go through the trainer.
     """
-    tasks = [_task(name, scale, data, results) for name in names or design.names()]
+    tasks = [_task(name, scale, data, results, native) for name in names or design.names()]
     if not draw_only:
         _train(tasks, work, workers)
     if hosts.is_first():

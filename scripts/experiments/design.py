@@ -11,7 +11,6 @@ from scripts.experiments.store import Job, Result, Store
 from scripts.experiments.tuning import LADDERS, Point, tuned
 from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import rule
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import with_defaults
 from sparseloco_jax.training.presets import load_config
@@ -52,8 +51,12 @@ class Experiment:
     name: str
     question: str
     rows: tuple[Row, ...]
-    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
-    scale: str = "wide"
+    seeds: tuple[int, ...] = (0, 1, 2)
+    scale: str = "bed"
+    set: dict = dataclasses.field(default_factory=dict)
+    """Settings of all rows that differ from the scale's."""
+    native: bool = False
+    """Take the inner steps in C, unless another scale is asked for."""
     tune: bool = True
     """False: the rows hold the values for the experiment's own scale. Others are still tuned."""
     plot_bytes: bool = False
@@ -155,20 +158,14 @@ def _with(config: Config, values: dict[str, Any]) -> Config:
 def row_config(row: Row, scale: Config) -> Config:
     """The row's settings. Another number of replicas shares the same tokens in each step."""
     config = settings.updated(scale, row.set)
-    changes: dict[str, Any] = {
-        "data.batch_size": scale.data.batch_size * scale.replicas // config.replicas,
-    }
-    if config.method == "sparseloco":  # The evidence for the rule must not depend on the rule.
-        if config.compress.decay is None:
-            changes["compress.decay"] = rule.PUBLISHED.decay
-        if config.outer.step_ahead is None:
-            changes["outer.step_ahead"] = rule.PUBLISHED.step_ahead
-    return with_defaults(_with(config, changes))
+    batch = scale.data.batch_size * scale.replicas // config.replicas
+    return with_defaults(_with(config, {"data.batch_size": batch}))
 
 
 def tunable(config: Config) -> Point:
-    """The rates, and whichever of momentum, β and the step ahead are switched on."""
+    """The inner rate, the stride or else α, and whichever of momentum, β and γ are switched on."""
     values = dict(settings.flatten(config))
+    values["outer.learning_rate"] = None if config.outer.stride else config.outer.learning_rate
     return {name: values[name] for name in LADDERS if values[name]}
 
 
@@ -183,7 +180,7 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
     free = {name: x for name, x in tunable(start).items() if name not in model.hold}
 
     def trial(point: Point) -> float | None:
-        job = Job(_with(start, point | {"seed": TUNING_SEED}), late=model.late)
+        job = Job(_with(start, point | {"seed": TUNING_SEED}), False, model.late, experiment.native)
         if (result := measure(job)) is None:
             return None
         if row is model and (point, result) not in trials:
@@ -195,7 +192,8 @@ def outcome(experiment: Experiment, row: Row, scale: Config, measure: Measure) -
     config, by_seed = _with(row_config(row, scale), best), {}
     for seed in experiment.seeds if row.measure else ():
         cosines = row.cosines and seed == experiment.seeds[0]
-        if result := measure(Job(_with(config, {"seed": seed}), cosines, row.late)):
+        job = Job(_with(config, {"seed": seed}), cosines, row.late, experiment.native)
+        if result := measure(job):
             by_seed[seed] = result
     return Outcome(row, config, by_seed, trials)
 

@@ -12,6 +12,7 @@ import filelock
 
 from scripts.experiments.cosines import WithCosines
 from scripts.experiments.late import Late
+from scripts.experiments.native import rounds
 from scripts.experiments.programs import SweepEngine
 from scripts.experiments.store import VERSION, Job, Result, Store
 from sparseloco_jax import data, hosts, models, settings
@@ -55,7 +56,16 @@ class Runs:
             if stored := hosts.from_all(self.store.all().get(job.key))[0]:
                 return stored
             print(f"Run {name}: {job.key}", flush=True)
-            return self._trained(job, name)
+            return self._native(job) if job.native else self._trained(job, name)
+
+    def _native(self, job: Job) -> Result:
+        config, start = job.config, time.process_time()
+        loss, engine = rounds.train(config, job.late)
+        sent = sum(map(engine.exchange_bytes, range(config.fragments)))
+        sent *= config.steps // (1 if engine.method.every_step else config.sync_every)
+        corpus = rounds.corpus_of(config.data)
+        self.store.add([result := _result(job, corpus, loss if loss < 9 else None, sent, start)])
+        return result
 
     def _trained(self, job: Job, name: str) -> Result:
         out, diverged, start = self.work / name, False, time.process_time()

@@ -16,7 +16,7 @@ from sparseloco_jax.training.config import Config
 VERSION = 2
 Result = dict[str, Any]
 
-_PLACEMENT = ("out", "compile_cache", "mesh", "cluster", "checkpoint", "data.path")
+_PLACEMENT = ("out", "compile_cache", "mesh", "cluster", "checkpoint", "data.path", "model.remat")
 _BASELINE = dict(settings.flatten(Config())) | json.loads(
     Path(__file__).with_name("baseline.json").read_bytes()
 )
@@ -29,6 +29,7 @@ class Job(NamedTuple):
     config: Config
     cosines: bool = False
     late: int = 0
+    native: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -39,7 +40,7 @@ class Job(NamedTuple):
             if not {name, name.split(".")[0]} & set(_PLACEMENT)
             and json.dumps(value) != json.dumps(_BASELINE[name])
         }
-        return changes | {name: x for name in ("cosines", "late") if (x := getattr(self, name))}
+        return changes | {name: x for name in self._fields[1:] if (x := getattr(self, name))}
 
     @property
     def key(self) -> str:

@@ -10,7 +10,7 @@ from scipy import stats
 from scripts.experiments.design import TUNING_SEED, Experiment, Outcome, loss, tunable
 from scripts.experiments.tuning import LADDERS, Point
 
-_SYMBOLS = dict(zip(LADDERS, ("rate", "α", "momentum", "β", "γ"), strict=True))
+_SYMBOLS = dict(zip(LADDERS, ("rate", "α", "stride", "momentum", "β", "γ"), strict=True))
 _HEAD = ("Row", "Settings", "Seeds", "Sent by a replica", "Loss", "Difference", "p")
 _KEY = (
     "Validation loss, as the mean ± the standard deviation over seeds. A difference is taken seed "

@@ -280,8 +280,8 @@ class Engine:
 
     def _gathering(self) -> Method:
         """The method, with a sender that goes on to gather and average the payloads."""
-        sender = optax.with_extra_args_support(self.method.sender)
-        gather = sl.all_gather_average(self.axes, self.method.over)
+        method, sender = self.method, optax.with_extra_args_support(self.method.sender)
+        gather = sl.all_gather_average(self.axes, method.over)
 
         def update(delta: Any, state: Any, anchor: Any = None, **extra: Any) -> tuple[Any, Any]:
             if self.local_replicas > 1:
@@ -291,9 +291,13 @@ class Engine:
             return gather.update(payloads, (), anchor, **extra)[0], state
 
         exchange = optax.GradientTransformationExtraArgs(sender.init, update)
+        if method.keep:
+            exchange = sl.thinned_average(sender, method.keep, self.axes, method.over)
         if self.sharded:
             exchange = sl.per_shard(exchange, self.param_specs, self.config.compress.chunk_size)
-        return self.method._replace(sender=exchange)
+        if method.stride is not None:
+            exchange = sl.strided(exchange, method.stride, self.axes)
+        return method._replace(sender=exchange)
 
     def sync(
         self, state: TrainState, progress: Progress, fragment: Fragment = WHOLE

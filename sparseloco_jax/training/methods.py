@@ -10,9 +10,10 @@ import optax
 import sparseloco_jax as sl
 from sparseloco_jax import named_code, settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import optimizers, rule
+from sparseloco_jax.training import optimizers
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.schedule import decay_start, schedule
+from sparseloco_jax.transforms import rule
 from sparseloco_jax.transforms.method import Method
 
 
@@ -23,12 +24,14 @@ class Rates(NamedTuple):
     outer: Any
     decay: Any
     step_ahead: Any
+    stride: Any
 
     @classmethod
     def of(cls, config: Config) -> "Rates":
         config = with_defaults(config)
         inner, outer, compress = config.inner, config.outer, config.compress
-        return cls(inner.learning_rate, outer.learning_rate, compress.decay, outer.step_ahead)
+        feedback = compress.decay, outer.step_ahead
+        return cls(inner.learning_rate, outer.learning_rate, *feedback, outer.stride)
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -47,12 +50,16 @@ _UNUSED = {
         "compress.chunk",
         "compress.decay",
         "outer.step",
+        "outer.stride",
+        "outer.keep",
     ),
     "demo": (
         "fragments",
         "outer.learning",
         "outer.momentum",
         "outer.step",
+        "outer.stride",
+        "outer.keep",
         "outer.local",
         "inner.optimizer",
         "inner.b",
@@ -87,11 +94,22 @@ def unused(config: Config) -> list[str]:
     return [name for name in given if name.startswith(tuple(idle))]
 
 
+def _stride(config: Config) -> float:
+    """An outer step that was asked for in other terms keeps its meaning."""
+    outer, compress = config.outer, config.compress
+    if outer.stride is not None:
+        return outer.stride
+    is_paper = compress.scheme == "published" or compress.selection == "random_k"
+    return 0.0 if outer.learning_rate or outer.momentum or is_paper else rule.STRIDE
+
+
 def with_defaults(config: Config) -> Config:
     """The config, with the defaults of its method filled in."""
-    defaults = {"step_ahead": 0.0, **_DEFAULTS[config.method]}
+    defaults = {"step_ahead": 0.0, "stride": 0.0, "keep": 0, **_DEFAULTS[config.method]}
     if config.method == "sparseloco":
-        defaults |= rule.feedback(config)._asdict()
+        stride = _stride(config)
+        feedback = rule.feedback(config.sync_every) if stride else rule.PUBLISHED
+        defaults |= {"stride": stride, **feedback._asdict()}
 
     def fill(section: Any) -> Any:
         unset = {k: v for k, v in defaults.items() if getattr(section, k, 0) is None}
@@ -145,7 +163,24 @@ def build_method(config: Config, rates: Rates | None = None) -> Method:
         sender = optax.chain(optax.trace(outer.momentum, nesterov=True), sender)
     elif outer.momentum:
         receiver = optax.sgd(rates.outer, outer.momentum, nesterov=True)
-    return Method(optimizer, sender, receiver, outer.over, step_ahead, config.fragments)
+    method = Method(optimizer, sender, receiver, outer.over, step_ahead, config.fragments)
+    if config.method == "diloco":
+        return method
+    return method._replace(stride=rates.stride if outer.stride else None, keep=_keep(config))
+
+
+def _keep(config: Config) -> int | None:
+    if not (keep := config.outer.keep):
+        return None
+    compress = config.compress
+    if keep > compress.chunk_size:
+        raise UserError(
+            f"outer.keep ({keep}) must be at most compress.chunk_size ({compress.chunk_size})."
+        )
+    published = compress.scheme == "published" and compress.bits not in (16, 32)
+    if published or compress.selection == "random_k":
+        raise UserError("outer.keep works with neither random_k nor the published scheme.")
+    return keep
 
 
 def count(tree: Any) -> int:

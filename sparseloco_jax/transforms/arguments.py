@@ -1,5 +1,6 @@
 """Checks on users' arguments."""
 
+import math
 import numbers
 from typing import Any
 
@@ -23,6 +24,14 @@ def check_share(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a number from 0 to 1, not {value!r}.")
     if isinstance(value, numbers.Real) and not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, not {value}.")
+
+
+def check_positive(name: str, value: Any) -> None:
+    """A finite number above 0, or a traced one."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | jax.Array):
+        raise TypeError(f"{name} must be a number above 0, not {value!r}.")
+    if isinstance(value, numbers.Real) and not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, not {value}.")
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

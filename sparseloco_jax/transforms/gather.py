@@ -78,7 +78,7 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
             )
 
 
-def _copies(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
+def copies_of(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
     """The mesh axes inside a replica along which devices hold the same payload of this leaf."""
     mesh = jax.sharding.get_abstract_mesh()
     if not (told.after_local_steps or told.stacked) or not set(axes) & set(mesh.manual_axes):
@@ -88,20 +88,21 @@ def _copies(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
     return {name for name, size in mesh.shape.items() if size > 1} - set(mesh.manual_axes)
 
 
-def _gather_once(
+def once(
     words: list[jax.Array], copies: list[tuple[str, ...]], gather: Callable[[Any], Any]
 ) -> list[jax.Array]:
     """`gather`, where devices with the same words each send a share, and join them at home."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     checked = any(map(is_tracked, manual))
     if left := set().union(*copies) - set(manual):
-        again = functools.partial(_gather_once, copies=copies, gather=gather)
+        again = functools.partial(once, copies=copies, gather=gather)
         options: dict[str, Any] = {"axis_names": left, "check_vma": checked}
         return jax.shard_map(again, in_specs=jax.P(), out_specs=jax.P(), **options)(words)
 
     def share(x_W: jax.Array, axes: tuple[str, ...]) -> jax.Array:
         count = lax.axis_size(axes)
-        return jnp.pad(x_W, (0, -len(x_W) % count)).reshape(count, -1)[lax.axis_index(axes)]
+        padded = jnp.pad(x_W, [(0, -len(x_W) % count), *[(0, 0)] * (x_W.ndim - 1)])
+        return padded.reshape(count, -1, *x_W.shape[1:])[lax.axis_index(axes)]
 
     def joined(shares: jax.Array, x_W: jax.Array, axes: tuple[str, ...]) -> jax.Array:
         to = "invarying" if checked else "varying"
@@ -135,6 +136,43 @@ def _gather(
     return words
 
 
+def from_each(x_N: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """Every replica's vector, as rows."""
+    return _gather([x_N], axes, None)[0]
+
+
+def _total(x: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    return functools.reduce(lax.psum, reversed(axes), x)
+
+
+def count(send: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """The replicas that send, or 1. The compiler drops this collective if it is not used."""
+    return jnp.maximum(_total(send.astype(jnp.float32), axes), 1)
+
+
+def _named(axis_name: AxisName) -> tuple[Hashable, ...]:
+    if isinstance(axis_name, list):
+        raise TypeError(f"axis_name must be a name, a tuple of names or None, not {axis_name!r}.")
+    return axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
+
+
+def replica_axes(axis_name: AxisName) -> tuple[Hashable, ...]:
+    """All the axes along which replicas lie, outermost first."""
+    _check_bound(named := _named(axis_name))
+    return (*named, *filter(_is_bound, map(SameDevice, named)))
+
+
+def checked_axes(axis_name: AxisName, params: Any, told: Context) -> tuple[Hashable, ...]:
+    """`replica_axes`, for an exchange that must move nothing but payloads across them."""
+    if told.defer:
+        raise TypeError("sl.all_gather_average goes after sl.error_feedback, not inside it.")
+    axes = replica_axes(axis_name)
+    _check_sparse(_named(axis_name), told.unsplit)
+    if told.after_local_steps and jax.tree.leaves(params):
+        _check_private(params, axes)
+    return axes
+
+
 def all_gather_average(
     axis_name: AxisName, over: Over = "senders"
 ) -> optax.GradientTransformationExtraArgs:
@@ -154,43 +192,30 @@ def all_gather_average(
       over: divide each entry by the replicas that sent it ("senders"), or by all ("replicas").
     """
     arguments.check_choice("over", over, ("senders", "replicas"))
-    if isinstance(axis_name, list):
-        raise TypeError(f"axis_name must be a name, a tuple of names or None, not {axis_name!r}.")
-    named = axis_name if isinstance(axis_name, tuple) else () if axis_name is None else (axis_name,)
+    _named(axis_name)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if context(extra_args).defer:
-            raise TypeError("sl.all_gather_average goes after sl.error_feedback, not inside it.")
-        _check_bound(named)
-        _check_sparse(named, context(extra_args).unsplit)
-        axes = (*named, *filter(_is_bound, map(SameDevice, named)))
-        if context(extra_args).after_local_steps and jax.tree.leaves(params):
-            _check_private(params, axes)
+        axes = checked_axes(axis_name, params, context(extra_args))
         flat, structure = jax.tree.flatten(updates, is_leaf=is_compressed)
         send = context(extra_args).sends([leaf for leaf in flat if not is_compressed(leaf)])
-
-        def total(x: jax.Array) -> jax.Array:
-            return functools.reduce(lax.psum, reversed(axes), x)
-
-        # A scalar collective, which the compiler drops when only senders are counted.
-        replicas = jnp.maximum(total(send.astype(jnp.float32)), 1)
+        replicas = count(send, axes)
         payloads = [leaf for leaf in flat if is_compressed(leaf)]
         paths = [
             p for p, x in jax.tree.leaves_with_path(updates, is_compressed) if is_compressed(x)
         ]
-        copies = [_copies(path, axes, context(extra_args)) for path in paths]
+        copies = [copies_of(path, axes, context(extra_args)) for path in paths]
         whole = functools.partial(_gather, axes=axes, mesh=target.open_mesh(updates, params))
 
         def gather(words: list[jax.Array], groups: list[list[int]]) -> list[jax.Array]:
             common = [set.intersection(*(copies[n] for n in group)) for group in groups]
-            return _gather_once(words, [tuple(sorted(names)) for names in common], whole)
+            return once(words, [tuple(sorted(names)) for names in common], whole)
 
         averages = iter(leaves.average_all(payloads, gather, over, replicas))
 
         def average(leaf: Any) -> jax.Array:
             if is_compressed(leaf):
                 return next(averages)
-            dense = total(jnp.where(send, leaf, 0))
+            dense = _total(jnp.where(send, leaf, 0), axes)
             return dense / replicas.astype(dense.dtype)
 
         return jax.tree.unflatten(structure, map(average, flat)), state

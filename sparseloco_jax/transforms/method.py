@@ -87,6 +87,10 @@ class Method(NamedTuple):
     fragments: int = 1
     every_step: bool = False
     """Exchange the output of `inner` at every step, rather than apply it."""
+    stride: Any = None
+    """The transport scales the average to this many times the typical pseudo-gradient's length."""
+    keep: int | None = None
+    """The transport thins the average to this many entries of a chunk, and refunds the others."""
 
     @property
     def steps_ahead(self) -> bool:

@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import jax
 import optax
 
 from sparseloco_jax.compress.aggregate import Over
+from sparseloco_jax.transforms import arguments, rule
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
 from sparseloco_jax.transforms.gather import AxisName, all_gather_average
 from sparseloco_jax.transforms.local_steps import local_steps
 from sparseloco_jax.transforms.per_shard import per_shard
+from sparseloco_jax.transforms.stride import strided
+from sparseloco_jax.transforms.thinned import thinned_average
 
 
 def sparseloco(
@@ -21,28 +25,56 @@ def sparseloco(
     chunk_size: int = 4096,
     bits: int = 2,
     scheme: str = "lloyd",
-    decay: float = 0.95,
+    decay: float | None = None,
     over: Over = "senders",
-    outer_learning_rate: optax.ScalarOrSchedule = 1.0,
+    outer_learning_rate: optax.ScalarOrSchedule | None = None,
     param_specs: Any = None,
-    step_ahead: float = 0.0,
+    step_ahead: float | None = None,
     fragments: int = 1,
+    stride: float | None = None,
+    keep: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """SparseLoCo: local steps, then a sparse, quantized exchange with error feedback.
 
     >>> tx = sl.sparseloco(optax.adamw(1e-3), sync_every=15, axis_name="replica")
 
-    Give `param_specs` when a replica is itself sharded; see `per_shard`. The other arguments are
-    those of the parts.
+    The outer step needs no tuning: it is `strided`, with a `decay` and a `step_ahead` that suit
+    `sync_every`. With an `outer_learning_rate`, `scheme="published"` or `stride=0` it is the
+    paper's instead: a plain rate, by default 1, a `decay` of 0.95 and no step ahead.
+
+    Give `param_specs` when a replica is itself sharded; see `per_shard`. Give `keep` for a
+    `thinned_average`. The other arguments are those of the parts.
 
     Reference: "Communication Efficient LLM Pre-training with SparseLoCo", Templar AI, 2025.
     """
+    arguments.check_integer("sync_every", sync_every, 1)
+    if stride is None:
+        stride = rule.STRIDE if outer_learning_rate is None and scheme != "published" else 0
+    has_stride = isinstance(stride, jax.Array) or stride != 0
+    usual = rule.feedback(sync_every) if has_stride else rule.PUBLISHED
     compressor = optax.chain(chunked_top_k(k, chunk_size), quantize(bits, scheme))
-    exchange = [error_feedback(compressor, decay), all_gather_average(axis_name, over)]
+    sender = error_feedback(compressor, usual.decay if decay is None else decay)
+    exchange = optax.chain(sender, all_gather_average(axis_name, over))
+    if keep is not None:
+        exchange = optax.chain(thinned_average(sender, keep, axis_name, over), optax.identity())
     if param_specs is not None:
-        exchange = [per_shard(optax.chain(*exchange), param_specs, chunk_size)]
-    outer = optax.chain(*exchange, optax.sgd(outer_learning_rate))
+        exchange = optax.chain(per_shard(exchange, param_specs, chunk_size))
+    if has_stride:
+        exchange = strided(exchange, stride, axis_name)
+    outer = _then(exchange, optax.sgd(1.0 if outer_learning_rate is None else outer_learning_rate))
+    step_ahead = usual.step_ahead if step_ahead is None else step_ahead
     return local_steps(inner, outer, sync_every, step_ahead=step_ahead, fragments=fragments)
+
+
+def _then(chain: Any, last: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`chain` and one more part, with a flat state. So no option changes a checkpoint's layout."""
+    both = optax.chain(chain, last)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        updates, new = both.update(updates, (state[:-1], state[-1]), params, **extra_args)
+        return updates, (*new[0], new[1])
+
+    return optax.GradientTransformationExtraArgs(lambda p: (*chain.init(p), last.init(p)), update)
 
 
 def diloco(

@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import sparseloco_jax as sl
+from sparseloco_jax.transforms import stride
+
+DENSE = sl.strided(sl.all_gather_average("replica"), 1.5, "replica")
+
+
+def step(deltas):
+    return DENSE.update(deltas, ())[0]
+
+
+stepped = jax.jit(jax.vmap(step, axis_name="replica"))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "typical"),
+    [
+        ([1, 2, 3, 4], 2.5),
+        ([1, 2, 3, 1e4], 2.5),
+        ([1, 2, 4, np.nan], 2),
+        ([0, 0, 0, 4], 4),
+        ([np.nan] * 4, 0),
+        ([0] * 4, 0),
+    ],
+)
+def test_the_step_is_a_multiple_of_the_median_among_those_that_moved(lengths, typical):
+    steps = stepped(np.diag(np.float32(lengths)))
+    assert (steps == steps[:1]).all()
+    assert np.linalg.norm(steps[0]) == pytest.approx(1.5 * typical, rel=2**-8)
+
+
+def test_an_average_that_all_but_cancels_is_not_blown_up():
+    deltas = np.float32([[1, 2**-10, 0, 0], [-1, 2**-10, 0, 0]] * 2)
+    assert stepped(deltas)[0].tolist() == [0, stride.MOST_RATE * 2**-10, 0, 0]
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_replica_s_shards_take_one_rate_in_a_shard_map_of_one_s_own(checked):
+    deltas = {"split": np.float32([[[3, 0]], [[0, 4]]]), "whole": np.float32([[1], [1]])}
+    specs = {"split": P("replica", None, "fsdp"), "whole": P("replica")}
+    outputs = {"split": P(None, None, "fsdp"), "whole": P("fsdp")}
+    mesh = jax.make_mesh((2, 2), ("replica", "fsdp"), (jax.sharding.AxisType.Auto,) * 2)
+    options = {"mesh": mesh, "in_specs": (specs,), "out_specs": outputs, "check_vma": checked}
+    steps = jax.jit(jax.shard_map(step, **options))(deltas)
+    first, second = np.asarray(steps["whole"])
+    assert first == second > 1
+    np.testing.assert_array_equal(steps["split"], first * np.float32([[[1.5, 2]]]))
+
+
+def test_no_option_of_the_outer_step_changes_the_layout_of_a_stored_state():
+    params, sender = jnp.zeros(3), sl.error_feedback(optax.chain(sl.chunked_top_k(), sl.quantize()))
+    parts = optax.chain(sender, sl.all_gather_average(None))
+    released = {
+        None: optax.chain(sender, sl.all_gather_average(None), optax.sgd(1.0)),
+        P(): optax.chain(sl.per_shard(parts, P()), optax.sgd(1.0)),
+    }
+    for specs, outer in released.items():
+        for options in ({}, {"keep": 4}, {"stride": 0}):
+            state = sl.sparseloco(optax.sgd(1.0), param_specs=specs, **options).init(params)
+            assert jax.tree.structure(state.outer) == jax.tree.structure(outer.init(params))
+
+
+@pytest.mark.parametrize(
+    ("options", "moved"),
+    [
+        ({"stride": 2}, 2),
+        ({"outer_learning_rate": 0.5}, 0.5),
+        ({"outer_learning_rate": 0.5, "stride": 3}, 1.5),
+        ({"stride": 0}, 1),
+    ],
+)
+def test_with_one_replica_and_nothing_dropped_a_stride_is_an_outer_rate(options, moved):
+    tx = sl.sparseloco(optax.sgd(1.0), 1, k=1, chunk_size=1, bits=16, **options)
+    assert tx.update(jnp.ones(1), tx.init(jnp.zeros(1)), jnp.zeros(1))[0] == -moved
+
+
+@pytest.mark.parametrize("value", [-1, np.nan, np.inf, "1.5", True])
+def test_a_bad_stride_is_refused(value):
+    with pytest.raises((TypeError, ValueError), match="stride must be"):
+        sl.sparseloco(optax.sgd(1.0), stride=value)
+
+
+def test_a_stride_around_payloads_or_inside_the_feedback_is_refused():
+    x = jnp.ones(4)
+    for tx in (sl.strided(sl.chunked_top_k()), sl.error_feedback(sl.strided(optax.identity()))):
+        with pytest.raises(TypeError, match="strided"):
+            jax.eval_shape(tx.update, x, tx.init(x))
