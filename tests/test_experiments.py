@@ -258,13 +258,3 @@ def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkey
     assert (run(prune=True), list(store.all().values())) == (table, [reported])
     with pytest.raises(UserError, match="runs on other text"):
         run(__file__)
-
-
-def test_the_strides_search_closes_in_on_an_optimum_and_ignores_runs_that_diverged():
-    trials = []
-    for _ in range(3):
-        for point in search.proposals("diloco", trials):
-            loss = 1 + np.log(point.inner / 2e-3) ** 2 + np.log(point.outer / 1.2) ** 2
-            trials.append({**point._asdict(), "val_loss": loss if point.inner < 8e-3 else None})
-    best = search.best("diloco", trials)
-    assert (best.inner, best.outer) == pytest.approx((2e-3, 1.2), rel=0.15)

@@ -8,7 +8,7 @@ Point = dict[str, float]
 _SIXTHS = (1, 1.5, 2.2, 3.3, 4.7, 6.8)
 LADDERS: dict[str, tuple[float, ...]] = {
     "inner.learning_rate": tuple(float(f"{x}e{n}") for n in range(-7, 1) for x in _SIXTHS),
-    "outer.learning_rate": tuple(float(f"{2 ** (n / 2):.2g}") for n in range(-16, 11)),
+    "outer.learning_rate": tuple(float(f"{2 ** (n / 3):.2g}") for n in range(-24, 16)),
     "outer.stride": (0.5, 0.7, 1, 1.2, 1.5, 1.8, 2.2, 2.7, 3.3, 4, 5),
     "outer.momentum": (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99),
     "compress.decay": (0, 0.3, 0.5, 0.65, 0.75, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999, 1),
