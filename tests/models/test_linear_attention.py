@@ -106,6 +106,7 @@ def test_in_shards_and_bfloat16_the_gradient_is_close_and_no_sequence_leaves_its
     assert 0 < largest_gap(ours, jax.device_get(gradient(PARAMS, batch))) < 0.15
     gathered = re.findall(r"\[([\d,]*)\]\S* all-gather", compiled.as_text())
     assert gathered
+    assert "lapack" not in compiled.as_text()  # Its batches can hang on several CPU devices.
     assert not [shape for shape in gathered if shape.count(",") > 2]
 
 

@@ -39,6 +39,36 @@ def _decays(log_decay_C: jax.Array) -> jax.Array:
     return jnp.tril(jnp.exp(sums))
 
 
+@jax.custom_jvp
+def _inverse(below_CxC: jax.Array) -> jax.Array:
+    """Of the identity plus a strictly lower triangle, in diagonal blocks that double in size.
+
+    The power series explodes where keys repeat. `triangular_solve` can hang on several CPU
+    devices, where each waits for threads that the others hold.
+    """
+    rows, columns = np.indices(below_CxC.shape[-2:])
+
+    def joining(level: int) -> jax.Array:
+        """The entries between the two halves of each block of 2 ** (level + 1) rows."""
+        mask = (rows ^ columns) >> level == 1
+        return jnp.where(jnp.broadcast_to(mask, below_CxC.shape), below_CxC, 0)
+
+    inverse = jnp.broadcast_to(np.float32(rows == columns), below_CxC.shape) - joining(0)
+    for level in range(1, (len(rows) - 1).bit_length()):
+        inverse -= _between_two(inverse, joining(level))
+    return inverse
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_between_two(inverse, *tangents)
+
+
+def _between_two(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    return jnp.matmul(jnp.matmul(outer, inner, precision="high"), outer, precision="high")
+
+
 def gated_delta_rule(
     q_BxTxHxK: jax.Array,
     k_BxTxHxK: jax.Array,
@@ -73,12 +103,8 @@ def gated_delta_rule(
     between = _decays(log_decay)
     since_start = jnp.exp(jnp.cumsum(log_decay, axis=-1))[..., None]
 
-    # By substitution. The inverse's power series is quicker, but explodes where keys repeat.
     system = jnp.tril(write[..., None] * pairs(k, k) * between, -1)
-    scales = write[..., None] * jnp.broadcast_to(np.eye(chunk, dtype=np.float32), system.shape)
-    solved = jax.lax.linalg.triangular_solve(
-        system, scales, left_side=True, lower=True, unit_diagonal=True
-    )
+    solved = _inverse(system) * write[..., None, :]
 
     def step(state: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple]:
         values, reading_keys, writing_keys, kept = own
