@@ -170,6 +170,20 @@ def mistral_like(folder):
     return str(folder)
 
 
+def qwen3_5_like(folder):
+    """It names Qwen2's class, which unlike its own cuts a word at each combining mark."""
+    import tokenizers
+    from transformers import Qwen3_5Tokenizer
+
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ķà"]  # Across क and ि.
+    vocab = {piece: n for n, piece in enumerate(pieces)}
+    Qwen3_5Tokenizer(vocab=vocab, merges=[("ķ", "à")]).save_pretrained(folder)
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text('{"model_type": "qwen3_5"}')
+    return str(folder)
+
+
 def with_older_files(folder):
     tokenizer_in(folder, tokenizer_class="PreTrainedTokenizerFast")
     (folder / "special_tokens_map.json").write_text('{"eos_token": "<|stop|>", "pad_token": "<p>"}')
@@ -186,6 +200,7 @@ SAVED_TOKENIZERS = {
     "Llama 2": llama_2_like,
     "legacy": lambda folder: llama_2_like(folder, legacy=True),
     "Mistral": mistral_like,
+    "Qwen3.5": qwen3_5_like,
 }
 
 
@@ -198,7 +213,7 @@ def test_a_tokenizer_and_its_saved_copy_mean_what_they_mean_to_transformers(tmp_
     ours.save(copy := tmp_path / "copy")
     for theirs in map(AutoTokenizer.from_pretrained, (source, copy)):
         assert ours.end_token == theirs.eos_token_id
-        for text in ["a  1984 x\n\n1. y", " a a</s>a <think><p>", "naïve 日本語"]:
+        for text in ["a  1984 x\n\n1. y", " a a</s>a <think><p>", "naïve 日本語 कि"]:
             expected = theirs(text).input_ids
             assert ours.encode(text).tolist() == expected
             assert load_tokenizer(copy).encode(text).tolist() == expected

@@ -100,6 +100,9 @@ class TokenizerFiles:
         name = str(settings.get("tokenizer_class")).removesuffix("Fast")
         byte_level = isinstance(inner.decoder, library.decoders.ByteLevel)
         prefix = settings.get("add_prefix_space")
+        if name == "Qwen2Tokenizer" and self.model_config.get("model_type") == "qwen3_5":
+            # It overrules this class for the whole model, but would not for the text model alone.
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         if name not in ("GPT2Tokenizer", "LlamaTokenizer"):
             return
         if self.model_config.get("model_type") == "mistral":
