@@ -1,11 +1,13 @@
 """Compiles the programs of one peer of a sharded swarm for H100s, on a machine that has no GPU.
 
     pip install ".[cuda,swarm]"
-    unshare -rn python scripts/compile_peer_for_gpu.py llama-8b [--cards 8]
+    unshare -rn python scripts/compile_peer_for_gpu.py llama-8b [--cards 8] [--card-gb 180] [flags]
 
-Nothing is run: every figure is the compiler's, or counted from shapes.
+Nothing is run: every figure is the compiler's, or counted from shapes. The other flags are those
+of `sparseloco train`. With `--mesh.offload`, the exchange is compiled for the host's CPU.
 """
 
+import argparse
 import collections
 import functools
 import math
@@ -15,24 +17,26 @@ from typing import Any
 
 import jax
 import numpy as np
-import tyro
 from compiling.cards import MEMORY, h100s
+from compiling.rounds import USABLE
 
+from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.compress.aggregate import word_count
 from sparseloco_jax.compress.payload import is_compressed
-from sparseloco_jax.settings import updated
+from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.swarm.anchor import packed, summing
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.anchor.programs import Programs
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.trainer.transport import _Steps
+from sparseloco_jax.training import layouts
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.mesh import MeshLayout, build_mesh
 from sparseloco_jax.training.origin import resolved
-from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.state import laid_out
+from sparseloco_jax.training.step import nth
 
 
 class Compiler:
@@ -89,16 +93,28 @@ def _in_cells(compiler: Compiler, anchor: Anchor, spread: Spread, payloads: Any)
     return held
 
 
-def main(preset: str, /, cards: int = 8) -> None:
-    config = resolved(updated(load_config(preset), {"replicas": 1, "mesh": {"fsdp": cards}}))
-    engine, compiler = Engine(config, build_mesh(config, h100s(cards))), Compiler()
-    weights, inner, *_ = laid_out(engine.shapes, engine.shardings)
-    programs = Programs(engine.method, weights, compiler.instead_of(engine.jit))
-    steps, spread = _Steps(engine), Spread.of(weights)
-
+def _steps(compiler: Compiler, engine: Engine, steps: _Steps) -> int:
+    """Compiles what must run on the cards. Gives the bytes that one of them always holds."""
+    config, shapes, mesh = engine.config, engine.shapes, engine.mesh
+    weights = laid_out(shapes.anchor, on_mesh(mesh, engine.param_specs))
+    inner = laid_out(shapes.inner, engine.shardings.inner)
     compiler.name = "step"
-    tally, batch = compiler.call(steps.no_steps), batch_layout(config, engine.mesh, 1)
+    tally, batch = compiler.call(engine.jit(engine.no_steps)), batch_layout(config, mesh, 1)
     compiler.call(steps.step.func, engine.frozen, weights, inner, tally, batch, np.int32(0))
+    if config.mesh.offload:  # The anchor then comes to the cards just for this.
+        compiler.name, shares = "validate", np.ones((1, config.inner.accumulate), np.float32)
+        held_out = engine.jit(lambda w, b: engine.weighted_loss(w, nth(b, 0), shares, None))
+        compiler.call(held_out, weights, batch)
+        compiler.needs["validate"] += _on_one_card(weights)
+    return _on_one_card((weights, inner))
+
+
+def _exchange(compiler: Compiler, steps: _Steps) -> int:
+    """Compiles the rest. Gives the bytes that it always holds for one card."""
+    engine = steps.places.exchanging
+    weights = laid_out(engine.shapes.anchor, engine.shardings.anchor)
+    programs = Programs(engine.method, weights, compiler.instead_of(engine.jit))
+    spread = Spread.of(weights)
     compiler.name = "compress"
     payloads, error, _ = programs.propose(0, weights, weights, programs.fresh(), True)
     anchor = Anchor.for_founding(weights, lambda _: engine.method, {}, spread, True)
@@ -109,13 +125,39 @@ def main(preset: str, /, cards: int = 8) -> None:
     compiler.call(steps.outer_state, weights, error)
 
     # The last anchor is kept during a round, and the new one is also laid out as the weights are.
-    held = _on_one_card((weights, inner, error, weights)) + 2 * in_cells
-    needs = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in compiler.needs.items())
-    print(f"{preset} on {cards} H100s. GiB of each, out of {MEMORY / 2**30:.0f}:")
-    print(f"state {held / 2**30:.1f}; and one at a time: {needs}")
-    if held + max(compiler.needs.values()) > MEMORY:
+    return _on_one_card((error, weights)) + 2 * in_cells
+
+
+def _report(where: str, held: int, needs: dict[str, int]) -> int:
+    each = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in needs.items())
+    print(f"{where}: state {held / 2**30:.1f}; and one at a time: {each}")
+    return held + max(needs.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("preset", help="a preset's name, or a TOML file")
+    parser.add_argument("--cards", type=int, default=8)
+    parser.add_argument("--card-gb", type=float, help="in place of an H100's memory")
+    args, flags = parser.parse_known_args()
+    memory = round(1e9 * args.card_gb) if args.card_gb else MEMORY
+    jax.config.update("jax_num_cpu_devices", args.cards)
+    config = resolved(parse_config([args.preset, *flags, "--replicas", "1"], "train"))
+    mesh = build_mesh(config, h100s(args.cards, memory=memory))
+    engine = Engine(layouts.settled(config, MeshLayout.of(mesh), USABLE * memory), mesh)
+    steps, on_card = _Steps(engine), Compiler()
+    for_exchange = Compiler() if config.mesh.offload else on_card
+    held, more = _steps(on_card, engine, steps), _exchange(for_exchange, steps)
+
+    how = f"{engine.ways}, recompute {engine.config.model.recompute}"
+    print(f"{args.preset} on {args.cards} cards of {memory / 2**30:.1f} GiB: {how}. In GiB,")
+    if config.mesh.offload:
+        _report("on the host, for each card", more, for_exchange.needs)
+    if _report("on a card", held + more * (not config.mesh.offload), on_card.needs) > memory:
         sys.exit("That is over a card's memory.")
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main()

@@ -16,14 +16,14 @@ CORES, HERTZ, BYTES_PER_SECOND = 132, 1.98e9, 3_352_320_000_000
 IN_A_NODE = 8
 
 
-def h100s(count: int, capability: int = 9) -> list[Any]:
-    """The figures are from XLA's description of an H100. Another `capability` changes only that."""
+def h100s(count: int, capability: int = 9, memory: int = MEMORY) -> list[Any]:
+    """The figures are from XLA's description of an H100, but for those that are given."""
     features = "feature_extension: ACCELERATED_FEATURES" if capability >= 9 else ""
     description = f"""
       gpu_device_info {{
         name: "{NAME}" cuda_compute_capability {{ major: {capability} {features} }}
         core_count: {CORES} fpus_per_core: 128 clock_rate_ghz: {HERTZ / 1e9}
-        device_memory_size: {MEMORY} memory_bandwidth: {BYTES_PER_SECOND} l2_cache_size: 52428800
+        device_memory_size: {memory} memory_bandwidth: {BYTES_PER_SECOND} l2_cache_size: 52428800
         threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
         shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
         shared_memory_per_core: 233472

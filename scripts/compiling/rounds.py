@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from sparseloco_jax.training import layouts
 from sparseloco_jax.training.batches import batch_layout
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.mesh import MeshLayout, build_mesh
 from sparseloco_jax.training.methods import count
+
+USABLE = 0.75
+"""The share of a card that JAX takes by default, and by which `auto` then decides."""
 
 
 class Job(NamedTuple):
@@ -42,8 +46,9 @@ def _memory(program: jax.stages.Compiled) -> tuple[int, int, int]:
 
 def _row(job: Job) -> tuple[str, bool]:
     """The row, and whether the round fits and its sync has no sort."""
-    config = job.config
-    engine = Engine(config, build_mesh(config, job.devices))
+    mesh = build_mesh(job.config, job.devices)
+    config = layouts.settled(job.config, MeshLayout.of(mesh), USABLE * job.memory)
+    engine = Engine(config, mesh)
     batches = batch_layout(config, engine.mesh, config.sync_every)
 
     start = time.perf_counter()
@@ -56,7 +61,7 @@ def _row(job: Job) -> tuple[str, bool]:
     on_host = f", {host / 2**30:.1f} on the host" if host else ""
     row = (
         f"| `{job.preset}` | {count(engine.shapes.anchor):,} | {job.hardware} "
-        f"| {engine.mesh.shape['replica']} × {engine.mesh.shape['fsdp']} "
+        f"| {engine.mesh.shape['replica']} × {engine.ways.devices} "
         f"| {held / 2**30:.1f} + {temporary / 2**30:.1f} of {job.memory / 2**30:.0f} GiB{on_host} "
         f"| {engine.exchange_bytes() / 1e6:,.1f} MB | {_sorts(hlo)} | {seconds:.0f} s |"
     )

@@ -22,7 +22,7 @@ class Late(Collective):
         self._engine = engine = copy.copy(run.engine)
         engine.round = self._late_round
         self._steps, self._sync = engine.jit(engine.steps), engine.jit(self._held_back)
-        self._totals, self._no_steps = engine.jit(engine._totals), engine.jit(engine.no_steps)
+        self._totals, self._no_steps = engine.jit(engine._totals), engine.first_tally
         self._own = engine.jit(self._started)(self.state)
         self._late, self._under_way = late, list[tuple[int, Any]]()
 
@@ -36,7 +36,7 @@ class Late(Collective):
         return state, optax.tree.sub(restarted.weights, own.weights)
 
     def _late_round(self, state: TrainState, batches: Batch, count: int, last: bool, _: Any) -> Any:
-        config, tally, turn = self.config, self._no_steps(), 0
+        config, tally, turn = self.config, self._no_steps, 0
         for step in range(count):
             weights, inner, tally = self._steps(
                 self._own.weights, state.inner, tally, batches, step + 1, step

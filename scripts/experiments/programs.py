@@ -48,10 +48,10 @@ _compiled = functools.lru_cache(maxsize=1)(_AnyRates)
 class SweepEngine(Engine):
     """Takes the programs of the run before, if the two differ only in rates and seed."""
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
-        super().__init__(config, mesh)
+    def __init__(self, config: Config, mesh: Mesh, frozen: Any = None) -> None:
+        super().__init__(config, mesh, frozen=frozen)
         programs = _compiled(any_rates(config), mesh)
         for name in _PROGRAMS:
             setattr(self, name, functools.partial(_at, getattr(programs, name), Rates.of(config)))
-        self._no_steps = programs._no_steps
+        self.first_tally = programs.first_tally
         self.random_state, self.weighted_loss = programs.random_state, programs.weighted_loss

@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from sparseloco_jax import settings
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import plan, rule
+from sparseloco_jax.training import layouts, plan, rule
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.mesh import misfit
+from sparseloco_jax.training.mesh import MeshLayout, misfit, unsuited
 from sparseloco_jax.training.methods import build_method, count
 from sparseloco_jax.training.origin import resolved
 
@@ -64,7 +65,7 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
     return table
 
 
-def _as_swarm(flags: _PlanFlags, config: Config, layout: plan.MeshLayout) -> dict[str, Any] | None:
+def _as_swarm(flags: _PlanFlags, config: Config, layout: MeshLayout) -> dict[str, Any] | None:
     if not flags.swarm:
         if flags.peer != plan.PeerResources():
             raise UserError("--up-mbps, --hosts and --host-cores describe a peer. Add --swarm.")
@@ -101,6 +102,29 @@ def _swarm_table(peer: dict[str, Any], training_seconds: float) -> Table:
     return table
 
 
+def _proposal(config: Config, hardware: plan.Hardware, layout: MeshLayout) -> dict[str, Any] | None:
+    if not (best := layouts.propose(config, layout, hardware.default_room)):
+        if not (best := layouts.propose(config, layout, 0.95 * hardware.device_gb * 2**30)):
+            return None
+        _log.warning("On a GPU, the proposed step needs XLA_CLIENT_MEM_FRACTION=0.95.")
+    names = [*(f"mesh.{name}" for name in layout.ways._fields), "inner.accumulate"]
+    names += [] if config.model.factory else ["model.recompute"]
+    return {name: dict(settings.flatten(best))[name] for name in names}
+
+
+def _as_flags(proposal: dict[str, Any], config: Config) -> str:
+    """Without the axes that neither the settings nor the proposal use."""
+    given = dict(settings.flatten(config))
+    flags = [
+        f"--{name} {value}"
+        for name, value in proposal.items()
+        if not (name.startswith("mesh.") and value == given[name] == 1)
+    ]
+    return " ".join(
+        flags + ["--model.no-remat"] * (config.model.remat and not config.model.factory)
+    )
+
+
 def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
     if config.method == "sparseloco":
         rounds, k = rule.rounds(config), config.compress.k
@@ -131,7 +155,7 @@ def main(argv: list[str]) -> None:
     flags = tyro.cli(_PlanFlags, default=default, args=rest, prog=prog)
     config, hardware = resolved(flags.config), flags.hardware
     layout = plan.choose_layout(config, hardware)
-    devices, weights = layout.groups * layout.fsdp, count(config.trainable.whole.shapes)
+    devices, weights = layout.devices, count(config.trainable.whole.shapes)
     trained = count(config.trainable.shapes)
     step = plan.step_seconds(config, hardware, layout)
     estimates, best = (
@@ -140,15 +164,16 @@ def main(argv: list[str]) -> None:
     )
 
     own = next(e for e in estimates if e.method == config.method)
-    if reason := misfit(config, devices, layout.fsdp, None):
+    if reason := unsuited(config, layout.ways) or misfit(config, devices, layout.ways, None):
         _log.warning("`train` would refuse this mesh: %s.", reason)
     if own.state_bytes_per_device + own.activation_bytes_per_device > hardware.device_gb * 1e9:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)
     _warn_of_loss(config, best)
     peer = _as_swarm(flags, config, layout)
+    proposal = _proposal(config, hardware, layout)
     if flags.json:
-        facts = {"weights": weights, "devices": devices, "fsdp": layout.fsdp, "step_seconds": step}
-        facts["trained_weights"] = trained
+        facts = {"weights": weights, "devices": devices, **layout.ways._asdict()}
+        facts |= {"step_seconds": step, "trained_weights": trained, "proposal": proposal}
         methods = {e.method: dataclasses.asdict(e) for e in estimates}
         found = {"methods": methods, "suggestion": best._asdict()}
         print(json.dumps(facts | found | ({"swarm": peer} if peer else {})))
@@ -158,12 +183,16 @@ def main(argv: list[str]) -> None:
         "as given" if hardware.step_seconds else f"at {hardware.device_tflops:g} TFLOP/s a device"
     )
     size = f"{weights:,} weights" + (f" ({trained:,} are trained)" if trained != weights else "")
-    print(f"{size}, {config.replicas} replicas, {devices} devices (fsdp {layout.fsdp})")
+    print(f"{size}, {config.replicas} replicas, {devices} devices ({layout.ways})")
     print(f"A round is {config.sync_every} steps of {_duration(step)}, {speed}.")
     print(f"Links carry {hardware.link_mbps:,g} Mbit/s each way.")
     Console(highlight=False).print(_table(estimates, config.steps * step))
     if peer:
         Console(highlight=False).print(_swarm_table(peer, config.sync_every * step))
+    if proposal:
+        print(f"For the step: {_as_flags(proposal, config)}")
+    else:
+        print("No mesh, recomputation or microbatch fits these devices.")
     choice = f"--compress.k {best.k} --sync-every {best.sync_every}"
     feedback = f"--compress.decay {best.decay:g} --outer.step-ahead {best.step_ahead:g}"
     if best.training_share >= hardware.target_share:

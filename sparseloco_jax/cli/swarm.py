@@ -128,7 +128,7 @@ def _init(argv: list[str]) -> None:
         raise UserError(f"{clusters} clusters need --slots {clusters} or more.")
     config = _train_flags(base, flags, "init")
     if config.mesh.offload:
-        _refuse(config, ("mesh.offload",), "A peer cannot use it.")
+        _refuse(config, ("mesh.offload",), "Each peer chooses that when it joins.")
     with cluster.leaving_on_failure():
         opened = runs.init(store, config, swarm.Settings(**values), key, sharded)
     if not hosts.is_first():

@@ -115,7 +115,13 @@ class ModelConfig:
     dtype: Literal["float32", "bfloat16"] = setting("float32", varies=Varies.FROM_INIT)
     """Type of activations and matrix products. Parameters are always float32."""
     remat: bool = setting(False, varies=_HOW)
-    """Recompute each block in the backward pass, to save memory."""
+    """Recompute each block in the backward pass, to save memory: the same as recompute all."""
+    recompute: Literal["auto", "none", "cheap", "ffn", "products", "all"] = setting(
+        "auto", varies=_HOW
+    )
+    """What the backward pass computes again, each with those before it: norms, activations and
+    gathered weights (cheap), the feed-forward's inner products (ffn), the other products, and
+    attention (all). auto: the least that fits the devices."""
     attention: Literal["auto", "xla", "fused"] = setting("auto", varies=_HOW)
     """auto: the TPU's or GPU's fused kernel where it can run, else XLA. fused: or refuse."""
     loss_chunk: int = setting(512, 1, varies=_HOW)
@@ -140,6 +146,11 @@ class ModelConfig:
         if self.factory is not None and not named_code.is_name(self.factory):
             raise UserError(
                 f"model.factory must be package.module:function, not {self.factory!r:.80}."
+            )
+        if self.remat and self.recompute not in ("auto", "all"):
+            raise UserError(
+                f"model.remat recomputes all, and model.recompute is {self.recompute}. Leave out "
+                "one, or give --model.no-remat."
             )
         self._check_family()
         self._check_rope()

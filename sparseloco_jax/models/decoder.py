@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
+from sparseloco_jax.models import sharding
 from sparseloco_jax.models.blocks import attention, experts, feed_forward, linear_attention, norms
 from sparseloco_jax.models.blocks.attention import Cache, Place
 from sparseloco_jax.models.blocks.linear_attention import LinearAttention, Recurrence
@@ -18,7 +19,8 @@ from sparseloco_jax.models.blocks.rotary import rotation
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import BLOCKS, LINEAR_BLOCKS, ModelConfig, Params
 from sparseloco_jax.models.interface import Label
-from sparseloco_jax.models.sharding import embed, fsdp_size, project, shard_batch, split
+from sparseloco_jax.models.recompute import keeps_everything, recomputed
+from sparseloco_jax.models.sharding import COLUMNS, ROWS, embed, project, shard_batch
 from sparseloco_jax.models.stacks import Layer, scan_layers
 
 Caches = dict[str, Any]
@@ -34,14 +36,14 @@ def weights(config: ModelConfig) -> Params:
     if config.traits.output_norms:
         common |= {"attention_output_norm": norm, "ffn_output_norm": norm}
     tree: Params = {
-        "embedding": Weight((config.vocab_size, config.width), Label(), spread),
+        "embedding": Weight((config.vocab_size, config.width), Label(), spread, cut=ROWS),
         "final_norm": norm,
     }
     for stack, layers in config.stacks.items():
         own = attention.weights(config) if stack == BLOCKS else linear_attention.weights(config)
         tree[stack] = {name: weight.stacked(len(layers)) for name, weight in (own | common).items()}
     if not config.tie_embeddings:
-        tree["head"] = Weight((config.width, config.vocab_size), Label(), spread)
+        tree["head"] = Weight((config.width, config.vocab_size), Label(), spread, cut=COLUMNS)
     return tree
 
 
@@ -56,14 +58,18 @@ def init_params(config: ModelConfig, key: jax.Array) -> Params:
     return jax.tree.unflatten(tree, [weight.draw(keys[i]) for i, weight in enumerate(leaves)])
 
 
-def param_specs(config: ModelConfig, fsdp: int) -> Params:
+def param_specs(config: ModelConfig, fsdp: int, expert: int = 1, tensor: int = 1) -> Params:
     """A `PartitionSpec` for each parameter. Every device holds a part of every layer."""
-    tree = weights(config)
-    stacks = {
-        stack: {name: P(None, *split(w.shape[1:], fsdp)) for name, w in tree.pop(stack).items()}
-        for stack in config.stacks
+
+    def spec(weight: Weight, stacked: int = 0) -> P:
+        how = {"cut": weight.cut, "of_experts": weight.of_experts}
+        own = sharding.split(weight.shape[stacked:], fsdp, expert, tensor, **how)  # type: ignore[arg-type]
+        return P(*[None] * stacked, *own)
+
+    return {
+        name: jax.tree.map(partial(spec, stacked=int(name in config.stacks)), part)
+        for name, part in weights(config).items()
     }
-    return stacks | {name: split(w.shape, fsdp) for name, w in tree.items()}
 
 
 def empty_caches(config: ModelConfig, batch: int, capacity: int) -> Caches:
@@ -89,23 +95,25 @@ class Block(nnx.Module):
     def __call__(
         self, x_BxTxD: jax.Array, place: Place, cache: Any, counted_BxT: jax.Array | None
     ) -> tuple[jax.Array, Any, experts.Load | None]:
-        h, cache = self.attention(self.attention_norm(x_BxTxD), place, cache)
-        x_BxTxD += self.attention_output_norm(h)
-        h, load = self.ffn_norm(x_BxTxD), None
-        if isinstance(self.ffn, experts.Experts):
-            h, load = self.ffn(h, counted_BxT)
-        else:
-            h = self.ffn(h)
+        with jax.named_scope("attention"):
+            h, cache = self.attention(self.attention_norm(x_BxTxD), place, cache)
+            x_BxTxD += self.attention_output_norm(h)
+        with jax.named_scope("ffn"):
+            h, load = self.ffn_norm(x_BxTxD), None
+            if isinstance(self.ffn, experts.Experts):
+                h, load = self.ffn(h, counted_BxT)
+            else:
+                h = self.ffn(h)
         return shard_batch(x_BxTxD + self.ffn_output_norm(h)), cache, load
 
 
 def _in_a_row(config: ModelConfig) -> bool:
     """Whether to unroll the layers."""
-    if fsdp_size() > 1:
+    if sharding.is_sharded():
         # Between hosts, XLA's CPU runtime mixes up a loop's collectives with those beside the loop.
-        return jax.process_count() > 1 and jax.default_backend() == "cpu"
+        return sharding.between_cpu_hosts()
     # A few compile as fast so, and run faster. But XLA would keep what is to be computed again.
-    return config.layers <= 4 and not config.remat
+    return config.layers <= 4 and keeps_everything(config)
 
 
 class Features(NamedTuple):
@@ -183,9 +191,10 @@ class Decoder(nnx.Module):
                 x, *rest = block(x, place, own_cache, counted_BxT)
                 return x, (*rest, nnx.state(block, nnx.Not(nnx.Param)))
 
-            return jax.checkpoint(layer, prevent_cse=False) if config.remat else layer
+            return recomputed(config, layer)
 
-        x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
+        with jax.named_scope("embedding"):
+            x_BxTxD = embed(self.embedding[...], tokens_BxT, config.dtype)
         if config.traits.scales_embedding:
             x_BxTxD *= config.width**0.5
         layers, inputs = {}, {}
@@ -196,14 +205,20 @@ class Decoder(nnx.Module):
                 layer_of(graph),
                 (stacked, cache and cache[stack], slides),
             )
-        x_BxTxD, outputs = scan_layers(config, layers, x_BxTxD, inputs, _in_a_row(config))
+        with jax.named_scope("layers"):
+            x_BxTxD, outputs = scan_layers(config, layers, x_BxTxD, inputs, _in_a_row(config))
         for stack, (_, _, changed) in outputs.items():
             nnx.update(getattr(self, stack), changed)  # Such as the counter of an added dropout.
         cache = cache and {stack: own[0] for stack, own in outputs.items()}
         return Features(self.final_norm(x_BxTxD), cache, outputs[BLOCKS][1])
 
+    @property
+    def output_matrix(self) -> jax.Array:
+        """[D, V], or the embedding [V, D] if the two are tied."""
+        return (self.embedding if self.config.tie_embeddings else self.head)[...]
+
     def logits(self, x_BxTxD: jax.Array) -> jax.Array:
         """Float32 logits [B, T, V] from the last hidden states."""
         tied = self.config.tie_embeddings
-        weight = self.embedding if tied else self.head
-        return project(x_BxTxD, weight[...], transposed=tied, out_dtype=jnp.float32)
+        cut = ROWS if tied else COLUMNS
+        return project(x_BxTxD, self.output_matrix, cut, transposed=tied, out_dtype=jnp.float32)

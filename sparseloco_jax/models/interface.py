@@ -86,7 +86,7 @@ class Model:
     loss: Callable[[Params, Batch], tuple[jax.Array, Mapping[str, jax.Array]]]
     """The mean over the predictions that count, and scalars to log by name. If the first includes
     a penalty, a scalar named "loss" gives the plain loss, which is then the one reported."""
-    specs: Callable[[int], Any] = None  # type: ignore[assignment]
+    specs: Callable[..., Any] = None  # type: ignore[assignment]
     """From the size of the mesh's axis "fsdp" to a `PartitionSpec` for each parameter. Default:
     each is split along one axis, if any divides evenly."""
     labels: Any = None

@@ -25,6 +25,7 @@ from sparseloco_jax.models.config import BLOCKS, LoraConfig, ModelConfig
 from sparseloco_jax.models.decoder import Decoder
 from sparseloco_jax.models.interface import Batch, Label, Model, Params
 from sparseloco_jax.models.objective import decoder_loss
+from sparseloco_jax.models.sharding import Ways, resting
 
 Layers = Mapping[str, list[Any]]
 """Some leaves by name, each with some of its layers, or with [None] if it is no stack of them."""
@@ -93,10 +94,11 @@ class Trainable:
     def labels(self) -> Any:
         return self.whole.labels
 
-    def specs(self, fsdp: int) -> Any:
-        return self.whole.specs(fsdp)
+    def specs(self, ways: Ways) -> Any:
+        return resting(self.whole.specs, ways)
 
-    def frozen_specs(self, fsdp: int) -> Any:
+    def frozen_specs(self, ways: Ways) -> Any:
+        """They are the same in every step, so each place on the axis "data" keeps a copy."""
         return None
 
     def flops_per_token(self, length: int) -> float:
@@ -147,11 +149,11 @@ class Unfrozen(Trainable):
     def labels(self) -> Any:
         return _only(self.whole.labels, self._trained)
 
-    def specs(self, fsdp: int) -> Any:
-        return _only(self.whole.specs(fsdp), self._trained)
+    def specs(self, ways: Ways) -> Any:
+        return _only(resting(self.whole.specs, ways), self._trained)
 
-    def frozen_specs(self, fsdp: int) -> Any:
-        return _only(self.whole.specs(fsdp), self._frozen)
+    def frozen_specs(self, ways: Ways) -> Any:
+        return _only(resting(self.whole.specs, ways, across_data=False), self._frozen)
 
 
 class Adapter(Trainable):
@@ -212,11 +214,16 @@ class Adapter(Trainable):
     def labels(self) -> Any:
         return jax.tree.map(lambda _: Label(True, (1, 2)), self.shapes)
 
-    def specs(self, fsdp: int) -> Any:
-        return jax.tree.map(lambda x: P(None, *sharding.split(x.shape[1:], fsdp)), self.shapes)
+    def specs(self, ways: Ways) -> Any:
+        def of_factors(fsdp: int, expert: int = 1, tensor: int = 1) -> Any:
+            return jax.tree.map(
+                lambda x: P(None, *sharding.split(x.shape[1:], fsdp, expert)), self.shapes
+            )
 
-    def frozen_specs(self, fsdp: int) -> Any:
-        return self.whole.specs(fsdp)
+        return resting(of_factors, ways)
+
+    def frozen_specs(self, ways: Ways) -> Any:
+        return resting(self.whole.specs, ways, across_data=False)
 
     def flops_per_token(self, length: int) -> float:
         return super().flops_per_token(length) + 6 * _size(self.shapes)

@@ -14,8 +14,9 @@ from sparseloco_jax import data
 from sparseloco_jax.data.rows import Row, Shape
 from sparseloco_jax.data.sequences import Course, Stream, course_at, row_shape, validation_rows
 from sparseloco_jax.models import Batch
+from sparseloco_jax.models.sharding import batch_axes
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import BATCHES, PRIVATE, Engine
+from sparseloco_jax.training.engine import PRIVATE, Engine
 
 _FETCHERS = 8
 _Wanted = tuple[int, int]
@@ -25,7 +26,8 @@ _Wanted = tuple[int, int]
 def batch_layout(config: Config, mesh: Mesh, steps: int, masked: bool = False) -> Batch:
     """The shapes and sharding of all replicas' batches for `steps` steps."""
     rows = config.replicas, steps, config.inner.accumulate, config.microbatch
-    length, sharding = config.data.sequence_length, NamedSharding(mesh, BATCHES)
+    length = config.data.sequence_length
+    sharding = NamedSharding(mesh, P("replica", None, None, batch_axes(mesh)))
 
     def array(size: int, dtype: type) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*rows, size), dtype, sharding=sharding)
@@ -212,5 +214,5 @@ def _dealt(corpus: data.Corpus, shape: Shape, config: Config, mesh: Mesh) -> tup
     counted = counted & (np.ones(shape.length, bool) if batch.counted is None else batch.counted)
     if batch.counted is not None or len(rows.tokens) % config.microbatch:
         batch = batch._replace(counted=counted)
-    placed = jax.tree.map(lambda x: _placed(x, mesh, P("replica", None, "fsdp")), batch)
+    placed = jax.tree.map(lambda x: _placed(x, mesh, P("replica", None, batch_axes(mesh))), batch)
     return placed, counted.sum(axis=(2, 3))

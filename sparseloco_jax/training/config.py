@@ -115,7 +115,14 @@ class MeshConfig:
     """How replicas lie on devices."""
 
     fsdp: int | None = setting(None, 1)
-    """Devices that share one replica. Default: devices / replicas, or 1."""
+    """Devices that share out a replica's weights and sequences. Default: all of the replica's
+    devices that the next three leave, or 1."""
+    data: int = setting(1, 1)
+    """Copies of those, across which weights and gradients travel only once in a step."""
+    expert: int = setting(1, 1)
+    """Devices that each keep their own experts, and are sent the tokens."""
+    tensor: int = setting(1, 1)
+    """Devices that each keep a part of every matrix, and see the same sequences."""
     offload: bool = False
     """Keep the anchor and the error buffer in host memory between syncs."""
     cpu_devices: int | None = setting(None, 1, 1024)

@@ -1,9 +1,8 @@
 """The compiled programs of a run, and the shardings of their state."""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
 from sparseloco_jax.models import Batch, Model
-from sparseloco_jax.models.sharding import fsdp_size
+from sparseloco_jax.models.sharding import Ways
 from sparseloco_jax.models.trainable import Trainable, on_mesh
+from sparseloco_jax.training import compiler
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.mesh import MeshLayout
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.state import (
     Progress,
@@ -28,80 +29,39 @@ from sparseloco_jax.training.state import (
     started,
     state_shapes,
 )
+from sparseloco_jax.training.step import Gradient, Tally, nth
 from sparseloco_jax.transforms.compressors import RandomKState
 from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments, last_step
 from sparseloco_jax.transforms.method import Method, errors, map_states
 from sparseloco_jax.transforms.per_shard import aligned_spec, state_specs
 
 SHARED, PRIVATE = P(), P("replica")
-BATCHES = P("replica", None, None, "fsdp")
-"""Of tokens shaped [replica, step, part, sequence, position]."""
-
-_CPU_OPTIONS = {
-    # The default order syncs all leaves at once, and so holds a dense copy of each.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # CPU devices are threads that share cores, so one may reach a collective long after another.
-    "xla_cpu_collective_call_terminate_timeout_seconds": 86_400,
-    "xla_cpu_collective_call_warn_stuck_seconds": 3_600,
-    "xla_cpu_collective_timeout_seconds": 86_400,
-}
-
-
-class Tally(NamedTuple):
-    """A replica's steps in this round so far."""
-
-    sums: dict[str, jax.Array]
-    """The loss, the gradient's norm, and the model's own scalars, each times its step's weight."""
-    weight: jax.Array
-    """Of the finite steps. That of one is the share of its predictions that count."""
-    finite_steps: jax.Array
-    healthy: jax.Array
-
-    def add(self, scalars: dict[str, jax.Array], weight: Any, finite: jax.Array) -> "Tally":
-        finite &= jnp.isfinite(scalars["loss"])
-        sums, total = jax.tree.map(
-            lambda s, x: s + jnp.where(finite, weight * x, 0),
-            (self.sums, self.weight),
-            (scalars, 1.0),
-        )
-        return Tally(sums, total, self.finite_steps + finite, self.healthy & finite)
-
-    def means(self) -> dict[str, float]:
-        """As metrics, from numbers on the host: NaN if no step was finite, none if none counted."""
-        if self.finite_steps and not self.weight:
-            return {}
-        weight = float(self.weight) or math.nan
-        means = {name: float(total) / weight for name, total in self.sums.items()}
-        return {"train_loss": means.pop("loss"), **means}
-
-
-def _weight(batch: Batch) -> Any:
-    return 1.0 if batch.counted is None else jnp.mean(batch.counted, dtype=jnp.float32)
-
-
-def _nth(batches: Batch, number: Any) -> Batch:
-    return jax.tree.map(lambda x: x[number], batches)
 
 
 class Engine:
     """Pure functions of a model and a method on a mesh. `round` is `steps` and `sync` in turn."""
 
     def __init__(
-        self, config: Config, mesh: Mesh, model: Model | None = None, method: Method | None = None
+        self,
+        config: Config,
+        mesh: Mesh,
+        model: Model | None = None,
+        method: Method | None = None,
+        frozen: Any = None,
     ) -> None:
         """The model and the method are by default those that `config` names."""
         self.config, self.mesh = config, mesh
         self.model = Trainable(model) if model else config.trainable
-        self.frozen: Any = None
+        self.frozen = frozen
         """The weights that are not trained. A program must take them as an argument."""
         self.method = method or build_method(config)
         self.fragments = Fragments(self.model.shapes, self.method.fragments)
         self.local_replicas = config.replicas // mesh.shape["replica"]
-        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self.sharded = mesh.shape["fsdp"] > 1
+        self._platform, self.ways = mesh.devices.flat[0].platform, Ways.of(mesh)
+        self._on_cpu, self.sharded = self._platform == "cpu", self.ways.devices > 1
         self.axes = ("replica", "local") if self.local_replicas > 1 else ("replica",)
-        self.param_specs = self.model.specs(mesh.shape["fsdp"])
-        self._frozen_specs = self.model.frozen_specs(mesh.shape["fsdp"])
+        self.param_specs = self.model.specs(self.ways)
+        self.gradient = Gradient(config, self.model, MeshLayout.of(mesh))
         self.shapes = state_shapes(self.method, self.model.shapes, config.replicas)
         self.shardings = self._shardings()
 
@@ -133,7 +93,7 @@ class Engine:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*args)
 
-        compiler_options = _CPU_OPTIONS if self._on_cpu else None
+        compiler_options = compiler.options(self._platform, self.sharded)
         return jax.jit(under_mesh, compiler_options=compiler_options, **options)
 
     def _shardings(self) -> TrainState:
@@ -175,7 +135,7 @@ class Engine:
 
         pieces = jax.eval_shape(self.fragments[number].take, self.model.shapes)
         shards = jax.tree.map(shard, pieces, self.param_specs)
-        return mesh.shape["fsdp"] * sl.payload_bytes(self.method.payloads(shards))
+        return self.ways.devices * sl.payload_bytes(self.method.payloads(shards))
 
     def on_replicas(
         self, function: Callable[..., Any], inputs: tuple[P, ...], outputs: tuple[P, ...]
@@ -211,45 +171,9 @@ class Engine:
     def _summed(self, x: jax.Array) -> jax.Array:
         return functools.reduce(lax.psum, reversed(self.axes), x)
 
-    def _loss(self, params: Any, batch: Batch, frozen: Any) -> tuple[jax.Array, dict[str, Any]]:
-        if frozen is None and self.model.frozen_shapes is not None:
-            raise TypeError("This run has frozen weights. Give `steps` the engine's `frozen`.")
-        if fsdp_size() > 1:
-            frozen = lax.with_sharding_constraint(frozen, self._frozen_specs)
-        objective, scalars = self.model.loss(params, batch, frozen)
-        return objective, jax.tree.map(jnp.float32, {"loss": objective, **scalars})
-
-    @functools.cached_property
-    def _scalars(self) -> list[str]:
-        shape = self.config.microbatch, self.config.data.sequence_length + 1
-        batch = Batch(jax.ShapeDtypeStruct(shape, jnp.int32))
-        return list(
-            jax.eval_shape(self._loss, self.model.shapes, batch, self.model.frozen_shapes)[1]
-        )
-
     def no_steps(self) -> Tally:
         """Each replica's tally at the start of a round."""
-        sums = dict.fromkeys([*self._scalars, "grad_norm"], jnp.zeros(()))
-        tally = Tally(sums, jnp.zeros(()), jnp.zeros(()), jnp.array(True))
-        return per_replica(tally, self.config.replicas)
-
-    def _gradient(self, params: Any, parts: Batch, frozen: Any) -> tuple[dict[str, jax.Array], Any]:
-        def of_part(part: Batch) -> tuple[dict[str, jax.Array], Any]:
-            grads, scalars = jax.grad(self._loss, has_aux=True)(params, part, frozen)
-            return scalars, self._in_shards(grads)
-
-        def add(total: Any, part: Batch) -> tuple[Any, None]:
-            weight = 1.0 if part.counted is None else part.predictions
-            return optax.tree.add_scale(total, weight, of_part(part)), None
-
-        if len(parts.tokens) == 1:
-            scalars, grads = of_part(_nth(parts, 0))
-        else:
-            zeros = self._in_shards(optax.tree.zeros_like(params))
-            total, _ = lax.scan(add, (dict.fromkeys(self._scalars, jnp.zeros(())), zeros), parts)
-            weights = len(parts.tokens) if parts.counted is None else parts.predictions.clip(1)
-            scalars, grads = optax.tree.scale(1 / weights, total)
-        return {**scalars, "grad_norm": optax.tree.norm(grads)}, grads
+        return per_replica(self.gradient.no_steps(), self.config.replicas)
 
     def steps(
         self,
@@ -268,10 +192,11 @@ class Engine:
 
             def step(i: jax.Array, carry: Any) -> Any:
                 weights, inner, tally = carry
-                scalars, grads = self._gradient(weights, batch := _nth(batches, i), frozen)
-                updates, inner, finite = self.method.step(grads, inner, weights)
-                weights = self._in_shards(optax.apply_updates(weights, updates))
-                return weights, inner, tally.add(scalars, _weight(batch), finite)
+                scalars, grads = self.gradient(weights, batch := nth(batches, i), frozen)
+                with jax.named_scope("optimizer"):
+                    updates, inner, finite = self.method.step(grads, inner, weights)
+                    weights = self._in_shards(optax.apply_updates(weights, updates))
+                return weights, inner, tally.add(scalars, batch, finite)
 
             return lax.fori_loop(first, end, step, (self._in_shards(weights), inner, tally))
 
@@ -299,6 +224,7 @@ class Engine:
             exchange = sl.strided(exchange, method.stride, self.axes)
         return method._replace(sender=exchange)
 
+    @jax.named_scope("sync")
     def sync(
         self, state: TrainState, progress: Progress, fragment: Fragment = WHOLE
     ) -> tuple[TrainState, jax.Array]:
@@ -341,13 +267,16 @@ class Engine:
 
             def step(i: jax.Array, carry: Any) -> Any:
                 anchor, inner, sender, receiver, tally = carry
-                scalars, grads = self._gradient(anchor, batch := _nth(batches, i), frozen)
+                scalars, grads = self.gradient(anchor, batch := nth(batches, i), frozen)
                 if batch.counted is not None:
                     grads = optax.tree.scale(self._against_others(batch, scalars), grads)
-                delta, inner, finite = method.step(grads, inner, anchor)
-                average, sender = method.send(delta, sender, anchor, finite)
-                anchor, receiver = method.commit(anchor, average, receiver)
-                tally = tally.add(scalars, _weight(batch), finite)
+                with jax.named_scope("optimizer"):
+                    delta, inner, finite = method.step(grads, inner, anchor)
+                with jax.named_scope("sync"):
+                    average, sender = method.send(delta, sender, anchor, finite)
+                with jax.named_scope("optimizer"):
+                    anchor, receiver = method.commit(anchor, average, receiver)
+                tally = tally.add(scalars, batch, finite)
                 return self._in_shards(anchor), inner, sender, receiver, tally
 
             return lax.fori_loop(0, count, step, tuple(carry))
@@ -420,7 +349,7 @@ class Engine:
             span = [np.int32(min(last_step(n, fragments, length), count)) for n in (turn - 1, turn)]
             held, own = state._replace(inner=None, progress=None), (state.inner, state.progress)
             inner, progress, tally = self.stretch(
-                held, own, tally or self._no_steps, batches, span, self.frozen
+                held, own, tally or self.first_tally, batches, span, self.frozen
             )
             watch("compute", tally)
             number = np.int32(turn % fragments)
@@ -431,13 +360,15 @@ class Engine:
         return state, {**totals, "moved": moved[:fragments]}
 
     @functools.cached_property
-    def _no_steps(self) -> Tally:
+    def first_tally(self) -> Tally:
+        """`no_steps`, on the devices."""
         return self.jit(self.no_steps, out_shardings=NamedSharding(self.mesh, PRIVATE))()
 
     def lowered(self, batches: Batch) -> dict[str, jax.stages.Lowered]:
         """The programs that `round` runs, by the names that it gives to `watch`."""
         state, private = laid_out(self.shapes, self.shardings), NamedSharding(self.mesh, PRIVATE)
-        frozen = laid_out(self.model.frozen_shapes, on_mesh(self.mesh, self._frozen_specs))
+        specs = self.model.frozen_specs(self.ways)
+        frozen = laid_out(self.model.frozen_shapes, on_mesh(self.mesh, specs))
         if self.method.every_step:
             return {"compute": self.synced_round.lower(state, batches, np.int32(0), frozen)}
         tally = jax.eval_shape(self.no_steps)
@@ -473,7 +404,9 @@ class Engine:
         self, anchor: Any, batches_RxN: Batch, shares_RxN: jax.Array, frozen: Any
     ) -> jax.Array:
         def replica(anchor: Any, batches: Batch, shares_N: jax.Array, frozen: Any) -> Any:
-            losses = lax.map(lambda batch: self._loss(anchor, batch, frozen)[1]["loss"], batches)
+            losses = lax.map(
+                lambda batch: self.gradient.loss(anchor, batch, frozen)[1]["loss"], batches
+            )
             return (self._summed(jnp.sum(losses * shares_N)),)
 
         mapped = self.on_replicas(replica, (SHARED, PRIVATE, PRIVATE, SHARED), (SHARED,))

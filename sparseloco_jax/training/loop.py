@@ -13,12 +13,12 @@ import jax
 from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import Diverged
 from sparseloco_jax.models.hugging_face.source import keep_source_files
-from sparseloco_jax.training import cluster, compile_cache, lineage, origin
+from sparseloco_jax.training import cluster, compile_cache, layouts, lineage, origin
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.mesh import build_mesh, set_up_cpu_devices
+from sparseloco_jax.training.mesh import MeshLayout, build_mesh, device_memory, set_up_cpu_devices
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.reporting.progress import ProgressBar
 from sparseloco_jax.training.reporting.summary import summarize
@@ -55,10 +55,14 @@ def train(
         pretrained = None if stored else origin.tokenizer_of(config)
         corpus.check_model(models.build(config.model).vocab_size, pretrained=pretrained)
     cluster.check_alike(config, corpus.fingerprint)
+    # All hosts must compile one program, so they go by the smallest memory.
+    room = min(hosts.from_all(device_memory(jax.devices()) or 0))
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            engine = engine_type(config, build_mesh(config))
+            mesh = build_mesh(config)
+            config = layouts.settled(config, MeshLayout.of(mesh), room)
+            engine = engine_type(config, mesh)
             # These refuse a short corpus and a bad location before anything is written.
             batches = Batches(corpus, config, engine.mesh)
             place.directory(config)
@@ -91,13 +95,16 @@ def train(
 
 
 def _introduce(run: Run) -> None:
-    config, mesh = run.config, run.engine.mesh
+    config, mesh, ways = run.config, run.engine.mesh, run.engine.ways
+    recompute = config.model.recompute
+    again = "" if recompute in ("auto", "none") else f", --model.recompute {recompute}"
     idle = f" and {count(run.engine.frozen):,} frozen" if run.engine.frozen else ""
     _log.info(
         f"{config.method}: {count(run.engine.shapes.anchor):,} weights{idle}, "
         f"{config.replicas} replicas "
-        f"on {mesh.shape['replica']}×{mesh.shape['fsdp']} {mesh.devices.flat[0].device_kind} "
-        f"devices, {run.corpus.train_tokens:,} training tokens. Compiling…"
+        f"on {mesh.shape['replica']}×{ways.devices} {mesh.devices.flat[0].device_kind} "
+        f"devices{f' ({ways})' * (ways.devices > ways.fsdp)}, "
+        f"{run.corpus.train_tokens:,} training tokens{again}. Compiling…"
     )
 
 

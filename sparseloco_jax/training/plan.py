@@ -12,10 +12,10 @@ from sparseloco_jax import settings
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import setting
-from sparseloco_jax.training import rule
+from sparseloco_jax.training import layouts, rule
 from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
-from sparseloco_jax.training.mesh import least_bytes_per_device
-from sparseloco_jax.training.methods import build_method, count
+from sparseloco_jax.training.mesh import MeshLayout, ways_of
+from sparseloco_jax.training.methods import build_method
 
 # The range that the paper and its deployments cover, in order of preference.
 _KEPT_OF_4096 = (128, 64, 32)
@@ -42,6 +42,11 @@ class Hardware:
     def __post_init__(self) -> None:
         settings.check(self)
 
+    @property
+    def default_room(self) -> float:
+        """The bytes that JAX takes of a GPU: three quarters, of what are really GiB."""
+        return 0.75 * self.device_gb * 2**30
+
 
 @dataclasses.dataclass(frozen=True)
 class PeerResources:
@@ -56,13 +61,6 @@ class PeerResources:
 
     def __post_init__(self) -> None:
         settings.check(self)
-
-
-class MeshLayout(NamedTuple):
-    """The mesh: `groups` of `fsdp` devices, each of which runs one replica or several."""
-
-    groups: int
-    fsdp: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,39 +78,33 @@ class Estimate:
 
 def choose_layout(config: Config, hardware: Hardware) -> MeshLayout:
     """The mesh that `train` would build on these devices."""
-    replicas, devices, fsdp = config.replicas, hardware.devices, config.mesh.fsdp
+    replicas, devices, ways = config.replicas, hardware.devices, ways_of(config, hardware.devices)
     if devices is None:
-        layout = MeshLayout(replicas, fsdp or 1)
-        while not fsdp and layout.fsdp < config.model.width:
-            if sum(_memory(config, layout)) <= hardware.device_gb * 1e9:
+        while not config.mesh.fsdp and ways.fsdp < config.model.width:
+            if (
+                sum(_memory(config, hardware, MeshLayout(replicas, ways)))
+                <= hardware.device_gb * 1e9
+            ):
                 break
-            layout = MeshLayout(replicas, 2 * layout.fsdp)
-        return layout
-    fsdp = fsdp or (devices // replicas if devices % replicas == 0 else 1)
-    if devices % fsdp or replicas % (devices // fsdp):
+            ways = ways._replace(fsdp=2 * ways.fsdp)
+        return MeshLayout(replicas, ways)
+    if devices % ways.devices or replicas % (devices // ways.devices):
         raise UserError(
-            f"{replicas} replicas do not spread evenly over {devices} devices in groups of {fsdp}. "
-            f"Try --devices {replicas * fsdp}."
+            f"{replicas} replicas do not spread evenly over {devices} devices in groups of "
+            f"{ways.devices}. Try --devices {replicas * ways.devices}."
         )
-    return MeshLayout(devices // fsdp, fsdp)
+    return MeshLayout(devices // ways.devices, ways)
 
 
-def _memory(config: Config, layout: MeshLayout) -> tuple[int, int]:
-    """Bytes of state and of activations on one device. The second is a rough figure."""
-    model, local_replicas = config.trainable, config.replicas // layout.groups
-    state = least_bytes_per_device(config, *layout)
-    if config.inner.accumulate > 1:  # The sum of the gradients so far.
-        state += 4 * count(model.shapes) * local_replicas // layout.fsdp
-
-    sequences = -(-config.microbatch // layout.fsdp)
-    return state, local_replicas * model.activation_bytes(sequences, config.data.sequence_length)
+def _memory(config: Config, hardware: Hardware, layout: MeshLayout) -> layouts.Memory:
+    return layouts.memory(layouts.settled(config, layout, hardware.default_room), layout)
 
 
 def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> float:
     length = config.data.sequence_length
     tokens = length * config.data.batch_size * config.replicas
     operations = config.trainable.flops_per_token(length) * tokens
-    speed = hardware.device_tflops * 1e12 * layout.groups * layout.fsdp
+    speed = hardware.device_tflops * 1e12 * layout.devices
     return hardware.step_seconds or operations / speed
 
 
@@ -144,7 +136,7 @@ def estimate(config: Config, hardware: Hardware, layout: MeshLayout) -> list[Est
         sent, seconds = _sync(variant, hardware)
         syncs = config.sync_every if build_method(variant).every_step else 1
         share = training / (training + syncs * seconds)
-        memory = _memory(variant, layout)
+        memory = _memory(variant, hardware, layout)
         estimates.append(Estimate(method, *memory, syncs * sent, syncs, seconds, share))
     return estimates
 

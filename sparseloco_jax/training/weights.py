@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from sparseloco_jax import hosts, models
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.sharding import AXIS
+from sparseloco_jax.models.sharding import FSDP, Ways, resting
 from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
@@ -28,8 +28,8 @@ def as_run(source: str) -> Path | None:
 
 def _read_frozen(config: Config, get: frozen.Get, mesh: Mesh | None = None) -> Any:
     """A stored run's frozen weights, on a mesh or on this host's first device."""
-    model, mesh = config.trainable, mesh or Mesh(jax.local_devices()[:1], (AXIS,))
-    placed = on_mesh(mesh, model.frozen_specs(mesh.shape[AXIS]))
+    model, mesh = config.trainable, mesh or Mesh(jax.local_devices()[:1], (FSDP,))
+    placed = on_mesh(mesh, model.frozen_specs(Ways.of(mesh)))
     return frozen.read(config.frozen_hash, laid_out(model.frozen_shapes, placed), get)
 
 
@@ -40,7 +40,7 @@ def whole_model(
     if (model := config.trainable).frozen_shapes is None:
         return anchor
     rest = _read_frozen(config, get or frozen.FrozenFiles(config).get, mesh)
-    placed = mesh and on_mesh(mesh, model.whole.specs(mesh.shape[AXIS]))
+    placed = mesh and on_mesh(mesh, resting(model.whole.specs, Ways.of(mesh)))
     in_place = () if model.rejoined else 1
     return jax.jit(model.merged, donate_argnums=in_place, out_shardings=placed)(anchor, rest)
 
@@ -48,7 +48,7 @@ def whole_model(
 def first_weights(config: Config, mesh: Mesh) -> Any:
     """The whole model before the first step, born in its shards."""
     model = config.trainable.whole
-    placed = on_mesh(mesh, model.specs(mesh.shape[AXIS]))
+    placed = on_mesh(mesh, resting(model.specs, Ways.of(mesh)))
     if config.init is None:
         if config.lora.rank:
             raise UserError("lora.rank needs --init, the trained model that the adapter is for.")
@@ -56,7 +56,7 @@ def first_weights(config: Config, mesh: Mesh) -> Any:
     if not (out := as_run(config.init)):
         return models.load_pretrained(config.init, config.model, placed)
     parent = folder.read_config(out)
-    trained = on_mesh(mesh, parent.trainable.specs(mesh.shape[AXIS]))
+    trained = on_mesh(mesh, parent.trainable.specs(Ways.of(mesh)))
     return whole_model(*checkpoints.load_anchor(out, trained)[:2], mesh=mesh)
 
 
@@ -80,8 +80,7 @@ def with_frozen(engine: Engine, source: frozen.Get | None = None) -> Engine:
             weights = model.frozen_of(first_weights(config, mesh))
             if hosts.is_first() and not config.checkpoint.directory:  # An earlier attempt's.
                 shutil.rmtree(str(place.directory(config) / folder.FROZEN), ignore_errors=True)
-        weights = jax.device_put(weights, on_mesh(mesh, model.frozen_specs(mesh.shape[AXIS])))
+        weights = jax.device_put(weights, on_mesh(mesh, model.frozen_specs(Ways.of(mesh))))
         hash = frozen.write(weights, frozen.FrozenFiles(config).put)
-        engine = type(engine)(dataclasses.replace(config, frozen_hash=hash), mesh)
-    engine.frozen = weights
-    return engine
+        config = dataclasses.replace(config, frozen_hash=hash)
+    return type(engine)(config, mesh, frozen=weights)

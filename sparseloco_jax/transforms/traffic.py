@@ -2,7 +2,8 @@
 
 import math
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -26,7 +27,7 @@ def _names(text: str) -> list[str]:
     return re.findall(r"%([^,\s}]+)", text)
 
 
-def _bytes(shapes: str) -> int:
+def shape_bytes(shapes: str) -> int:
     arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", shapes)
     return sum(math.prod(_numbers(sizes)) * int(bits or 8) // 8 for bits, sizes in arrays)
 
@@ -57,6 +58,48 @@ def device_groups(line: str, devices: int) -> list[list[int]]:
     return [list(range(devices))]
 
 
+class Instruction(NamedTuple):
+    """One line of a compiled program. Its result and its operands are shapes, as `f32[8,64]`."""
+
+    name: str
+    kind: str
+    result: str
+    operands: list[str]
+    details: str
+
+    @property
+    def is_collective(self) -> bool:
+        return bool(_COLLECTIVE.fullmatch(self.kind))
+
+
+def total(
+    text: str,
+    cost: Callable[[Instruction], Any],
+    choose: Callable[[list[Any]], Any] = max,
+    unknown_trips: Callable[[Instruction], float] = lambda loop: 1,
+) -> Any:
+    """The cost of all that a program runs. `choose` is given those of a `cond`'s branches."""
+    computations = _COMPUTATION.findall(text)
+    bodies = {name: body for _, name, body in computations}
+
+    def of(computation: str) -> Any:
+        lines, found = _INSTRUCTION.findall(bodies[computation]), 0
+        shapes = {name: shape for name, shape, *_ in lines}
+        for name, result, kind, operands, details in lines:
+            given = [shapes.get(operand, "") for operand in _names(operands)]
+            one = Instruction(name, kind, result, given, details)
+            found = found + cost(one)
+            if one.is_collective or kind.endswith(("-done", "-update")):
+                continue
+            inner = [of(called) for called in _names(" ".join(_CALLED.findall(details)))]
+            known = re.search(r'known_trip_count":\{"n":"(\d+)', details)
+            trips = int(known[1]) if known else unknown_trips(one) if kind == "while" else 1
+            found = found + trips * (choose(inner) if kind == "conditional" else sum(inner))
+        return found
+
+    return of(next(name for is_entry, name, _ in computations if is_entry))
+
+
 def link_bytes(compiled: Any, mesh: Mesh, axis_name: str, *, sync: bool = True) -> int:
     """The bytes that one place along a mesh axis puts into collectives across it, in one call.
 
@@ -71,23 +114,12 @@ def link_bytes(compiled: Any, mesh: Mesh, axis_name: str, *, sync: bool = True) 
     """
     arguments.check_choice("axis_name", axis_name, mesh.axis_names)
     place = np.indices(mesh.devices.shape)[mesh.axis_names.index(axis_name)].ravel()
-    computations = _COMPUTATION.findall(compiled.as_text())
-    bodies = {name: body for _, name, body in computations}
 
-    def moved(computation: str) -> int:
-        instructions, total = _INSTRUCTION.findall(bodies[computation]), 0
-        sizes = {name: _bytes(shape) for name, shape, *_ in instructions}
-        for _, _, kind, operands, rest in instructions:
-            if _COLLECTIVE.fullmatch(kind):
-                groups = [g for g in device_groups(rest, mesh.size) if len(set(place[g])) > 1]
-                senders = sum(1 if "permute" in kind else len(group) for group in groups)
-                total += senders * sum(sizes[name] for name in _names(operands))
-            elif not kind.endswith(("-done", "-update")):
-                inner = [moved(name) for name in _names(" ".join(_CALLED.findall(rest)))]
-                trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
-                choose = (max if sync else min) if kind == "conditional" else sum
-                total += choose(inner) * (int(trips[1]) if trips else 1)
-        return total
+    def crossing(one: Instruction) -> int:
+        if not one.is_collective:
+            return 0
+        groups = [g for g in device_groups(one.details, mesh.size) if len(set(place[g])) > 1]
+        senders = sum(1 if "permute" in one.kind else len(group) for group in groups)
+        return senders * sum(map(shape_bytes, one.operands))
 
-    entry = next(name for is_entry, name, _ in computations if is_entry)
-    return moved(entry) // mesh.shape[axis_name]
+    return total(compiled.as_text(), crossing, max if sync else min) // mesh.shape[axis_name]

@@ -57,7 +57,9 @@ def test_training_starts_from_the_pretrained_weights_and_leaves_a_trace(job):
     base = models.load_pretrained(job / "base", models.pretrained_config(job / "base"))
     # Twelve steps move a weight by under 0.1; fresh weights would differ by far more.
     assert 0 < abs(jax.device_get(anchor["head"]) - jax.device_get(base["head"])).max() < 0.1
-    assert list((job / "run" / "profile").rglob("*.xplane.pb"))
+    [trace] = (job / "run" / "profile").rglob("*.xplane.pb")
+    for name in b"(layers)", b"/attention/", b"/ffn/", b"(loss)", b"/optimizer/", b"/sync/":
+        assert name in trace.read_bytes()
 
 
 def test_the_export_is_the_anchor_with_its_tokenizer(job):

@@ -206,7 +206,8 @@ def test_the_trainer_and_the_readers_reach_one_model(tmp_path, monkeypatch, caps
     alone = ["--quorum", "1", "--slots", "1", "--sharded", "True", "--snapshot-every", "2"]
     cli.main(["swarm", "init", store, tiny.SETTINGS, *run, *alone, *key])
     out = ["--out", str(tmp_path / "peer"), "--log.sample-tokens", "0"]
-    cli.main(["swarm", "join", store, *out, *key, "--overlap"])
+    own = ["--mesh.offload", "--mesh.data", "2"] if flags[-1] == "1" else []
+    cli.main(["swarm", "join", store, *out, *key, "--overlap", *own])
     params = runs.load_anchor(store).params
     assert_equal(params, load_anchor(tmp_path / "peer")[1])
     largest = max(jax.tree.leaves(params), key=jnp.size)

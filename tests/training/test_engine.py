@@ -9,11 +9,11 @@ import numpy as np
 import optax
 import pytest
 import scipy.fft
-from jax.sharding import NamedSharding
 
 import sparseloco_jax as sl
 from sparseloco_jax import models, settings
-from sparseloco_jax.training.engine import BATCHES, Engine
+from sparseloco_jax.training.batches import batch_layout
+from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.presets import load_config
@@ -36,7 +36,9 @@ def build(devices, **changes):
 
 def batches(engine, tokens):
     parts = tokens.reshape(*tokens.shape[:2], engine.config.inner.accumulate, -1, 17)
-    return models.Batch(jax.device_put(parts, NamedSharding(engine.mesh, BATCHES)))
+    return models.Batch(
+        jax.device_put(parts, batch_layout(engine.config, engine.mesh, 1).tokens.sharding)
+    )
 
 
 def two_rounds(engine):

@@ -31,8 +31,18 @@ def test_llama_512m_fits_eight_h100s_and_sends_only_payloads(tmp_path, monkeypat
 
 
 @pytest.mark.gpu_compiler
-def test_a_mixture_of_128_wide_experts_compiles_and_fits():
+def test_a_step_of_128_wide_experts_fits_and_wastes_neither_bytes_nor_operations():
     """Only matrices of a real size show a scatter that the compiler would unroll without end."""
-    command = [sys.executable, SCRIPT, "qwen3-30b-a3b"]
+    command = [
+        sys.executable,
+        SCRIPT.with_name("compile_step.py"),
+        "qwen3-30b-a3b",
+        "--cards",
+        "32",
+    ]
     table = subprocess.run(command, check=True, timeout=900, stdout=subprocess.PIPE, text=True)
-    assert "| 30,532,122,624 | 128 × H100 | 4 × 32 |" in table.stdout
+    cells = table.stdout.splitlines()[-1].replace("GB", "").split("|")
+    over_the_least, operations, memory, estimate = (float(cells[n]) for n in (4, 6, 7, 8))
+    assert 0.95 < over_the_least < 1.1
+    assert 1 < operations < 1.25
+    assert 0.9 * memory < estimate < 1.2 * memory < 1.2 * 64

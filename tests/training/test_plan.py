@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import jax
 import numpy as np
@@ -7,11 +8,14 @@ import pytest
 from jax.sharding import Mesh
 
 from sparseloco_jax import cli
+from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.models.sharding import Ways
+from sparseloco_jax.training import layouts
 from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.mesh import MeshLayout, misfit, ways_of
 from sparseloco_jax.training.plan import (
     Hardware,
-    MeshLayout,
     choose_layout,
     estimate,
     step_seconds,
@@ -20,7 +24,7 @@ from sparseloco_jax.training.plan import (
 from sparseloco_jax.training.presets import load_config
 
 PAPER, WEIGHTS = load_config("llama-512m"), 512_398_848
-HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), MeshLayout(8, 2)
+HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), MeshLayout(8, Ways(fsdp=2))
 
 
 def test_times_follow_from_a_gather_and_a_ring():
@@ -32,14 +36,14 @@ def test_times_follow_from_a_gather_and_a_ring():
     ring = 2 * 7 / 8 * 4 * WEIGHTS / 125e6
     assert diloco.training_share == pytest.approx(30 / (30 + ring))
     assert ddp.training_share == pytest.approx(2 / (2 + ring))
-    # Anchor, error, weights, two moments, a gradient and its running sum, over two devices.
-    assert sparse.state_bytes_per_device == pytest.approx(7 * 4 * WEIGHTS / 2, rel=1e-3)
+    # Anchor, error, weights, two moments and the gradients' running sum, over two devices.
+    assert sparse.state_bytes_per_device == pytest.approx(6 * 4 * WEIGHTS / 2, rel=1e-3)
 
 
 def test_bytes_are_within_2_percent_of_what_sharded_replicas_send():
     config = dataclasses.replace(PAPER, replicas=2)
     engine = Engine(config, Mesh(np.reshape(jax.devices(), (2, 4)), ("replica", "fsdp")))
-    planned = estimate(config, HARDWARE, MeshLayout(2, 4))[0].bytes_per_round
+    planned = estimate(config, HARDWARE, MeshLayout(2, Ways(fsdp=4)))[0].bytes_per_round
     assert planned == pytest.approx(engine.exchange_bytes(), rel=0.02)
 
 
@@ -86,7 +90,7 @@ def test_70b_is_planned_with_no_weights_on_the_fewest_devices_that_hold_it(capsy
     before = sum(array.nbytes for array in jax.live_arrays())
     cli.main(["plan", "llama-70b", "--device-gb", "95"])
     assert sum(array.nbytes for array in jax.live_arrays()) < before + 10**6
-    assert "70,553,706,496 weights, 2 replicas, 128 devices" in capsys.readouterr().out
+    assert "70,553,706,496 weights, 2 replicas, 64 devices" in capsys.readouterr().out
 
 
 def test_devices_that_do_not_fit_are_refused_or_warned_of(capsys):
@@ -116,3 +120,18 @@ def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
     many = planned("--replicas", "200", "--step-seconds", "3")
     copying = 19 * (many["upload_seconds"] + many["payload_bytes"] / 12.5e6)
     assert many["sealer_seconds"] == pytest.approx(copying + 37 * 4, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_proposal_is_a_step_that_train_takes_and_that_fits(capsys):
+    def proposed(preset, devices):
+        cli.main(["plan", preset, "--replicas", "1", "--devices", str(devices)])
+        [flags] = re.findall("For the step: (.*)", capsys.readouterr().out)
+        config = parse_config([preset, "--replicas", "1", *flags.split()], "train")
+        layout = MeshLayout(1, ways_of(config))
+        assert misfit(config, devices, layout.ways, None) is None
+        assert sum(layouts.memory(config, layout)) < 64e9
+        return layout.ways, config.model.recompute
+
+    assert proposed("llama-8b", 8) == (Ways(fsdp=8), "cheap")
+    assert proposed("qwen3-30b-a3b", 32)[0].expert > 1

@@ -13,6 +13,7 @@ from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.rotary import Rotation, rotate
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import BLOCKS, ModelConfig, Params
+from sparseloco_jax.models.sharding import COLUMNS, ROWS
 
 
 class Cache(NamedTuple):
@@ -60,10 +61,11 @@ class Attention(nnx.Module):
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
         self.config = config
-        self.query, self.key, self.value, self.output = (
-            Projection(params[name], params.get(f"{name}_bias"))
-            for name in ("query", "key", "value", "output")
+        self.query, self.key, self.value = (
+            Projection(params[name], params.get(f"{name}_bias"), COLUMNS)
+            for name in ("query", "key", "value")
         )
+        self.output = Projection(params["output"], cut=ROWS)
         self.query_norm = norms.norm_if_any(config, params.get("query_norm"))
         self.key_norm = norms.norm_if_any(config, params.get("key_norm"))
 

@@ -13,12 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
-from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress import target
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models.sharding import AXIS, fsdp_size
+from sparseloco_jax.models.recompute import ATTENTION
+from sparseloco_jax.models.sharding import SEQUENCES, TENSOR, batch_shards, spec_of
 
 QUERIES_AT_ONCE = 512
 """Plain XLA holds the scores of this many positions at a time."""
@@ -77,7 +78,8 @@ def attend_in_blocks(
     """
     length = q_BxTxHxK.shape[1]
     if length <= block:
-        return attend(q_BxTxHxK, k_BxTxGxK, v_BxTxGxK, documents, scale=scale, window=window)
+        out = attend(q_BxTxHxK, k_BxTxGxK, v_BxTxGxK, documents, scale=scale, window=window)
+        return checkpoint_name(out, ATTENTION)
     blocks = -(-length // block)
     block = -(-length // blocks)
     reach = min(block + (window or length) - 1, blocks * block)
@@ -94,7 +96,7 @@ def attend_in_blocks(
         return attend(own, *near, scale=scale, window=window, start=start - first)
 
     outs = jax.lax.map(jax.checkpoint(of_block, prevent_cse=False), jnp.arange(blocks) * block)
-    return outs.swapaxes(0, 1).reshape(q.shape)[:, :length]
+    return checkpoint_name(outs.swapaxes(0, 1).reshape(q.shape)[:, :length], ATTENTION)
 
 
 def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..., jax.Array]:
@@ -113,12 +115,15 @@ def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..
         return kernel
 
     def on_each_device(*arrays: jax.Array | None, **options: Any) -> jax.Array:
-        # The compiler cannot partition a kernel, so each device is handed its own sequences.
-        spec, axes = P(AXIS) if fsdp_size() > 1 else P(), set(mesh.auto_axes)
-        own = partial(kernel, **options)
-        return jax.shard_map(own, in_specs=spec, out_specs=spec, axis_names=axes, check_vma=False)(
-            *arrays
-        )
+        # The compiler cannot partition a kernel, so each device is handed its sequences and heads.
+        heads = spec_of(SEQUENCES, None, TENSOR)
+        return jax.shard_map(
+            partial(kernel, **options),
+            in_specs=(heads, heads, heads, spec_of(SEQUENCES))[: len(arrays)],
+            out_specs=heads,
+            axis_names=set(mesh.auto_axes),
+            check_vma=False,
+        )(*arrays)
 
     return on_each_device
 
@@ -142,7 +147,7 @@ def _obstacle(device: Any, q: jax.Array, has_documents: bool) -> str | None:
             return "an even sequence length to keep documents apart"
     else:
         return f"a TPU or a GPU, not {device.platform}"
-    return "a batch that divides evenly over the fsdp axis" if batch % fsdp_size() else None
+    return "a batch that divides evenly over its devices" if batch % batch_shards() else None
 
 
 def cudnn_attention(
@@ -166,7 +171,7 @@ def cudnn_attention(
         # cuDNN takes a mask or a window, not both.
         return kernel(*qkv, mask=_visible(jnp.arange(q.shape[1]), k.shape[1], window, documents))
 
-    return _replica_by_replica(masked, documents, (q, k, v))
+    return checkpoint_name(_replica_by_replica(masked, documents, (q, k, v)), ATTENTION)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -215,6 +220,7 @@ def splash_attention(
             block_q_dq=block,
             block_kv_dq=block,
         ),
+        residual_checkpoint_name=ATTENTION,
         interpret=interpret,
     )
     swap = partial(jnp.swapaxes, axis1=1, axis2=2)

@@ -1,10 +1,6 @@
 """A mixture of experts that drops no token, and multiplies each by its own experts only.
 
-Axes: N tokens, D width, E experts, K experts of one token, G groups, R rows of a group.
-
-Each expert's tokens fill whole groups of rows, and a group is multiplied by its expert's matrices.
-Shapes are then the same however the tokens are routed. `jax.lax.ragged_dot` would need no padding,
-but on CPUs and GPUs XLA expands it into a product with every expert.
+Axes: B batch, T positions, N tokens, D width, E experts, K experts of one token.
 """
 
 from functools import partial
@@ -13,16 +9,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
-from sparseloco_jax.models.blocks import feed_forward
+from sparseloco_jax.models import sharding
+from sparseloco_jax.models.blocks import feed_forward, groups
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig, Params
 from sparseloco_jax.models.interface import Label
-from sparseloco_jax.models.sharding import AXIS, fsdp_size, project, shard_batch, split
+from sparseloco_jax.models.recompute import HIDDEN, PRODUCT
+from sparseloco_jax.models.sharding import COLUMNS, DATA, EXPERT, GATHERED, ROWS, TENSOR
 
-# More groups waste fewer rows, at most a quarter with four, and copy the matrices more often.
-GROUPS_PER_EXPERT = 4
+_CUTS = {"gate": COLUMNS, "up": COLUMNS, "down": ROWS}
 
 
 class Load(NamedTuple):
@@ -30,6 +28,13 @@ class Load(NamedTuple):
 
     chosen_E: jax.Array
     chance_E: jax.Array
+
+    def of_all_data(self, tokens: jax.Array) -> "Load":
+        """Where the trainer shows each place on the axis "data" only its own `tokens`."""
+        if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
+            return self
+        *sums, count = jax.lax.psum([*(x * tokens for x in self), tokens], DATA)
+        return Load(*(x / count.clip(1) for x in sums))
 
 
 def weights(config: ModelConfig) -> dict[str, Weight]:
@@ -51,80 +56,79 @@ class Experts(nnx.Module):
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
         self.config, self.router = config, nnx.Param(params["router"])
-        self.gate, self.up, self.down = (nnx.Param(params[n]) for n in ("gate", "up", "down"))
+        self.gate, self.up, self.down = (nnx.Param(params[n]) for n in _CUTS)
 
     def __call__(
         self, x_BxTxD: jax.Array, counted_BxT: jax.Array | None = None
     ) -> tuple[jax.Array, Load]:
-        chances = jax.nn.softmax(project(x_BxTxD, self.router[...], out_dtype=jnp.float32))
-        matrices = {"gate": self.gate[...], "up": self.up[...], "down": self.down[...]}
-        if (devices := fsdp_size()) == 1:
+        scores = sharding.project(x_BxTxD, self.router[...], out_dtype=jnp.float32)
+        chances = jax.nn.softmax(checkpoint_name(scores, PRODUCT))
+        matrices = {name: getattr(self, name)[...] for name in _CUTS}
+        if not sharding.is_sharded():
             out, chosen = _routed(self.config, {}, matrices, x_BxTxD, chances)
         else:
             # Each device routes its own tokens. The compiler would route all on every device.
-            specs = {name: split(matrix.shape, devices) for name, matrix in matrices.items()}
-            own = P() if len(x_BxTxD) % devices else P(AXIS)
+            specs = {n: sharding.resting_spec(matrices[n].shape, _CUTS[n], True) for n in _CUTS}
+            uneven = len(x_BxTxD) % sharding.batch_shards()
+            own = P() if uneven else sharding.spec_of(sharding.SEQUENCES)
             out, chosen = jax.shard_map(
                 partial(_routed, self.config, specs),
                 in_specs=(specs, own, own),
                 out_specs=own,
-                axis_names={AXIS},
+                axis_names=set(sharding.automatic(*sharding.Ways._fields)),
                 check_vma=False,
             )(matrices, x_BxTxD, chances)
         counted = jnp.ones(x_BxTxD.shape[:2], bool) if counted_BxT is None else counted_BxT
         sums = (jnp.sum(x, axis=(0, 1), where=counted[..., None]) for x in (chosen, chances))
-        return shard_batch(out), Load(*(x / counted.sum().clip(1) for x in sums))
+        return sharding.shard_batch(out), Load(*(x / counted.sum().clip(1) for x in sums))
 
 
 def _routed(
     config: ModelConfig, specs: dict[str, P], matrices: Params, x: jax.Array, chances: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and for each token and expert whether the one chose the other."""
-    x_NxD = x.reshape(-1, config.width)
+    x_NxD, activation = x.reshape(-1, config.width), config.traits.activation
     shares_NxK, chosen_NxK = jax.lax.top_k(chances.reshape(len(x_NxD), -1), config.active_experts)
     if config.normalize_routing:
         shares_NxK /= shares_NxK.sum(axis=-1, keepdims=True)
-    row_NxK, token_GxR, expert_G = _arrange(chosen_NxK, config.experts)
-
-    def product(name: str, rows_GxRxI: jax.Array) -> jax.Array:
-        # The backward pass gathers again. Otherwise every layer's copies would be kept for it.
-        grouped = jax.checkpoint(partial(_grouped_product, specs.get(name, P())), prevent_cse=False)
-        return grouped(rows_GxRxI, matrices[name], expert_G)
-
-    rows = x_NxD.at[token_GxR].get(mode="fill", fill_value=0)
-    rows = product("down", config.traits.activation(product("gate", rows)) * product("up", rows))
-    out_NxKxD = rows.reshape(-1, config.width).at[row_NxK].get(unique_indices=True)
-    out = (out_NxKxD * shares_NxK[..., None]).sum(axis=1).astype(x.dtype)
+    if specs:
+        matrices = {name: _own(matrices[name].astype(x.dtype), specs[name]) for name in specs}
+    staying = {name for entry in specs.get("up", ()) for name in sharding.names_in(entry)}
+    if EXPERT in staying:
+        # Every token visits all devices along the axis: less than a copy for each of its experts.
+        *routed, chosen = (
+            checkpoint_name(_gathered(x, (EXPERT,)), HIDDEN)
+            for x in (x_NxD, shares_NxK, chosen_NxK)
+        )
+        chosen -= jax.lax.axis_index(EXPERT) * len(matrices["up"])
+        out = _shared_out(groups.through_own(activation, matrices, *routed, chosen, config.experts))
+    else:
+        out = groups.through_all(activation, matrices, x_NxD, shares_NxK, chosen_NxK)
+    out = jax.lax.psum(out, TENSOR) if TENSOR in staying else out
     chosen_NxE = jax.nn.one_hot(chosen_NxK, config.experts).sum(axis=1)
     return out.reshape(x.shape), chosen_NxE.reshape(chances.shape)
 
 
-def _arrange(chosen_NxK: jax.Array, experts: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The row of each choice, the token of each row (N if it is empty), and each group's expert."""
-    (tokens, active), choices = chosen_NxK.shape, chosen_NxK.size
-    size = max(1, choices // (GROUPS_PER_EXPERT * experts))
-    size -= size % 16 if size > 16 else 0  # Matrix units work on whole tiles.
-    groups = (choices + experts * (size - 1)) // size
-
-    so_far_NxE = jnp.cumsum(jax.nn.one_hot(chosen_NxK, experts, dtype=jnp.int32).sum(axis=1), 0)
-    needed_E = -(-so_far_NxE[-1] // size)
-    ends_E = jnp.cumsum(needed_E)
-    rank_NxK = jnp.take_along_axis(so_far_NxE, chosen_NxK, axis=1) - 1
-    row_NxK = (ends_E - needed_E)[chosen_NxK] * size + rank_NxK
-    token = jnp.full(groups * size, tokens)
-    token = token.at[row_NxK.ravel()].set(jnp.arange(choices) // active, unique_indices=True)
-    expert_G = jnp.sum(jnp.arange(groups)[:, None] >= ends_E[None, :-1], axis=1)
-    return row_NxK, token.reshape(groups, size), expert_G
+def _own(shard: jax.Array, spec: P) -> jax.Array:
+    """This device's experts, whole but for the cut of "tensor"."""
+    for axis, entry in enumerate(spec):
+        if names := tuple(n for n in sharding.names_in(entry) if n not in (EXPERT, TENSOR)):
+            shard = checkpoint_name(_gathered(shard, names, axis), GATHERED)
+    return shard
 
 
-def _grouped_product(
-    spec: P, rows_GxRxI: jax.Array, shard: jax.Array, expert_G: jax.Array
-) -> jax.Array:
-    matrices = shard
-    if AXIS in spec:
-        travelling = shard.astype(rows_GxRxI.dtype)
-        matrices = jax.lax.all_gather(travelling, AXIS, axis=tuple(spec).index(AXIS), tiled=True)
-    # Through float32, in which the gradients of an expert's groups then add up. The indices are
-    # sorted, but told so, XLA adds whole matrices in a GPU's registers, and never ends compiling.
-    of_groups = matrices.astype(jnp.float32)[expert_G]
-    return rows_GxRxI @ of_groups.astype(rows_GxRxI.dtype)
+def _gathered(x: jax.Array, names: tuple[str, ...], axis: int = 0) -> jax.Array:
+    if not sharding.between_cpu_hosts():
+        return jax.lax.all_gather(x, names, axis=axis, tiled=True)
+    # There, the reduce-scatter that is a gather's gradient gives wrong sums.
+    whole = jnp.concatenate([jnp.zeros_like(x)] * jax.lax.axis_size(names), axis)
+    start = jax.lax.axis_index(names) * x.shape[axis]
+    return jax.lax.psum(jax.lax.dynamic_update_slice_in_dim(whole, x, start, axis), names)
+
+
+def _shared_out(x: jax.Array) -> jax.Array:
+    """This device's rows of the sum along "expert"."""
+    if not sharding.between_cpu_hosts():
+        return jax.lax.psum_scatter(x, EXPERT, tiled=True)
+    sums = jax.lax.psum(x, EXPERT).reshape(jax.lax.axis_size(EXPERT), -1, x.shape[-1])
+    return sums[jax.lax.axis_index(EXPERT)]

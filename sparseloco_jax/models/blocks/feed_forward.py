@@ -6,6 +6,8 @@ from flax import nnx
 from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import ModelConfig, Params
+from sparseloco_jax.models.recompute import HIDDEN
+from sparseloco_jax.models.sharding import COLUMNS, ROWS
 
 
 def weights(config: ModelConfig, *copies: int) -> dict[str, Weight]:
@@ -19,7 +21,8 @@ class FeedForward(nnx.Module):
     """down(activation(gate(x)) · up(x))."""
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
-        self.gate, self.up, self.down = (Projection(params[n]) for n in ("gate", "up", "down"))
+        self.gate, self.up = (Projection(params[n], None, COLUMNS, HIDDEN) for n in ("gate", "up"))
+        self.down = Projection(params["down"], cut=ROWS)
         self.activation = config.traits.activation
 
     def __call__(self, x_BxTxD: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from sparseloco_jax.models.blocks.attention import Place
 from sparseloco_jax.models.blocks.delta_rule import FORGET, gated_delta_rule
@@ -17,7 +18,8 @@ from sparseloco_jax.models.blocks.projection import Projection
 from sparseloco_jax.models.blocks.weights import Weight
 from sparseloco_jax.models.config import LinearHeads, ModelConfig, Params
 from sparseloco_jax.models.interface import Label
-from sparseloco_jax.models.sharding import gather, shard_batch
+from sparseloco_jax.models.recompute import ATTENTION
+from sparseloco_jax.models.sharding import COLUMNS, ROWS, gather, shard_batch
 
 MATRICES = ("linear_qkv", "linear_gate", "linear_decay", "linear_write", "linear_output")
 
@@ -63,14 +65,15 @@ class LinearAttention(nnx.Module):
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
         self.config = config
-        self.linear_qkv, self.linear_gate, self.linear_decay, self.linear_write = (
-            Projection(params[name]) for name in MATRICES[:-1]
+        self.linear_qkv, self.linear_gate = (
+            Projection(params[n], cut=COLUMNS) for n in MATRICES[:2]
         )
+        self.linear_decay, self.linear_write = (Projection(params[n]) for n in MATRICES[2:4])
         self.linear_convolution = nnx.Param(params["linear_convolution"])
         self.linear_decay_bias = nnx.Param(params["linear_decay_bias"])
         self.linear_log_rate = nnx.Param(params["linear_log_rate"])
         self.linear_norm = RMSNorm(config, params["linear_norm"], plain=True)
-        self.linear_output = Projection(params["linear_output"])
+        self.linear_output = Projection(params["linear_output"], cut=ROWS)
 
     def __call__(
         self, x_BxTxD: jax.Array, place: Place, cache: Recurrence | None = None
@@ -83,14 +86,14 @@ class LinearAttention(nnx.Module):
         step_BxTxH = jax.nn.softplus(self.linear_decay(x_BxTxD) + bias[None, None])
         # Computed again in the backward pass: that costs little, and each chunk's state is large.
         out, after = jax.checkpoint(partial(_mixed, self.config.linear_heads), prevent_cse=False)(
-            self.linear_qkv(x_BxTxD),
+            shard_batch(self.linear_qkv(x_BxTxD)),  # Whole: a cut would not follow the heads.
             taps,
             -jnp.exp(log_rate)[None, None] * step_BxTxH,
             jax.nn.sigmoid(self.linear_write(x_BxTxD).astype(jnp.float32)),
             place.documents,
             Recurrence.empty(self.config, len(x_BxTxD)) if cache is None else cache,
         )
-        gate = jax.nn.silu(self.linear_gate(x_BxTxD))
+        out, gate = checkpoint_name(out, ATTENTION), jax.nn.silu(self.linear_gate(x_BxTxD))
         out = self.linear_output(self.linear_norm(out).reshape(gate.shape) * gate)
         return out, None if cache is None else after
 

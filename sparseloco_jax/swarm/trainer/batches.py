@@ -16,6 +16,7 @@ from sparseloco_jax.data.order import Turns
 from sparseloco_jax.data.rows import Row, Rows
 from sparseloco_jax.data.sequences import Stream, row_shape
 from sparseloco_jax.models import Batch
+from sparseloco_jax.models.sharding import batch_axes
 from sparseloco_jax.swarm.protocol import dealing
 from sparseloco_jax.swarm.protocol.records import Deal, Portion, Span
 from sparseloco_jax.training.batches import Batches, batch_layout
@@ -130,7 +131,8 @@ class RowsLoss:
         batch = Batch(*(None if x is None else stacked(n, x) for n, x in enumerate(self._layout)))
         counts = np.ones(self._shape) if batch.counted is None else batch.counted.sum(axis=3)
         shares = placed(np.float32(counts.sum(axis=2) / max(counts.sum(), 1)), PRIVATE)
-        batch = jax.tree.map(lambda x: placed(x, P("replica", None, "fsdp")), batch)
+        spec = P("replica", None, batch_axes(self._engine.mesh))
+        batch = jax.tree.map(lambda x: placed(x, spec), batch)
         return float(self._engine.evaluate(weights, batch, shares))
 
 

@@ -12,8 +12,9 @@ from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.swarm.trainer.transport import SCORE_BATCHES
 from sparseloco_jax.training.config import Config
+from sparseloco_jax.training.mesh import MeshLayout
 from sparseloco_jax.training.methods import build_method, count
-from sparseloco_jax.training.plan import Hardware, MeshLayout, PeerResources, step_seconds
+from sparseloco_jax.training.plan import Hardware, PeerResources, step_seconds
 from sparseloco_jax.training.state import state_shapes
 
 # Core-seconds for a byte, from scripts/bench_swarm.py on an AMD EPYC.
@@ -108,7 +109,7 @@ def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerRes
     shapes, method = config.trainable.shapes, build_method(config)
     anchor = Anchor.for_founding(shapes, lambda _: method, {}, Spread([None], 0), None)
     saved = [jax.eval_shape(chain.init, shapes) for chain in (method.inner, method.sender)]
-    hosts = peer.hosts or -(-layout.fsdp // 8)
+    hosts = peer.hosts or -(-layout.ways.devices // 8)
     found = of_anchor(
         anchor,
         Settings(),

@@ -53,13 +53,13 @@ def _methods(config: Config, founding: dict[str, Any]) -> MethodOf:
 
 def _first_anchor(url: str, config: Config) -> tuple[Config, Any]:
     """Born in shards, on all the devices there are. What is frozen goes to the store."""
-    model, mesh = config.trainable, Mesh(jax.devices(), (sharding.AXIS,))
+    model, mesh = config.trainable, Mesh(jax.devices(), (sharding.FSDP,))
     weights = first_weights(config, mesh)
     if model.frozen_shapes is None:
         return config, weights
     store = Store(Bucket(url, make=True), patience=PATIENCE)
     config = frozen.upload(store, config, model.frozen_of(weights))
-    placed = on_mesh(mesh, model.specs(mesh.size))
+    placed = on_mesh(mesh, model.specs(sharding.Ways.of(mesh)))
     return config, jax.jit(model.trained_of, out_shardings=placed)(weights, config.seed)
 
 
@@ -207,11 +207,8 @@ def _for_peer(store: Store, config: Config) -> Config:
     if found := [n for n in fixed if ours[n] != (now if n in given else first)[n]]:
         causes = "; ".join(f"{n} is {now[n]!r} there and {ours[n]!r} here" for n in found)
         raise UserError(f"The swarm trains a different run: {causes}. Leave those flags out.")
-    if config.replicas != 1 or config.mesh.offload:
-        raise UserError(
-            "A peer is one replica over all of its devices. Leave out --replicas and "
-            "--mesh.offload."
-        )
+    if config.replicas != 1:
+        raise UserError("A peer is one replica over all of its devices. Leave out --replicas.")
     # A peer starts from the founding, and follows the amendments from there.
     changes = {name: first[name] for name in fixed if name in given}
     paths = config.data.path if "data.path" in given else _data_of_peer(store, config)
@@ -329,7 +326,7 @@ def _in_shards(model: Trainable, mesh: Mesh) -> Any:
     return jax.tree.map(
         lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)),
         model.shapes,
-        model.specs(mesh.size),
+        model.specs(sharding.Ways.of(mesh)),
     )
 
 
@@ -344,7 +341,7 @@ def load_anchor(
     store = open_store(url, say=_log.warning)
     config = config_of(store)
     model, methods = config.trainable, _methods(config, store.log.terms.config)
-    mesh = None if scratch else Mesh(jax.local_devices(), (sharding.AXIS,))
+    mesh = None if scratch else Mesh(jax.local_devices(), (sharding.FSDP,))
     like = _in_shards(model, mesh) if mesh else model.shapes
     params, round = opening.read_anchor(store, like, methods, round, scratch)
     if not unmerged:

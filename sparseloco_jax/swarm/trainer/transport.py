@@ -18,14 +18,17 @@ from jax.sharding import NamedSharding
 from sparseloco_jax.errors import RunFailed, UserError
 from sparseloco_jax.hosts import from_all
 from sparseloco_jax.models import Batch
+from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.settings import check, setting
 from sparseloco_jax.swarm.exchange import Exchange, SwarmFailed
 from sparseloco_jax.swarm.trainer.batches import DealtBatches, RowsLoss
+from sparseloco_jax.swarm.trainer.offload import Places
 from sparseloco_jax.training.batches import Batches, HeldOut
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine, Tally
+from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.state import Position, TrainState, new_state, per_replica, resized
+from sparseloco_jax.training.step import Tally
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 from sparseloco_jax.training.storage.place import directory, saved_rounds
 from sparseloco_jax.training.transport import Run, Transport
@@ -80,8 +83,9 @@ class _Steps:
     """A peer's compiled steps. The inner state and the tally have a replica axis of 1."""
 
     def __init__(self, engine: Engine) -> None:
-        mesh, placed = engine.mesh, engine.shardings
-        tally = NamedSharding(mesh, PRIVATE)
+        mesh, self.places = engine.mesh, Places(engine)
+        placed = on_mesh(mesh, engine.param_specs), engine.shardings.inner
+        tally, outer = NamedSharding(mesh, PRIVATE), self.places.exchanging
 
         def zeros() -> Any:
             return new_state(engine.method, optax.tree.zeros_like(engine.shapes.anchor), 1)[:2]
@@ -96,10 +100,9 @@ class _Steps:
             return resized(engine.method, state._replace(sender=per_replica(sender, 1)), 1)[2:]
 
         jit = engine.jit
-        self.outer_state = jit(outer_state, out_shardings=placed[2:])
-        self.zeros = jit(zeros, out_shardings=placed[:2])
-        self.no_steps = jit(engine.no_steps, out_shardings=tally)
-        compiled = jit(step, donate_argnums=(1, 2), out_shardings=(*placed[:2], tally))
+        self.outer_state = outer.jit(outer_state, out_shardings=outer.shardings[2:])
+        self.zeros = jit(zeros, out_shardings=placed)
+        compiled = jit(step, donate_argnums=(1, 2), out_shardings=(*placed, tally))
         self.step = functools.partial(compiled, engine.frozen)
         self.total = jit(_alone, out_shardings=NamedSharding(mesh, SHARED))
 
@@ -121,18 +124,18 @@ class Swarm(Transport):
         self._steps, self.position = _Steps(run.engine), Position()
         self._held_out: HeldOut | None = None
         self._checkpoints, self._saved = Checkpoints(run.engine, run.corpus.fingerprint), 0
+        self._places, self._tally = self._steps.places, run.engine.first_tally
+        rows_loss = RowsLoss(run.corpus, run.engine, self._dealing, SCORE_BATCHES)
         weights, inner = self._steps.zeros()
         self._exchange = Exchange(
             url,
-            weights,
+            self._places.for_exchange(weights),
             directory=Path(run.config.out, DIRECTORY),
             key=options.key,
             compressor=lambda config: build_method(config_of(config)).sender,
             outer=lambda config: build_method(config_of(config)).receiver,
             loss=self._score,
-            rows_loss=None
-            if own_data
-            else RowsLoss(run.corpus, run.engine, self._dealing, SCORE_BATCHES),
+            rows_loss=None if own_data else lambda w, *rows: rows_loss(self._to_try(w), *rows),
             outbox=options.outbox,
             outbox_public=options.outbox_public,
             founder=options.founder,
@@ -140,7 +143,7 @@ class Swarm(Transport):
             save_every=options.save_every,
             stop=self._stopping,
             say=_log.info,
-            jit=run.engine.jit,
+            jit=self._places.exchanging.jit,
         )
         try:
             self._join(weights, inner)
@@ -152,22 +155,22 @@ class Swarm(Transport):
         run, steps, exchange = self._run, self._steps, self._exchange
         # Compiled before joining, so that the others do not wait for it.
         batch = Batches(run.corpus, run.config, run.engine.mesh).blank(1)
-        steps.total(steps.step(weights, inner, steps.no_steps(), batch, np.int32(0))[2])
-        weights, inner = steps.zeros()
+        steps.total(steps.step(weights, inner, run.engine.first_tally, batch, np.int32(0))[2])
+        weights, inner = self._places.for_exchange(steps.zeros())
         exchange.compile(weights, overlap=self._options.overlap)
         exchange.keep_anchor()  # For the checkpoint, should the store fail.
         try:
-            self._weights, self._inner = exchange.join(inner)
+            self._weights, self._inner = self._places.for_steps(exchange.join(inner))
         except InterruptedError:
             raise SystemExit(128 + max(from_all(run.stop_requested()))) from None
-        self._tally, self._taken, self._step = steps.no_steps(), 0, 0
+        self._taken = self._step = 0
         self._rules: Any = None
         self._adopt()
         _log.info("Joined the swarm in round %d, with slot %d.", exchange.round, exchange.slot)
 
     @property
     def anchor(self) -> Any:
-        return self._exchange.anchor
+        return self._places.for_steps(self._exchange.anchor)
 
     @property
     def finished(self) -> bool:
@@ -186,9 +189,7 @@ class Swarm(Transport):
         if self._rules != (rules := (outcome.config, outcome.slots)):
             before, self.config, self._rules = self.config, self._config_of(outcome.config), rules
             if (before.inner, before.steps) != (self.config.inner, self.config.steps):
-                engine = Engine(self.config, run.engine.mesh)
-                engine.frozen = run.engine.frozen
-                self._steps = _Steps(engine)
+                self._steps = _Steps(Engine(self.config, run.engine.mesh, frozen=run.engine.frozen))
             given = run.corpus, self.config, run.engine.mesh
             stints = [portion.stint for portion in self._exchange.terms.portions]
             self._batches = (
@@ -201,7 +202,8 @@ class Swarm(Transport):
         step, self._end = outcome.steps
         if outcome.rolled_back:
             _log.info("The founder has rolled the swarm back to step %d.", step)
-            self._inner, self._tally = self._steps.zeros()[1], self._steps.no_steps()
+            del self._inner  # Or the devices would need room for two.
+            self._inner, self._tally = self._steps.zeros()[1], self._run.engine.first_tally
             self._taken = self._step = 0
         self._step = max(self._step, step)
         sequences = step * self.config.data.batch_size
@@ -255,11 +257,16 @@ class Swarm(Transport):
         tally, size = jax.device_get(self._steps.total(self._tally)), self.config.data
         tokens = self._taken * size.batch_size * size.sequence_length
         options = {"overlap": self._options.overlap, "healthy": bool(tally.healthy)}
-        healthy = self._exchange.send(self._weights, tokens, self._inner, rows=0, **options)
+        weights, inner = self._places.for_exchange((self._weights, self._inner))
+        healthy = self._exchange.send(weights, tokens, inner, rows=0, **options)
         metrics = {"steps_taken": self._taken, "unhealthy_replicas": int(not healthy)}
         # The rounds that end a run of fragments have no steps, and so no loss.
         metrics |= tally.means() if self._taken else {}
-        self._tally, self._taken, self._step = self._steps.no_steps(), 0, max(self._step, self._end)
+        self._tally, self._taken, self._step = (
+            self._run.engine.first_tally,
+            0,
+            max(self._step, self._end),
+        )
         return metrics
 
     def round(self) -> dict[str, Any] | None:
@@ -290,9 +297,10 @@ class Swarm(Transport):
             computing += self._train(ahead, lambda: self._exchange.ready() or self._stopping())
         waiting = time.perf_counter()
         try:
-            self._weights = self._exchange.receive(self._weights)
+            weights = self._exchange.receive(self._places.for_exchange(self._weights))
         except InterruptedError:
             return None
+        self._weights = self._places.for_steps(weights)
         self._adopt()
         return (
             metrics
@@ -308,10 +316,14 @@ class Swarm(Transport):
     def log(self, record: Mapping[str, Any]) -> None:
         self._exchange.report(**record)
 
+    def _to_try(self, params: Any) -> Any:
+        jax.block_until_ready(self._tally)  # They take the room that a step has used.
+        return self._places.for_steps(params)
+
     def _score(self, params: Any) -> float:
         """On other batches in each round, so that no peer can fit its payloads to them."""
         self._held_out = self._held_out or HeldOut(self._run.corpus, self._run.engine)
-        return self._held_out.loss_on(params, self.position.round, SCORE_BATCHES)
+        return self._held_out.loss_on(self._to_try(params), self.position.round, SCORE_BATCHES)
 
     def save(self) -> None:
         """An ordinary checkpoint, from which `eval`, `generate` and `export` read the anchor.
@@ -324,9 +336,9 @@ class Swarm(Transport):
     def _write_checkpoint(self) -> None:
         round = self.position.round
         if not (self._saved == round != 0 or round in saved_rounds(directory(self.config))):
-            anchor = self.anchor
+            anchor, inner = self._exchange.anchor, self._places.for_exchange(self._inner)
             outer = self._steps.outer_state(anchor, self._exchange.state)
-            self._checkpoints.save(TrainState(anchor, self._inner, *outer), self.position)
+            self._checkpoints.save(TrainState(anchor, inner, *outer), self.position)
         self._saved = round
 
     def close(self) -> None:

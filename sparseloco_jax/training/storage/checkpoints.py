@@ -23,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 from sparseloco_jax import hosts
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.legacy import runs as legacy
+from sparseloco_jax.models.sharding import names_in
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.schedule import is_last_stable
@@ -79,7 +80,7 @@ def _spread(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
         return NamedSharding(mesh, sharding.spec)
     cuts += [None] * (len(shape) - 1 - len(cuts))
     for axis, cut in enumerate(cuts):
-        names = ("replica",) if cut is None else (cut, "replica")
+        names = *names_in(cut), "replica"
         if shape[axis + 1] % math.prod(mesh.shape[name] for name in names) == 0:
             cuts[axis] = names
             break
