@@ -73,7 +73,7 @@ class CompressConfig:
     """For 1 to 8 bits: lloyd, levels fitted to each chunk; or published, the paper's even bins."""
     decay: float | None = setting(None, 0, 1)
     """Of the error buffer. 0 turns error feedback off. Default: with a stride, what suits
-    --sync-every; 0.95 with none; 0.999 for demo."""
+    --sync-every and k; 0.95 with none; 0.999 for demo."""
 
     def __post_init__(self) -> None:
         settings.check(self, "compress.")
@@ -90,7 +90,7 @@ class OuterConfig:
 
     stride: float | None = setting(None, 0, varies=_BRANCH)
     """The anchor moves this many times as far as a replica did. 0: by the plain average. Default:
-    1.5, unless you give a learning rate or momentum, random-k, or the published scheme."""
+    1.4, unless you give a learning rate or momentum, random-k, or the published scheme."""
     keep: int | None = setting(None, 0)
     """Thin the average to this many entries of each chunk, so that the download does not grow with
     the replicas. Default: 0, all."""
@@ -99,7 +99,7 @@ class OuterConfig:
     momentum: float | None = setting(None, 0, 0.999999)
     """Nesterov momentum. Default: 0; 0.9 for diloco."""
     step_ahead: float | None = setting(None, 0, 1)
-    """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0.4
+    """The share of its error buffer by which a replica starts ahead of the anchor. Default: 0.3
     with a stride, and 0 with none."""
     local_momentum: bool = False
     """Each replica keeps an accumulator of its own, ahead of the exchange."""

@@ -107,8 +107,9 @@ def with_defaults(config: Config) -> Config:
     """The config, with the defaults of its method filled in."""
     defaults = {"step_ahead": 0.0, "stride": 0.0, "keep": 0, **_DEFAULTS[config.method]}
     if config.method == "sparseloco":
-        stride = _stride(config)
-        feedback = rule.feedback(config.sync_every) if stride else rule.PUBLISHED
+        stride, compress = _stride(config), config.compress
+        density = (compress.k or defaults["k"]) / compress.chunk_size
+        feedback = rule.feedback(config.sync_every, density) if stride else rule.PUBLISHED
         defaults |= {"stride": stride, **feedback._asdict()}
 
     def fill(section: Any) -> Any:

@@ -39,7 +39,7 @@ def sparseloco(
     >>> tx = sl.sparseloco(optax.adamw(1e-3), sync_every=15, axis_name="replica")
 
     The outer step needs no tuning: it is `strided`, with a `decay` and a `step_ahead` that suit
-    `sync_every`. With an `outer_learning_rate`, `scheme="published"` or `stride=0` it is the
+    `sync_every` and `k`. With an `outer_learning_rate`, `scheme="published"` or `stride=0` it is the
     paper's instead: a plain rate, by default 1, a `decay` of 0.95 and no step ahead.
 
     Give `param_specs` when a replica is itself sharded; see `per_shard`. Give `keep` for a
@@ -51,8 +51,8 @@ def sparseloco(
     if stride is None:
         stride = rule.STRIDE if outer_learning_rate is None and scheme != "published" else 0
     has_stride = isinstance(stride, jax.Array) or stride != 0
-    usual = rule.feedback(sync_every) if has_stride else rule.PUBLISHED
     compressor = optax.chain(chunked_top_k(k, chunk_size), quantize(bits, scheme))
+    usual = rule.feedback(sync_every, k / chunk_size) if has_stride else rule.PUBLISHED
     sender = error_feedback(compressor, usual.decay if decay is None else decay)
     exchange = optax.chain(sender, all_gather_average(axis_name, over))
     if keep is not None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-STRIDE = 1.5
+STRIDE = 1.4
 
 
 class Feedback(NamedTuple):
@@ -15,6 +15,11 @@ class Feedback(NamedTuple):
 PUBLISHED = Feedback(0.95, 0.0)
 
 
-def feedback(sync_every: int) -> Feedback:
-    """β and γ to go with a stride."""
-    return Feedback(round(1 - 0.1 * (sync_every / 15) ** 0.45, 2) if sync_every < 500 else 0.5, 0.4)
+def feedback(sync_every: int, density: float = 1 / 32) -> Feedback:
+    """β and γ to go with a stride, for payloads that hold this share of the entries.
+
+    The buffer should forget sooner where rounds are long, and later where an entry waits long for
+    its turn.
+    """
+    forgetting = 0.18 * (sync_every / 15) ** 0.4 * (32 * density) ** 0.5
+    return Feedback(round(1 / (1 + forgetting), 2), 0.3)

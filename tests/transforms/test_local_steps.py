@@ -52,41 +52,49 @@ def assert_agree(anchors):
         assert len({replica.tobytes() for replica in leaf}) == 1
 
 
+def descended(name, anchor, first):
+    local = np.stack([anchor] * R)
+    for step in range(first, first + H):
+        local = local - np.float32(0.5) * (local - TARGETS[name][:, step])
+    return local
+
+
 def restated(name, outer_step):
     """The anchor after two rounds of SGD at rate 0.5."""
     anchor = START[name]
     for first in (0, H):
-        local = np.stack([anchor] * R)
-        for step in range(first, first + H):
-            local = local - np.float32(0.5) * (local - TARGETS[name][:, step])
-        anchor = anchor - outer_step(anchor - local)
+        anchor = anchor - outer_step(anchor - descended(name, anchor, first))
     return anchor
 
 
-def restated_sparseloco(name):
-    errors = 0
-
-    def outer_step(deltas):
-        nonlocal errors
-        errors = np.float32(0.95) * errors + deltas
-        sent = [restatement.lloyd(restatement.top_k(error)) for error in errors]
-        errors = errors - np.stack(sent)
-        return restatement.average(sent)
-
-    return restated(name, outer_step)
+def restated_sparseloco(names, stride=None):
+    """Of these leaves together, with β = 0.95 and no step ahead."""
+    anchor, errors = {name: START[name] for name in names}, dict.fromkeys(names, 0)
+    for first in (0, H):
+        averages, squares = {}, 0
+        for name in names:
+            delta = anchor[name] - descended(name, anchor[name], first)
+            errors[name] = np.float32(0.95) * errors[name] + delta
+            sent = [restatement.lloyd(restatement.top_k(error)) for error in errors[name]]
+            errors[name], averages[name] = errors[name] - np.stack(sent), restatement.average(sent)
+            squares += np.square(delta).reshape(R, -1).sum(1)
+        length = np.sqrt(sum(np.square(x).sum() for x in averages.values()))
+        rate = float(jnp.bfloat16(stride * np.median(np.sqrt(squares)) / length)) if stride else 1
+        anchor = {name: anchor[name] - rate * averages[name] for name in names}
+    return anchor
 
 
 @pytest.mark.parametrize("placement", ["vmap", "shard_map", "unchecked"])
 def test_sparseloco_matches_the_restatement_on_every_replica(placement):
-    tx = sl.sparseloco(optax.sgd(0.5), H, "replica")
+    tx = sl.sparseloco(optax.sgd(0.5), H, "replica", decay=0.95, step_ahead=0, stride=1.25)
     if placement == "vmap":
         params, state = under_vmap(tx)
     else:
         params, state = under_shard_map(tx, placement == "shard_map")(START, TARGETS)
     anchors = sl.synced_params(state)
     assert_agree(anchors)
-    for name in START:
-        np.testing.assert_allclose(anchors[name][0, -1], restated_sparseloco(name), atol=1e-5)
+    for name, expected in restated_sparseloco(START, 1.25).items():
+        np.testing.assert_allclose(anchors[name][0, -1], expected, atol=1e-5)
         np.testing.assert_allclose(params[name][:, -1], anchors[name][:, -1], atol=1e-6)
         np.testing.assert_array_equal(anchors[name][0, H - 2], START[name])
 
@@ -202,7 +210,7 @@ def test_bfloat16_lands_on_the_anchor_and_an_idle_replica_sends_nothing():
 def test_leaves_can_be_sparse_dense_or_frozen():
     start, targets = {**START, "c": START["b"]}, {**TARGETS, "c": TARGETS["b"]}
     groups = {
-        "sparse": sl.sparseloco(optax.sgd(0.5), H, "replica"),
+        "sparse": sl.sparseloco(optax.sgd(0.5), H, "replica", outer_learning_rate=1.0),
         "dense": sl.diloco(
             optax.sgd(0.5), H, "replica", outer_learning_rate=1.0, outer_momentum=0.0
         ),
@@ -213,7 +221,7 @@ def test_leaves_can_be_sparse_dense_or_frozen():
     with pytest.raises(ValueError, match="state, params"):
         sl.synced_params(state)
     assert_agree(sl.synced_params(state, params))
-    np.testing.assert_allclose(params["w"][0, -1], restated_sparseloco("w"), atol=1e-5)
+    np.testing.assert_allclose(params["w"][0, -1], restated_sparseloco(["w"])["w"], atol=1e-5)
     np.testing.assert_allclose(params["b"][0, -1], restated("b", lambda d: d.mean(0)), atol=1e-5)
     np.testing.assert_array_equal(params["c"][0, -1], start["c"])
 

@@ -38,7 +38,8 @@ def program(tx, fsdp, axis_type=AxisType.Auto):
 
 def exact(param_specs):
     """A chain whose accumulated buffers cannot depend on how products are fused."""
-    return sl.sparseloco(optax.sgd(1.0), 1, "replica", decay=0.5, param_specs=param_specs)
+    halves = {"decay": 0.5, "step_ahead": 0.5}
+    return sl.sparseloco(optax.sgd(1.0), 1, "replica", param_specs=param_specs, **halves)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_the_bits_do_not_depend_on_the_sharding(unsharded, fsdp, axis_type):
 
 
 def test_replicas_can_span_a_mesh_axis_and_a_vmap():
-    tx = sl.sparseloco(optax.sgd(1.0), 1, ("replica", "local"), param_specs=P("fsdp"))
+    tx = sl.sparseloco(optax.sgd(1.0), 1, ("replica", "local"), param_specs=P("fsdp"), stride=0)
     grads = np.float32(RNG.normal(size=(4, 128, 64)))
 
     def replica(grad):
