@@ -21,7 +21,7 @@ from scripts.benchmarking.seaweed import Seaweed
 from sparseloco_jax import swarm
 from sparseloco_jax.settings import updated
 from sparseloco_jax.swarm.trainer import runs
-from sparseloco_jax.training import rule
+from sparseloco_jax.training import advice
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.storage.folder import read_metrics
@@ -87,7 +87,7 @@ def main(
     changes |= {"replicas": peers}
     base = updated(load_config("quickstart"), changes)
     feedback = {
-        "compress": {"k": rule.least_k(base), "decay": 0.75},
+        "compress": {"k": advice.least_k(base), "decay": 0.75},
         "outer": {"step_ahead": 0.6},
     }
     with tempfile.TemporaryDirectory() as scratch, Seaweed(Path(scratch), links.SERVER) as server:

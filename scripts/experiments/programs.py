@@ -16,7 +16,8 @@ from sparseloco_jax.training.methods import Rates, build_method
 def any_rates(config: Config) -> Config:
     """The same config for all that differ only in their rates and their seed."""
     alike: dict[str, Any] = {"out": "any", "inner": {"learning_rate": 1}, "compress": {"decay": 1}}
-    alike["outer"] = {"learning_rate": 1, "step_ahead": 1, "stride": int(bool(config.outer.stride))}
+    alike["outer"] = {"learning_rate": 1, "step_ahead": 1}
+    alike["outer"] |= {n: int(bool(getattr(config.outer, n))) for n in ("stride", "warmup_rounds")}
     if config.compress.selection != "random_k":  # Whose seed is a constant of the program.
         alike["seed"] = 0
     return settings.updated(config, alike)

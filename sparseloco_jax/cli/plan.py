@@ -15,7 +15,7 @@ from rich.table import Table
 from sparseloco_jax import settings
 from sparseloco_jax.cli.settings import split_source
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import layouts, plan, rule
+from sparseloco_jax.training import advice, layouts, plan
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import MeshLayout, misfit, unsuited
 from sparseloco_jax.training.methods import build_method, count
@@ -55,6 +55,7 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
             decimal(e.activation_bytes_per_device) for e in estimates
         ],
         "Sent per replica and round": [decimal(e.bytes_per_round) for e in estimates],
+        "Received": [decimal(e.bytes_received_per_round) for e in estimates],
         "Syncs per round": [str(e.syncs_per_round) for e in estimates],
         "Time per sync": [_duration(e.seconds_per_sync) for e in estimates],
         "Share of time training": [f"{e.training_share:.1%}" for e in estimates],
@@ -125,24 +126,28 @@ def _as_flags(proposal: dict[str, Any], config: Config) -> str:
     )
 
 
-def _warn_of_loss(config: Config, best: plan.Suggestion) -> None:
-    if config.method == "sparseloco":
-        rounds, k = rule.rounds(config), config.compress.k
-        if rounds < rule.FEWEST_ROUNDS:
-            _log.warning(
-                f"This run has too few rounds ({rounds}): with under {rule.FEWEST_ROUNDS}, "
-                "SparseLoCo ends far behind dense averaging. Lower --sync-every, or raise --steps."
-            )
-        elif k and k < rule.least_k(config):
-            _log.warning(
-                f"--compress.k {k} sends too little in {rounds} rounds. Raise it to "
-                f"{rule.least_k(config)}, or lower --sync-every."
-            )
-    if best.untested:
+def _warn_of_loss(config: Config) -> None:
+    if config.method != "sparseloco":
+        return
+    rounds, k = config.rounds, config.compress.k
+    if rounds < advice.FEWEST_ROUNDS:
         _log.warning(
-            f"The suggestion is outside the range that was tested ({'; '.join(best.untested)}), so "
-            "it keeps the paper's decay and takes no step ahead."
+            f"This run has too few rounds ({rounds}): with under {advice.FEWEST_ROUNDS}, "
+            "SparseLoCo ends far behind dense averaging. Lower --sync-every, or raise --steps."
         )
+    elif k and k < advice.least_k(config):
+        _log.warning(
+            f"--compress.k {k} sends too little in {rounds} rounds. Raise it to "
+            f"{advice.least_k(config)}, or lower --sync-every."
+        )
+
+
+def _suggestion(flags: _PlanFlags, config: Config, layout: MeshLayout) -> advice.Suggestion:
+    def in_swarm(config: Config) -> advice.Seconds:
+        peer = _as_swarm(flags, config, layout) or {}
+        return advice.Seconds(peer["exchange_seconds"], peer["local_seconds"])
+
+    return plan.suggest(config, flags.hardware, layout, in_swarm if flags.swarm else None)
 
 
 def main(argv: list[str]) -> None:
@@ -158,18 +163,15 @@ def main(argv: list[str]) -> None:
     devices, weights = layout.devices, count(config.trainable.whole.shapes)
     trained = count(config.trainable.shapes)
     step = plan.step_seconds(config, hardware, layout)
-    estimates, best = (
-        plan.estimate(config, hardware, layout),
-        plan.suggest(config, hardware, layout),
-    )
+    estimates = plan.estimate(config, hardware, layout)
 
     own = next(e for e in estimates if e.method == config.method)
     if reason := unsuited(config, layout.ways) or misfit(config, devices, layout.ways, None):
         _log.warning("`train` would refuse this mesh: %s.", reason)
     if own.state_bytes_per_device + own.activation_bytes_per_device > hardware.device_gb * 1e9:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)
-    _warn_of_loss(config, best)
-    peer = _as_swarm(flags, config, layout)
+    _warn_of_loss(config)
+    peer, best = _as_swarm(flags, config, layout), _suggestion(flags, config, layout)
     proposal = _proposal(config, hardware, layout)
     if flags.json:
         facts = {"weights": weights, "devices": devices, **layout.ways._asdict()}
@@ -194,11 +196,11 @@ def main(argv: list[str]) -> None:
     else:
         print("No mesh, recomputation or microbatch fits these devices.")
     choice = f"--compress.k {best.k} --sync-every {best.sync_every}"
-    feedback = f"--compress.decay {best.decay:g} --outer.step-ahead {best.step_ahead:g}"
+    choice += f" --outer.keep {best.keep}" * bool(best.keep or config.outer.keep)
+    choice += f" --fragments {best.fragments}" * (max(best.fragments, config.fragments) > 1)
+    choice += ", and --overlap when you join" * best.overlap
     if best.training_share >= hardware.target_share:
-        print(
-            f"Suggested: {choice} {feedback}, which trains {best.training_share:.1%} of the time."
-        )
+        print(f"Suggested: {choice}, which trains {best.training_share:.1%} of the time.")
     else:
         print(
             f"Even {choice} trains only {best.training_share:.1%} of the time, and longer rounds "

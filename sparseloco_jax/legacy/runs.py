@@ -14,7 +14,7 @@ def settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(data := values.get("data"), Mapping):
         today["data"] = {name: value for name, value in data.items() if name != "reading"}
     if isinstance(outer := values.get("outer"), Mapping):
-        today["outer"] = {"step_ahead": 0.0, "stride": 0.0, "keep": 0, **outer}
+        today["outer"] = {"step_ahead": 0.0, "stride": 0.0, "warmup_rounds": 0, "keep": 0, **outer}
     return today
 
 

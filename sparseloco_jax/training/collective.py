@@ -26,8 +26,9 @@ class Collective(Transport):
         self.config, self._engine = run.config, run.engine
         self._batches = Batches(run.corpus, run.config, run.engine.mesh)
         self._checkpoints = Checkpoints(run.engine, run.corpus.fingerprint, run.corpus.notes)
-        self._bytes = list(map(run.engine.exchange_bytes, range(run.engine.method.fragments)))
-        self._selected = selected(run.engine.method.payloads(run.engine.shapes.anchor))
+        self._bytes = list(map(run.engine.traffic, range(run.engine.method.fragments)))
+        method = run.engine.method  # A thinned average does not show what the replicas chose.
+        self._selected = 0 if method.keep else selected(method.payloads(run.engine.shapes.anchor))
         self._compile()
         found = self._checkpoints.restore() or origin.first_state(run.engine, run.corpus)
         self.state, self.position = found
@@ -77,7 +78,8 @@ class Collective(Transport):
 
         tokens = steps * config.data.batch_size * config.data.sequence_length * config.replicas
         exchanges = steps if self._engine.method.every_step else self._engine.syncs(steps, last)
-        sent = sum(self._bytes[n % len(self._bytes)] for n in range(exchanges))
+        moved = [self._bytes[n % len(self._bytes)] for n in range(exchanges)]
+        sent = sum(each.sent for each in moved)
         self.position = dataclasses.replace(
             after,
             round=before.round + 1,
@@ -89,6 +91,7 @@ class Collective(Transport):
         metrics |= self._batches.epochs(after.sequences, after.resizes, after.step, after.changes)
         metrics |= {
             "bytes_sent": sent,
+            "bytes_received": sum(each.received for each in moved),
             "seconds": seconds,
             "unhealthy_replicas": config.replicas - senders,
         }

@@ -90,7 +90,10 @@ class OuterConfig:
 
     stride: float | None = setting(None, 0, varies=_BRANCH)
     """The anchor moves this many times as far as a replica did. 0: by the plain average. Default:
-    1.4, unless you give a learning rate or momentum, random-k, or the published scheme."""
+    1.8, unless you give a learning rate or momentum, random-k, or the published scheme."""
+    warmup_rounds: int | None = setting(None, 0)
+    """Rounds in which the outer step grows from a quarter to its full length. Default: with a
+    stride, 30 at --sync-every 15, fewer if they are longer, and at most a third of the run."""
     keep: int | None = setting(None, 0)
     """Thin the average to this many entries of each chunk, so that the download does not grow with
     the replicas. Default: 0, all."""
@@ -260,6 +263,10 @@ class Config:
     @property
     def trainable(self) -> Trainable:
         return trainable(self.model, self.lora, self.freeze)
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.steps // self.sync_every)
 
     @property
     def microbatch(self) -> int:

@@ -16,7 +16,7 @@ import sparseloco_jax as sl
 from sparseloco_jax.models import Batch, Model
 from sparseloco_jax.models.sharding import Ways
 from sparseloco_jax.models.trainable import Trainable, on_mesh
-from sparseloco_jax.training import compiler
+from sparseloco_jax.training import compiler, links
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import MeshLayout
 from sparseloco_jax.training.methods import build_method
@@ -126,7 +126,10 @@ class Engine:
         )(anchor)
 
     def exchange_bytes(self, number: int = 0) -> int:
-        """What one replica sends for one fragment, over all of its devices."""
+        return self.traffic(number).sent
+
+    def traffic(self, number: int = 0) -> links.Traffic:
+        """That of one replica for one fragment, over all of its devices."""
         mesh, chunk_size = self.mesh.abstract_mesh, self.config.compress.chunk_size
 
         def shard(leaf: Any, spec: P) -> jax.ShapeDtypeStruct:
@@ -135,7 +138,8 @@ class Engine:
 
         pieces = jax.eval_shape(self.fragments[number].take, self.model.shapes)
         shards = jax.tree.map(shard, pieces, self.param_specs)
-        return self.ways.devices * sl.payload_bytes(self.method.payloads(shards))
+        each = links.traffic(self.method, shards, self.config.replicas)
+        return links.Traffic(*(self.ways.devices * size for size in each))
 
     def on_replicas(
         self, function: Callable[..., Any], inputs: tuple[P, ...], outputs: tuple[P, ...]

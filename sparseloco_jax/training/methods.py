@@ -25,17 +25,19 @@ class Rates(NamedTuple):
     decay: Any
     step_ahead: Any
     stride: Any
+    warmup: Any
 
     @classmethod
     def of(cls, config: Config) -> "Rates":
         config = with_defaults(config)
         inner, outer, compress = config.inner, config.outer, config.compress
-        feedback = compress.decay, outer.step_ahead
-        return cls(inner.learning_rate, outer.learning_rate, *feedback, outer.stride)
+        others = compress.decay, outer.step_ahead, outer.stride, outer.warmup_rounds
+        return cls(inner.learning_rate, outer.learning_rate, *others)
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "sparseloco": {"k": 128, "bits": 2, "learning_rate": 1.0, "momentum": 0.0},
+    "sparseloco": {"k": 128, "bits": 2, "learning_rate": 1.0, "momentum": 0.0}
+    | rule.PUBLISHED._asdict(),
     "diloco": {"bits": 32, "learning_rate": 0.6, "momentum": 0.9},
     "demo": {"k": 32, "bits": 32, "decay": 0.999},
     "ddp": {},
@@ -60,6 +62,7 @@ _UNUSED = {
         "outer.step",
         "outer.stride",
         "outer.keep",
+        "outer.warmup",
         "outer.local",
         "inner.optimizer",
         "inner.b",
@@ -105,12 +108,13 @@ def _stride(config: Config) -> float:
 
 def with_defaults(config: Config) -> Config:
     """The config, with the defaults of its method filled in."""
-    defaults = {"step_ahead": 0.0, "stride": 0.0, "keep": 0, **_DEFAULTS[config.method]}
-    if config.method == "sparseloco":
-        stride, compress = _stride(config), config.compress
-        density = (compress.k or defaults["k"]) / compress.chunk_size
-        feedback = rule.feedback(config.sync_every, density) if stride else rule.PUBLISHED
-        defaults |= {"stride": stride, **feedback._asdict()}
+    defaults = {"step_ahead": 0.0, "stride": 0.0, "warmup_rounds": 0, "keep": 0}
+    defaults |= _DEFAULTS[config.method]
+    if config.method == "sparseloco" and (stride := _stride(config)):
+        density = (config.compress.k or defaults["k"]) / config.compress.chunk_size
+        warmup = rule.warmup_rounds(config.sync_every, config.rounds)
+        defaults |= {"stride": stride, "warmup_rounds": warmup}
+        defaults |= rule.feedback(config.sync_every, density)._asdict()
 
     def fill(section: Any) -> Any:
         unset = {k: v for k, v in defaults.items() if getattr(section, k, 0) is None}
@@ -159,11 +163,12 @@ def build_method(config: Config, rates: Rates | None = None) -> Method:
         sender, step_ahead = _sparse(config, rates.decay), rates.step_ahead
     else:
         sender, step_ahead = _coder(config.compress), 0.0
-    receiver = optax.sgd(rates.outer)
+    alpha = rule.warmup(rates.warmup, rates.outer) if outer.warmup_rounds else rates.outer
+    receiver = optax.sgd(alpha)
     if outer.momentum and outer.local_momentum:
         sender = optax.chain(optax.trace(outer.momentum, nesterov=True), sender)
     elif outer.momentum:
-        receiver = optax.sgd(rates.outer, outer.momentum, nesterov=True)
+        receiver = optax.sgd(alpha, outer.momentum, nesterov=True)
     method = Method(optimizer, sender, receiver, outer.over, step_ahead, config.fragments)
     if config.method == "diloco":
         return method

@@ -1,25 +1,15 @@
 """What a run would cost in memory, traffic and time, worked out from shapes alone."""
 
 import dataclasses
-import functools
-import itertools
-from typing import NamedTuple
+from collections.abc import Callable
 
-import jax
-
-import sparseloco_jax as sl
 from sparseloco_jax import settings
-from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import setting
-from sparseloco_jax.training import layouts, rule
+from sparseloco_jax.training import advice, layouts, links
 from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
 from sparseloco_jax.training.mesh import MeshLayout, ways_of
 from sparseloco_jax.training.methods import build_method
-
-# The range that the paper and its deployments cover, in order of preference.
-_KEPT_OF_4096 = (128, 64, 32)
-_ROUND_LENGTHS = (15, 30, 50, 100, 250)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +61,7 @@ class Estimate:
     state_bytes_per_device: int
     activation_bytes_per_device: int
     bytes_per_round: int
+    bytes_received_per_round: int
     syncs_per_round: int
     seconds_per_sync: float
     training_share: float
@@ -108,15 +99,10 @@ def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> floa
     return hardware.step_seconds or operations / speed
 
 
-def _sync(config: Config, hardware: Hardware) -> tuple[int, float]:
-    """The bytes that a replica sends in one sync, and the seconds that its link is busy."""
-    payloads = build_method(config).payloads(config.trainable.shapes)
-    sent, others = sl.payload_bytes(payloads), config.replicas - 1
-    # Payloads are gathered, so each replica receives all the others'. Dense arrays are summed on
-    # their way round a ring, which they pass twice.
-    gathered = any(map(is_compressed, jax.tree.leaves(payloads, is_leaf=is_compressed)))
-    received = sent * others * (1 if gathered else 2 / config.replicas)
-    return sent, 8 * received / (hardware.link_mbps * 1e6)
+def _sync(config: Config, hardware: Hardware) -> tuple[links.Traffic, float]:
+    """A replica's bytes in one sync, and the seconds that its link is busy."""
+    moved = links.traffic(build_method(config), config.trainable.shapes, config.replicas)
+    return moved, 8 * moved.received / (hardware.link_mbps * 1e6)
 
 
 def _as_method(config: Config, method: str) -> Config:
@@ -128,50 +114,34 @@ def _as_method(config: Config, method: str) -> Config:
 
 
 def estimate(config: Config, hardware: Hardware, layout: MeshLayout) -> list[Estimate]:
-    """SparseLoCo, DiLoCo, data parallel, and the run's own method if it is another."""
+    """SparseLoCo, DiLoCo at 32 and 8 bits, data parallel, and the run's own method."""
     training = config.sync_every * step_seconds(config, hardware, layout)
+    variants = {name: _as_method(config, name) for name in ("sparseloco", "diloco")}
+    variants["diloco-8-bit"] = settings.updated(variants["diloco"], {"compress": {"bits": 8}})
+    variants |= {name: _as_method(config, name) for name in ("ddp", config.method)}
     estimates = []
-    for method in dict.fromkeys(["sparseloco", "diloco", "ddp", config.method]):
-        variant = _as_method(config, method)
-        sent, seconds = _sync(variant, hardware)
+    for method, variant in variants.items():
+        moved, seconds = _sync(variant, hardware)
         syncs = config.sync_every if build_method(variant).every_step else 1
         share = training / (training + syncs * seconds)
         memory = _memory(variant, hardware, layout)
-        estimates.append(Estimate(method, *memory, syncs * sent, syncs, seconds, share))
+        each_way = syncs * moved.sent, syncs * moved.received
+        estimates.append(Estimate(method, *memory, *each_way, syncs, seconds, share))
     return estimates
 
 
-class Suggestion(NamedTuple):
-    k: int
-    sync_every: int
-    training_share: float
-    decay: float
-    step_ahead: float
-    untested: list[str]
-    """How it lies outside the range in which the rule was measured."""
+def suggest(
+    config: Config,
+    hardware: Hardware,
+    layout: MeshLayout,
+    in_swarm: Callable[[Config], advice.Seconds] | None = None,
+) -> advice.Suggestion:
+    """For the collective, or for a swarm whose exchanges take so long."""
 
+    def in_collective(config: Config) -> advice.Seconds:
+        seconds = _sync(config, hardware)[1]
+        return advice.Seconds(seconds, seconds)
 
-def _round_lengths(steps: int) -> list[int]:
-    """Those that leave the run enough rounds."""
-    longest = max(1, steps // rule.FEWEST_ROUNDS)
-    return [length for length in _ROUND_LENGTHS if length <= longest] or [longest]
-
-
-def suggest(config: Config, hardware: Hardware, layout: MeshLayout) -> Suggestion:
-    """The largest k, then the shortest round, that reach the target; or else the cheapest pair."""
     config, step = _as_method(config, "sparseloco"), step_seconds(config, hardware, layout)
-    unset = {"fragments": 1, "compress": {"decay": None}, "outer": {"step_ahead": None}}
-    config, suggestions = settings.updated(config, unset), []
-
-    @functools.cache
-    def sync_seconds(k: int) -> float:
-        return _sync(settings.updated(config, {"compress": {"k": k}}), hardware)[1]
-
-    for kept, length in itertools.product(_KEPT_OF_4096, _round_lengths(config.steps)):
-        run = dataclasses.replace(config, sync_every=length)
-        k = max(kept * config.compress.chunk_size // 4096, rule.least_k(run))
-        share = length * step / (length * step + sync_seconds(k))
-        suggestions.append(Suggestion(k, length, share, *rule.feedback(run), rule.untested(run)))
-        if share >= hardware.target_share:
-            return suggestions[-1]
-    return max(suggestions, key=lambda suggestion: suggestion.training_share)
+    exchange = in_swarm or in_collective
+    return advice.suggest(config, step, exchange, hardware.target_share, in_swarm is not None)

@@ -38,9 +38,10 @@ def sparseloco(
 
     >>> tx = sl.sparseloco(optax.adamw(1e-3), sync_every=15, axis_name="replica")
 
-    The outer step needs no tuning: it is `strided`, with a `decay` and a `step_ahead` that suit
-    `sync_every` and `k`. With an `outer_learning_rate`, `scheme="published"` or `stride=0` it is the
-    paper's instead: a plain rate, by default 1, a `decay` of 0.95 and no step ahead.
+    The outer step needs no tuning: it is `strided`, with a warm-up, a `decay` and a `step_ahead`
+    that suit `sync_every` and `k`. With an `outer_learning_rate`, `scheme="published"` or
+    `stride=0` it is the paper's instead: a plain rate, by default 1, a `decay` of 0.95 and no step
+    ahead. An `outer_learning_rate` that is given with a `stride` takes the warm-up's place.
 
     Give `param_specs` when a replica is itself sharded; see `per_shard`. Give `keep` for a
     `thinned_average`. The other arguments are those of the parts.
@@ -61,13 +62,15 @@ def sparseloco(
         exchange = optax.chain(per_shard(exchange, param_specs, chunk_size))
     if has_stride:
         exchange = strided(exchange, stride, axis_name)
-    outer = _then(exchange, optax.sgd(1.0 if outer_learning_rate is None else outer_learning_rate))
+    if outer_learning_rate is None:
+        outer_learning_rate = rule.warmup(rule.warmup_rounds(sync_every)) if has_stride else 1.0
+    outer = _then(exchange, optax.sgd(outer_learning_rate))
     step_ahead = usual.step_ahead if step_ahead is None else step_ahead
     return local_steps(inner, outer, sync_every, step_ahead=step_ahead, fragments=fragments)
 
 
 def _then(chain: Any, last: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`chain` and one more part, with a flat state. So no option changes a checkpoint's layout."""
+    """`chain` and one more part, with the flat state that checkpoints hold."""
     both = optax.chain(chain, last)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:

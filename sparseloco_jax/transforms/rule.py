@@ -1,8 +1,12 @@
 """The defaults of the outer step. docs/results.md has the measurements behind them."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-STRIDE = 1.4
+import jax.numpy as jnp
+import optax
+
+STRIDE = 1.8
 
 
 class Feedback(NamedTuple):
@@ -23,3 +27,14 @@ def feedback(sync_every: int, density: float = 1 / 32) -> Feedback:
     """
     forgetting = 0.18 * (sync_every / 15) ** 0.4 * (32 * density) ** 0.5
     return Feedback(round(1 / (1 + forgetting), 2), 0.3)
+
+
+def warmup_rounds(sync_every: int, rounds: int | None = None) -> int:
+    """Until a stride has its full length, in a run of so many `rounds` if that is known."""
+    usual = math.ceil(30 * math.sqrt(15 / sync_every))
+    return usual if rounds is None else min(usual, rounds // 3)
+
+
+def warmup(rounds: Any, rate: Any = 1.0) -> optax.Schedule:
+    """From a quarter of `rate` to all of it. Long first steps do harm that a run never makes up."""
+    return lambda count: rate * jnp.minimum(0.25 + 0.75 * count.astype(jnp.float32) / rounds, 1)

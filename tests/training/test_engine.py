@@ -128,6 +128,7 @@ def test_step_ahead_and_fragments_train_as_the_transformation(devices, fsdp, fra
     tx = sl.sparseloco(adamw(), 3, "replica", step_ahead=0.6, fragments=fragments)
     assert_moved_alike(state.anchor, with_optax(tx), 0.05)
     crossing = [c for c in hlo.across_replicas(text, devices // fsdp, fsdp) if "gather" in c.kind]
+    crossing = [c for c in crossing if not hlo.is_of_lengths(c)]
     sent = {4 * engine.exchange_bytes(n) for n in range(fragments)}
     assert {4 * gather.shapes[0][1] * fsdp for gather in crossing} == sent
 
@@ -185,10 +186,10 @@ def test_half_bytes_sends_half_of_what_the_published_algorithm_does(preset, shar
     assert one_replica(half).exchange_bytes() <= share * one_replica(published).exchange_bytes()
 
 
-def test_half_bytes_is_the_quickstart_with_other_payloads_and_a_larger_outer_rate():
+def test_half_bytes_is_the_quickstart_with_other_payloads():
     half, whole = (dict(settings.flatten(load_config(n))) for n in ("half-bytes", "quickstart"))
     changed = {name for name in half if half[name] != whole[name]} - {"out"}
-    assert changed == {"compress.k", "compress.bits", "outer.learning_rate"}
+    assert changed == {"compress.k", "compress.bits"}
 
 
 def test_diloco_trains_as_the_transformation():

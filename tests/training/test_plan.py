@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from sparseloco_jax import cli
+from sparseloco_jax import cli, settings
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models.sharding import Ways
-from sparseloco_jax.training import layouts
+from sparseloco_jax.training import advice, layouts
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import MeshLayout, misfit, ways_of
 from sparseloco_jax.training.plan import (
@@ -28,7 +28,9 @@ HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), MeshLayout(8, W
 
 
 def test_times_follow_from_a_gather_and_a_ring():
-    sparse, diloco, ddp = estimate(PAPER, HARDWARE, LAYOUT)
+    sparse, diloco, eight_bit, ddp = estimate(PAPER, HARDWARE, LAYOUT)
+    assert eight_bit.bytes_per_round == pytest.approx(WEIGHTS, rel=0.01)
+    assert sparse.bytes_received_per_round == 7 * sparse.bytes_per_round
     # A full chunk is 148 bytes at k = 128, and the link moves 125 MB a second.
     assert sparse.bytes_per_round == pytest.approx(WEIGHTS / 4096 * 148, rel=0.01)
     assert sparse.seconds_per_sync == pytest.approx(7 * sparse.bytes_per_round / 125e6)
@@ -53,14 +55,35 @@ def test_a_step_is_about_six_operations_per_weight_and_token():
     assert seconds == pytest.approx(6 * WEIGHTS * tokens / (16 * 100e12), rel=0.05)
 
 
+@pytest.mark.parametrize("replicas", [8, 200])
+def test_a_thinned_download_does_not_grow_with_the_replicas(replicas):
+    config = settings.updated(PAPER, {"replicas": replicas, "outer": {"keep": 256}})
+    received = estimate(config, HARDWARE, LAYOUT)[0].bytes_received_per_round
+    # Of each chunk, a payload of 148 bytes and an average of 324, less the replica's own share.
+    assert received == pytest.approx(WEIGHTS / 4096 * 472 * (1 - 1 / replicas), rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("mbps", "choice", "reached"),
-    [(1000, (128, 15), True), (100, (128, 50), True), (35, (80, 100), True), (1, (80, 100), False)],
+    [
+        (1000, (15, 128, 0), True),
+        (200, (15, 64, 0), True),
+        (130, (15, 64, 256), True),
+        (1, (100, 80, 320), False),
+    ],
 )
-def test_a_slower_link_gets_longer_rounds_and_then_a_smaller_k(mbps, choice, reached):
+def test_a_slower_link_gets_fewer_entries_and_then_longer_rounds(mbps, choice, reached):
     best = suggest(PAPER, dataclasses.replace(HARDWARE, link_mbps=mbps), LAYOUT)
-    assert (best.k, best.sync_every) == choice
-    assert (best.training_share >= 0.9) == reached
+    assert (best.sync_every, best.k, best.keep) == choice
+    assert (best.training_share >= 0.9, best.overlap) == (reached, False)
+
+
+def test_a_swarm_hides_its_exchange_behind_the_steps_in_as_many_fragments_as_it_can_afford():
+    def in_swarm(config):
+        return advice.Seconds(20 + config.fragments, config.fragments)
+
+    best = suggest(PAPER, HARDWARE, LAYOUT, in_swarm)
+    assert best[:6] == (15, 128, 0, 2, True, 30 / 32)
 
 
 @pytest.mark.parametrize("steps", [20, 200, 500, 1500])
@@ -71,18 +94,15 @@ def test_no_link_is_so_slow_that_a_handful_of_rounds_is_advised(steps):
     assert 8 * -(-steps // best.sync_every) * best.k >= 3.75 * 4096
 
 
-def test_the_plan_gives_the_rules_settings_and_warns_beyond_them(capsys):
+def test_the_plan_gives_the_rules_settings_and_warns_of_a_run_that_sends_too_little(capsys):
     def planned(*flags):
         cli.main(["plan", "--json", "--step-seconds", "1", *flags])
         printed = capsys.readouterr()
         return json.loads(printed.out)["suggestion"], " ".join(printed.err.split())
 
     best, warnings = planned()
-    assert (best["step_ahead"], best["untested"], warnings) == (0.4, [], "")
-    best, warnings = planned("--replicas", "64", "--sync-every", "450")
-    assert (best["decay"], best["step_ahead"]) == (0.95, 0)
-    assert "too few rounds (2)" in warnings
-    assert "replicas: 64, tested from" in warnings
+    assert (best["decay"], best["step_ahead"], warnings) == (0.85, 0.3, "")
+    assert "too few rounds (2)" in planned("--replicas", "64", "--sync-every", "450")[1]
     assert "Raise it to 64" in planned("--compress.k", "8")[1]
 
 

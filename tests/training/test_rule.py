@@ -1,28 +1,48 @@
 import pytest
 
 from sparseloco_jax import settings
-from sparseloco_jax.training import rule
+from sparseloco_jax.errors import UserError
+from sparseloco_jax.training import advice
 from sparseloco_jax.training.config import Config
-from sparseloco_jax.training.methods import with_defaults
+from sparseloco_jax.training.methods import build_method, with_defaults
 
-MEASURED = Config(replicas=8, steps=1500, sync_every=50)
+MEASURED = Config(replicas=8, steps=1500, sync_every=15)
+OURS, PAPERS = (1.8, 30, 0.85, 0.3), (0, 0, 0.95, 0)
 
 
-def feedback(config=MEASURED, **changes):
+def outer_step(config=MEASURED, **changes):
     config = with_defaults(settings.updated(config, changes))
-    return config.compress.decay, config.outer.step_ahead
+    assert with_defaults(config) == config
+    outer = config.outer
+    return outer.stride, outer.warmup_rounds, config.compress.decay, outer.step_ahead
 
 
-def test_the_decay_falls_only_where_rounds_are_both_long_and_few():
-    assert feedback() == (0.85, 0.4)
-    assert feedback(sync_every=100) == (0.85, 0.4)
-    assert feedback(steps=5000) == feedback(sync_every=15, steps=450) == (0.9, 0.4)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"inner": {"optimizer": "muon"}},
+        {"init": "a/model"},
+        {"steps": 10**7},
+        {"replicas": 1},
+        {"replicas": 500},
+        {"outer": {"keep": 512}},
+    ],
+)
+def test_the_rule_has_no_range(changes):
+    assert outer_step(**changes) == OURS
 
 
-def test_more_replicas_take_a_lower_decay_and_less_of_a_step_ahead():
-    assert feedback(replicas=4) == feedback()
-    assert feedback(replicas=14) == (0.75, 0.2)
-    assert feedback(replicas=20) == feedback(replicas=20, sync_every=15) == (0.65, 0)
+def test_the_decay_falls_as_rounds_grow_longer_and_payloads_fuller():
+    assert outer_step(sync_every=50, steps=5000) == (1.8, 17, 0.77, 0.3)
+    assert outer_step(sync_every=250, steps=15_000) == (1.8, 8, 0.64, 0.3)
+    assert outer_step(compress={"k": 24}) == (1.8, 30, 0.93, 0.3)
+    assert outer_step(compress={"k": 32, "chunk_size": 1024}) == OURS
+    assert 0 < outer_step(sync_every=10**5, compress={"k": 4096})[2] < 0.1
+
+
+def test_a_short_run_warms_up_for_a_third_of_its_rounds():
+    assert [outer_step(steps=15 * rounds)[1] for rounds in (1, 2, 3, 30)] == [0, 0, 1, 10]
 
 
 @pytest.mark.parametrize(
@@ -31,36 +51,36 @@ def test_more_replicas_take_a_lower_decay_and_less_of_a_step_ahead():
         {"compress": {"scheme": "published"}},
         {"compress": {"selection": "random_k"}},
         {"outer": {"momentum": 0.9}},
-        {"inner": {"optimizer": "optax:lion"}},
-        {"init": "a/model"},
-        {"steps": 300},
-        {"steps": 100_000},
-        {"replicas": 1},
-        {"replicas": 21},
+        {"outer": {"learning_rate": 1}},
+        {"outer": {"stride": 0}},
     ],
 )
-def test_what_was_not_measured_keeps_the_papers_values(changes):
-    assert feedback(**changes) == (0.95, 0)
+def test_an_outer_step_that_is_given_in_the_papers_terms_keeps_its_meaning(changes):
+    assert outer_step(**changes) == PAPERS
 
 
-def test_given_values_stay_and_other_methods_take_no_step_ahead():
-    assert feedback(compress={"decay": 0.95}) == (0.95, 0.4)
-    assert feedback(compress={"decay": 0.65}) == (0.65, 0.4)
-    assert feedback(compress={"decay": 0}) == (0, 0)
-    assert feedback(outer={"step_ahead": 0}) == (0.85, 0)
-    assert feedback(method="diloco") == (None, 0)
-    assert feedback(method="demo") == (0.999, 0)
+def test_given_values_stay_and_other_methods_take_no_stride():
+    assert outer_step(compress={"decay": 0}, outer={"step_ahead": 0}) == (1.8, 30, 0, 0)
+    assert outer_step(outer={"stride": 3, "learning_rate": 0.5}) == (3, *OURS[1:])
+    assert outer_step(method="diloco") == (0, 0, None, 0)
+    assert outer_step(method="demo") == (0, 0, 0.999, 0)
 
 
 def test_a_stored_run_keeps_its_own_values():
-    released = MEASURED.to_dict()
-    released["compress"]["decay"] = 0.95
-    del released["outer"]["step_ahead"]
-    assert feedback(MEASURED.inheriting(Config.from_stored(released))) == (0.95, 0)
-    longer = settings.updated(MEASURED, {"steps": 100_000})
-    assert feedback(longer.inheriting(with_defaults(MEASURED))) == (0.85, 0.4)
+    released = MEASURED.to_dict() | {"outer": {"learning_rate": None}}
+    assert outer_step(MEASURED.inheriting(Config.from_stored(released))) == PAPERS
+    short = with_defaults(settings.updated(MEASURED, {"steps": 45}))
+    assert outer_step(MEASURED.inheriting(short))[1] == 1
+
+
+@pytest.mark.parametrize(
+    "compress", [{"chunk_size": 256}, {"scheme": "published"}, {"selection": "random_k"}]
+)
+def test_an_average_that_cannot_be_thinned_is_refused(compress):
+    with pytest.raises(UserError, match=r"outer\.keep"):
+        build_method(settings.updated(MEASURED, {"compress": compress, "outer": {"keep": 512}}))
 
 
 @pytest.mark.parametrize(("replicas", "rounds", "k"), [(4, 30, 128), (8, 30, 64), (1, 1, 4096)])
 def test_fewer_payloads_need_a_larger_k(replicas, rounds, k):
-    assert rule.least_k(Config(replicas=replicas, steps=15 * rounds)) == k
+    assert advice.least_k(Config(replicas=replicas, steps=15 * rounds)) == k

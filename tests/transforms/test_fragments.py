@@ -145,7 +145,7 @@ def test_each_fragment_has_its_own_momentum():
 
 def test_an_idle_bfloat16_replica_adds_nothing_to_its_buffer():
     inner = optax.sgd(lambda step: jnp.where(step < H, 0.5, 0))
-    tx = sl.sparseloco(inner, H, "replica", decay=1.0, step_ahead=0.6, fragments=2)
+    tx = sl.sparseloco(inner, H, "replica", decay=1.0, step_ahead=0.6, fragments=2, stride=0)
     start = {"w": jnp.bfloat16(START["w"])}
     with jax.numpy_dtype_promotion("standard"):
         _, state = under_vmap(tx, {"w": TARGETS["w"][:1]}, start)

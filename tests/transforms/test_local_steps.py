@@ -86,7 +86,8 @@ def restated_sparseloco(names, stride=None):
 
 @pytest.mark.parametrize("placement", ["vmap", "shard_map", "unchecked"])
 def test_sparseloco_matches_the_restatement_on_every_replica(placement):
-    tx = sl.sparseloco(optax.sgd(0.5), H, "replica", decay=0.95, step_ahead=0, stride=1.25)
+    options = {"decay": 0.95, "step_ahead": 0, "stride": 1.25, "outer_learning_rate": 1.0}
+    tx = sl.sparseloco(optax.sgd(0.5), H, "replica", **options)
     if placement == "vmap":
         params, state = under_vmap(tx)
     else:

@@ -149,7 +149,9 @@ def test_stacked_serves_nnx_in_bfloat16():
     mesh = mesh_of((2, 1))
     linear = functools.partial(nnx.Linear, 64, 64, param_dtype=jnp.bfloat16)
     model = nnx.vmap(lambda: linear(rngs=nnx.Rngs(0)), in_axes=(), axis_size=2)()
-    optimizer = nnx.Optimizer(model, sl.stacked(chain(), mesh, "replica"), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        model, sl.stacked(chain(step_ahead=0), mesh, "replica"), wrt=nnx.Param
+    )
     nnx.update(model, jax.device_put(nnx.state(model), NamedSharding(mesh, P("replica"))))
     update, first = nnx.jit(lambda m, o, g: o.update(m, g)), model.kernel[0]
     grads = jax.tree.map(lambda x: x.at[0].set(1), nnx.state(model))

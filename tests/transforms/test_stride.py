@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
-from sparseloco_jax.transforms import stride
+from sparseloco_jax.transforms import rule, stride
 
 DENSE = sl.strided(sl.all_gather_average("replica"), 1.5, "replica")
 
@@ -53,7 +53,7 @@ def test_a_replica_s_shards_take_one_rate_in_a_shard_map_of_one_s_own(checked):
     np.testing.assert_array_equal(steps["split"], first * np.float32([[[1.5, 2]]]))
 
 
-def test_no_option_of_the_outer_step_changes_the_layout_of_a_stored_state():
+def test_with_an_outer_rate_the_state_has_the_layout_that_earlier_releases_stored():
     params, sender = jnp.zeros(3), sl.error_feedback(optax.chain(sl.chunked_top_k(), sl.quantize()))
     parts = optax.chain(sender, sl.all_gather_average(None))
     released = {
@@ -61,7 +61,8 @@ def test_no_option_of_the_outer_step_changes_the_layout_of_a_stored_state():
         P(): optax.chain(sl.per_shard(parts, P()), optax.sgd(1.0)),
     }
     for specs, outer in released.items():
-        for options in ({}, {"keep": 4}, {"stride": 0}):
+        for options in ({}, {"keep": 4}, {"stride": 2}):
+            options["outer_learning_rate"] = 1.0
             state = sl.sparseloco(optax.sgd(1.0), param_specs=specs, **options).init(params)
             assert jax.tree.structure(state.outer) == jax.tree.structure(outer.init(params))
 
@@ -69,7 +70,7 @@ def test_no_option_of_the_outer_step_changes_the_layout_of_a_stored_state():
 @pytest.mark.parametrize(
     ("options", "moved"),
     [
-        ({"stride": 2}, 2),
+        ({"stride": 2}, 2 / 4),  # It warms up.
         ({"outer_learning_rate": 0.5}, 0.5),
         ({"outer_learning_rate": 0.5, "stride": 3}, 1.5),
         ({"stride": 0}, 1),
@@ -91,3 +92,7 @@ def test_a_stride_around_payloads_or_inside_the_feedback_is_refused():
     for tx in (sl.strided(sl.chunked_top_k()), sl.error_feedback(sl.strided(optax.identity()))):
         with pytest.raises(TypeError, match="strided"):
             jax.eval_shape(tx.update, x, tx.init(x))
+
+
+def test_the_warm_up_rises_evenly_from_a_quarter_and_then_stays():
+    assert rule.warmup(3, 2.0)(jnp.arange(5)).tolist() == [0.5, 1, 1.5, 2, 2]

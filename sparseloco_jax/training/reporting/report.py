@@ -84,6 +84,7 @@ def _overview(runs: Sequence[_ReportedRun]) -> str:
             (metrics.last("tokens"), "{:,.0f}".format),
             (metrics.last("val_loss"), "{:.4f}".format),
             (metrics.total("bytes_sent"), lambda sent: decimal(int(sent))),
+            (metrics.total("bytes_received"), lambda received: decimal(int(received))),
             (seconds, "{:,.1f} s".format),
             (seconds - sync, "{:,.1f} s".format),
             (sync, "{:,.1f} s".format),
@@ -95,7 +96,7 @@ def _overview(runs: Sequence[_ReportedRun]) -> str:
         return [box, config.method, str(config.replicas), *cells]
 
     head = ["Run", "Method", "Replicas", "Steps", "Tokens", "Validation loss", "Sent per replica"]
-    head += ["Time", "In compute", "In communication"]
+    head += ["Received", "Time", "In compute", "In communication"]
     return _table(head, (row(number, run) for number, run in enumerate(runs)))
 
 

@@ -84,6 +84,15 @@ def summarize(run: Run, transport: Transport, val_loss: float) -> None:
             f"Sent {by}: {decimal(sent)}, against {decimal(dense)} in dense float32 "
             f"({dense / sent:.1f}× less)"
         )
+        if both := [record for record in records if record.get("bytes_received")]:
+            up, down = (
+                sum(record[key] for record in both) for key in ("bytes_sent", "bytes_received")
+            )
+            saving = 2 * dense / sent * up / (up + down)
+            print(
+                f"Received: {down / up:.1f} times as much. Both ways, dense float32 takes "
+                f"{saving:.1f}× our bytes, and 8 bits {saving / 4:.1f}×."
+            )
     write_atomically(
         out / "loss.png", _plot(records, f"{config.method}, {count(anchor):,} weights")
     )
