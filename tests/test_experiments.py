@@ -11,30 +11,34 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.linalg import norm
 
 from scripts.experiments import design, tables, tuning
 from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
 from scripts.experiments.late import Late
+from scripts.experiments.native.replicas import Replicas, check
 from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
-from sparseloco_jax import data, settings
+from sparseloco_jax import data, models, settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import rule
 from sparseloco_jax.training.batches import HeldOut
 from sparseloco_jax.training.collective import Collective
 from sparseloco_jax.training.engine import Engine
 from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.transport import Run
 from tests import restatement
 from tests.training import tiny
 
-SCALE = design.load_scale("wide")
+SCALE = design.load_scale("bed")
 RESULTS = design.FOLDER.parents[1] / "results"
-INNER, OUTER, MOMENTUM, DECAY, AHEAD = tuning.LADDERS
+INNER, OUTER, STRIDE, MOMENTUM, DECAY, AHEAD = tuning.LADDERS
 
 
 def test_a_row_is_tuned_off_its_seeds_in_all_that_it_has_and_does_not_hold():
@@ -46,11 +50,12 @@ def test_a_row_is_tuned_off_its_seeds_in_all_that_it_has_and_does_not_hold():
             return {"val_loss": 1}
 
         design.outcome(experiment, experiment.rows[0], SCALE, measure)
-        assert [run["seed"] for run in seen] == [100] * (len(seen) - 5) + [0, 1, 2, 3, 4]
+        assert [run["seed"] for run in seen] == [100] * (len(seen) - 3) + [0, 1, 2]
         return {name for name in tuning.LADDERS if len({run[name] for run in seen}) > 1}
 
-    assert searched() == {INNER, OUTER, DECAY}
-    assert searched(set={"outer": {"step_ahead": 0.6}}, hold=(OUTER,)) == {INNER, DECAY, AHEAD}
+    assert searched() == {INNER, STRIDE, DECAY, AHEAD}
+    assert searched(hold=(STRIDE,)) == {INNER, DECAY, AHEAD}
+    assert searched(set={"outer": {"learning_rate": 1}}) == {INNER, OUTER, DECAY}
     assert searched(set={"method": "diloco"}) == {INNER, OUTER, MOMENTUM}
     assert searched(set={"method": "ddp"}) == {INNER}
 
@@ -67,10 +72,10 @@ def test_a_row_can_skip_the_search_or_the_seeds():
         return seen, "1.500 in tuning" in tables.page(experiment, [outcome])
 
     assert seeds(measure=False) == ({100}, True)
-    assert seeds(hold=(INNER, OUTER, DECAY)) == ({0, 1, 2, 3, 4}, False)
+    assert seeds(hold=(INNER, STRIDE, DECAY, AHEAD)) == ({0, 1, 2}, False)
 
 
-@pytest.mark.parametrize("best", [(0.0033, 1, 0.85), (0.00015, 5.7, 0.3), (0.1, 0.25, 1)])
+@pytest.mark.parametrize("best", [(0.0033, 1, 0.85), (0.00015, 5, 0.3), (0.1, 0.25, 1)])
 def test_a_search_widens_until_it_is_worse_on_both_sides(best):
     tried, best = [], dict(zip((INNER, OUTER, DECAY), best, strict=True))
 
@@ -108,7 +113,7 @@ def test_a_search_leaves_a_start_that_diverges():
         ('[[row]]\nname = "a"\nhold = "seed"', "can hold"),
         ('[[row]]\nname = "a"\ntrials = 7', "not an experiment"),
         ('[[row]]\nname = "a"\nlate = "6"', "must be an integer"),
-        ('[[row]]\nname = "a"\nlate = 51', "from 0 to sync_every"),
+        ('[[row]]\nname = "a"\nlate = 16', "from 0 to sync_every"),
         ('[[row]]\nname = "a"\nset.steps = 3000', "from the scale"),
         ("", "lacks a 'row'"),
     ],
@@ -120,10 +125,11 @@ def test_a_faulty_or_unfair_experiment_is_refused(tmp_path, text, cause):
 
 
 def test_a_scale_leaves_out_only_the_rows_that_cannot_share_its_sequences():
-    experiment, scale = design.load("replicas"), load_config("llama-512m")
+    rows = tuple(design.Row(str(n), {"replicas": n}) for n in (2, 8, 20))
+    experiment, scale = design.Experiment("replicas", "?", rows), load_config("llama-512m")
     kept = [design.row_config(row, scale) for row in design.fitting(experiment, scale).rows]
     assert {(c.replicas, c.data.batch_size) for c in kept} == {(2, 1024), (8, 256)}
-    assert len(kept) == len(experiment.rows) - 2
+    assert len(kept) == 2
 
 
 def test_a_table_pairs_seeds_with_the_better_rival():
@@ -143,7 +149,8 @@ def test_a_table_pairs_seeds_with_the_better_rival():
 @pytest.mark.parametrize("name", design.names())
 def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_path):
     experiment = design.load(name)
-    scale, path = design.load_scale(experiment.scale), RESULTS / experiment.scale / f"{name}.jsonl"
+    scale = settings.updated(design.load_scale(experiment.scale), experiment.set)
+    path = RESULTS / experiment.scale / f"{name}.jsonl"
     assert design.fitting(experiment, scale) == experiment
     store = Store(tmp_path / path.name)
     store.path.write_bytes(path.read_bytes())
@@ -152,31 +159,6 @@ def test_a_published_page_is_that_of_its_own_file_and_uses_all_of_it(name, tmp_p
     assert {json.dumps(run) for o in outcomes for run in o.runs} == set(
         map(json.dumps, store.all().values())
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "row"),
-    [
-        ("against-diloco", "Ours, H = 15"),
-        ("rule", "H = 50"),
-        ("rule", "H = 100"),
-        ("twenty-replicas", "No step ahead"),
-        ("twenty-replicas", "No step ahead, H = 15"),
-    ],
-)
-def test_the_trainers_decay_is_the_one_that_the_search_found(name, row):
-    experiment = design.load(name)
-    store = Store(RESULTS / experiment.scale / f"{name}.jsonl")
-    outcomes = design.stored(experiment, design.load_scale(experiment.scale), store)
-    [best] = [outcome.config for outcome in outcomes if outcome.row.name == row]
-    assert best.outer.learning_rate == 1
-    assert rule.feedback(best).decay == best.compress.decay
-
-
-def test_the_half_bytes_preset_sends_what_was_measured():
-    row, preset = design.load("fewer-bytes").rows[1], load_config("half-bytes").compress
-    measured = design.row_config(row, design.load_scale("wide")).compress
-    assert preset == dataclasses.replace(measured, decay=None)
 
 
 def test_workers_add_to_one_file_and_lose_nothing(tmp_path):
@@ -236,7 +218,7 @@ def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkey
     monkeypatch.setattr(design, "load_scale", lambda _: scale)
     text = 'question = "?"\ntune = false\nseeds = [0]\n[[row]]\nname = "ours"\ncosines = true'
     (tmp_path / "one.toml").write_text(text)
-    names, store = (str(tmp_path / "one.toml"),), Store(tmp_path / "wide" / "one.jsonl")
+    names, store = (str(tmp_path / "one.toml"),), Store(tmp_path / "bed" / "one.jsonl")
 
     def run(text=tiny.TEXT, **flags):
         main(names, None, (text,), tmp_path, tmp_path / "work", **flags)
@@ -258,3 +240,43 @@ def test_an_experiment_trains_as_the_trainer_does_and_only_once(tmp_path, monkey
     assert (run(prune=True), list(store.all().values())) == (table, [reported])
     with pytest.raises(UserError, match="runs on other text"):
         run(__file__)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("native")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_native_steps_are_the_trainers_in_bfloat16(optimizer):
+    config = settings.updated(SCALE, {"inner": {"optimizer": optimizer, "warmup_steps": 2}})
+    tokens = np.random.default_rng(0).integers(0, 256, (1, 3, 7, 33), np.uint8)
+    params, tx = models.init_params(config.model, jax.random.key(0)), build_method(config).inner
+    start, tree = ravel_pytree(params)
+    native = Replicas(config, np.asarray(start), tokens)
+
+    @jax.jit
+    def step(params, state, tokens):
+        loss, grads = jax.value_and_grad(partial(models.loss, config.model))(params, tokens)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss, grads
+
+    def worst(flat, expected):
+        gaps = jax.tree.map(lambda a, b: norm(a - b) / norm(b), tree(flat), expected)
+        return max(jax.tree.leaves(gaps))
+
+    moved, state, loss, grads = step(params, tx.init(params), tokens[0, 0])
+    assert native.loss(start, tokens[0, 0]) == pytest.approx(loss, abs=2e-3)
+    assert worst(native.gradients(0)[0], grads) < 0.02
+    for batch in tokens[0, 1:]:
+        moved, state, *_ = step(moved, state, batch)
+    native.steps(0, 3)
+    # Adam's first steps are near a gradient's sign, which rounding flips where that is small.
+    assert worst(native.weights[0] - start, optax.tree.sub(moved, params)) < 0.15
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"model": {"tie_embeddings": True}}, {"data": {"isolate_documents": True}}, {"steps": 16}],
+)
+def test_the_native_steps_refuse_what_they_cannot_do(changes):
+    check(SCALE)
+    with pytest.raises(UserError, match="--no-native"):
+        check(settings.updated(SCALE, changes))

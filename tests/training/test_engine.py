@@ -18,6 +18,7 @@ from sparseloco_jax.training.mesh import build_mesh
 from sparseloco_jax.training.methods import build_method
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.schedule import schedule
+from sparseloco_jax.transforms import rule
 from sparseloco_jax.transforms.method import Method
 from tests import hlo, restatement
 from tests.training import tiny
@@ -31,6 +32,8 @@ TOKENS = np.random.default_rng(0).integers(0, 256, (2, 4, 3, 4, 17), np.int32)
 
 def build(devices, **changes):
     config = settings.updated(BASE, changes)
+    if config.method == "sparseloco":  # As in the library, which does not know how short a run is.
+        config = settings.updated(config, {"outer": {"warmup_rounds": rule.warmup_rounds(3)}})
     return Engine(config, build_mesh(config, jax.devices()[:devices]))
 
 
