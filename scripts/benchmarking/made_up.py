@@ -61,8 +61,22 @@ class Tally:
             raise records.Invalid("invalid: not a list")
         return Measure(1, (1.0,))
 
-    def apply(self, summands: Sequence[Summand], exponents: Sequence[int]) -> None:
-        new = [u for summand in summands for n in (0, 1) for u in json.loads(summand.read(n))]
+    measure_thinned = measure
+
+    def _all(self, summands: Sequence[Summand]) -> list[str]:
+        return [u for summand in summands for n in (0, 1) for u in json.loads(summand.read(n))]
+
+    def thin(self, summands: Sequence[Summand], exponents: Sequence[int]) -> Any:
+        return enumerate(self.parts_of(self._all(summands)[: self.rules.keep]))
+
+    def thinned_limits(self, rules: Rules) -> dict[int, int]:
+        return dict(enumerate(self.payload_limits))
+
+    def squares(self, summands: Sequence[Summand], exponents: Sequence[int]) -> dict[int, int]:
+        return {0: len(self._all(summands))}
+
+    def apply(self, summands: Sequence[Summand], exponents: Sequence[int], rate: Any) -> None:
+        new = self._all(summands) + [f"at the rate {rate}"] * (rate is not None)
         if self.rules.config:  # So that a peer under other rules ends in another state.
             new.append(f"{self.rules.round} under {sorted(self.rules.config.items())}")
         self.updates = self.updates + new

@@ -93,8 +93,9 @@ class Exchange:
       directory: where this peer keeps what it needs after a restart.
       key: this peer's key file; ~/.config/sparseloco/key.pem by default. Made if it is missing.
       compressor: from a pseudo-gradient to payloads; SparseLoCo's by default.
-      outer: from the average to the anchor's update; `optax.sgd(1.0)` by default. Either chain
-        may be given as a function of `config`, and then follows amendments.
+      outer: from the average, at the length of the swarm's stride if it has one, to the anchor's
+        update; `optax.sgd(1.0)` by default. Either chain may be given as a function of `config`,
+        and then follows amendments.
       loss: from float32 parameters to the loss on held-out data. A peer that seals then scores.
       part_loss: from those and a value of `part` to the loss on that part's data. A peer that
         seals then also checks who has trained on theirs.
@@ -196,6 +197,7 @@ class Exchange:
         """Before `join`, so that the other peers do not wait for it in the first round."""
         for number in range(self.fragments):
             anchor, state = self._weights.zeros(number), self._programs.fresh()
+            self._programs.length(number, anchor, params, state)
             _, state, _ = self._programs.propose(number, anchor, params, state, True)
             sent = self._programs.copy(number, params) if overlap else None
             self._programs.restart(number, anchor, state, params, sent)
@@ -274,9 +276,10 @@ class Exchange:
         if self._pins:
             self._anchor.pin()
         self._weights.trim()
-        payloads, self.state, finite = self._programs.propose(
-            number, self._anchor.of(number), params, self.state, tokens >= 0
-        )
+        given = number, self._anchor.of(number), params, self.state
+        length = self._programs.length(*given)
+        payloads, self.state, finite = self._programs.propose(*given, tokens >= 0)
+        del given
         healthy = bool(finite)  # Waits, so that the copy does not come on top of the temporaries.
         self._spoilt = tokens >= 0 and not healthy  # Then the weights themselves are not finite.
         if self._spoilt:
@@ -290,7 +293,7 @@ class Exchange:
         self._in_flight, self._hurried = True, False
         if self._worker:
             # With no tokens a payload has no weight, even one that a sender's momentum has filled.
-            pending = Pending(self.round, tokens * healthy, read=self.read.tolist())
+            pending = Pending(self.round, tokens * healthy, read=self.read.tolist(), length=length)
             spent = int(1000 * (self._began - began))
             self._worker.submit(pending._replace(training_ms=spent, own_rows=self.own_rows))
         return healthy
@@ -341,8 +344,13 @@ class Exchange:
             self.state, params, self._sends = run.fresh(), None, 0
         elif outcome.refund is not None:  # First, since the start follows from the buffer.
             config, number, share = outcome.refund
-            refund = self._weights.decoded(self._saver.parts.own, config, number)
-            self.state = run.refund(number, self.state, refund, share)
+            parts = self._saver.parts
+            kept = (parts.recalled.__getitem__, share) if outcome.thinned else None
+            refund = self._weights.decoded(parts.own, config, number, kept)
+            self.state, parts.recalled = (
+                run.refund(number, self.state, refund, 1 if kept else share),
+                {},
+            )
         if params is None or outcome.sent_in is None or self._spoilt:
             self._tokens[:] = 0
             del sent

@@ -20,13 +20,13 @@ from sparseloco_jax.legacy.swarm import upgrading
 from sparseloco_jax.settings import nested, updated
 from sparseloco_jax.swarm import key_files, opening
 from sparseloco_jax.swarm.anchor import weights
-from sparseloco_jax.swarm.anchor.anchor import Anchor, Chain, MethodOf, method_of
+from sparseloco_jax.swarm.anchor.anchor import Anchor, Chain, MethodOf, method_of, thinned_payloads
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.opening import PATIENCE, Location
 from sparseloco_jax.swarm.protocol import amending, keys, log, membership, records, walk
 from sparseloco_jax.swarm.protocol.ratings import ROUNDS, Rating, Standings
 from sparseloco_jax.swarm.protocol.records import Agreement, Member, Membership, Portion, Terms
-from sparseloco_jax.swarm.protocol.rules import NEVER, Period, pace_of
+from sparseloco_jax.swarm.protocol.rules import NEVER, Period, outer_setting, pace_of
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store import public, snapshots
 from sparseloco_jax.swarm.store.bucket import Bucket, is_web
@@ -34,10 +34,14 @@ from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.swarm.store.parts import Parts, SharedState, snapshot_part
 from sparseloco_jax.swarm.store.store import Store
-from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms import arguments, rule
 
 _CHUNK = 4096
 """Of the default compressor."""
+IN_TRAINER = {"k": "compress.k"} | {
+    f"outer_{name}": f"outer.{name}" for name in ("learning_rate", "stride", "keep")
+}
+"""What the trainer calls those settings that a loop of one's own has too."""
 _log = logging.getLogger(__name__)
 
 
@@ -71,6 +75,25 @@ def _unread(
     return tuple(n for n, x in chains.items() if x and not callable(x) and n not in config)
 
 
+def _unthinnable(methods: MethodOf, params: Any, config: dict[str, Any]) -> tuple[str, ...]:
+    """So that no amendment asks for a thinned average that these chains cannot give."""
+    like, method = weights.shapes(params), methods(config)._replace(keep=1)
+    with contextlib.suppress(UserError):
+        thinned_payloads(method, like, method.payloads(like))
+        return ()
+    return ("outer_keep",)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_outer(config: Mapping[str, Any]) -> None:
+    if (stride := config.get("outer_stride", 0)) != 0:
+        arguments.check_positive("stride", stride)
+    arguments.check_integer("keep", config.get("outer_keep", 0), 0, _CHUNK)
+
+
 def create(
     store: Location,
     params: Any,
@@ -84,12 +107,18 @@ def create(
     fragments: int = 1,
     config: Mapping[str, Any] | None = None,
     sharded: bool | None = None,
+    stride: float | None = None,
+    keep: int | None = None,
 ) -> None:
     """Starts a swarm whose first anchor is `params`, with `key` as its founder and first member.
 
     It ends after `rounds` rounds, or never. With `fragments`, each round carries one of that many
     slices of the model, and `rounds` is a multiple of it. `config` is JSON data that all peers
     read as `Exchange.config`, and that `amend` can change. `Exchange` explains the rest.
+
+    The average is scaled to `stride` times the length of a peer's own progress. That is the
+    default, unless you give a chain, `config["outer_learning_rate"]` or `stride=0`. With `keep`,
+    peers download only the sealers' average, thinned to that many entries of each chunk.
 
     In a `sharded` swarm a peer's devices share the anchor out, and each host moves only its share.
     That is the default from 16M weights on. If `params` lie on several hosts, all call this.
@@ -100,9 +129,13 @@ def create(
     arguments.check_integer("fragments", fragments, 1, 256)
     if (rounds or 0) % fragments:
         raise UserError(f"rounds ({rounds}) must be a multiple of fragments ({fragments}).")
-    config = as_config(config or {})
+    config = as_config({**(config or {}), **_given(outer_stride=stride, outer_keep=keep)})
+    if compressor is None and outer is None and "outer_learning_rate" not in config:
+        config.setdefault("outer_stride", rule.STRIDE)
+    _check_outer(config)
     methods = method_of(compressor, outer, over=over, fragments=fragments)
     unread = _unread(compressor, outer, config)
+    unread += _unthinnable(methods, params, config) if compressor else ()
     terms = {"over": over, "rounds": rounds, "fragments": fragments, "unread": unread}
     establish(str(store), key, params, methods, config, settings or Settings(), sharded, **terms)
 
@@ -302,12 +335,14 @@ def revision(
     k: int | None = None,
     outer_learning_rate: float | None = None,
     config: Mapping[str, Any] | None = None,
+    stride: float | None = None,
+    keep: int | None = None,
 ) -> amending.Revise:
     """The changes that `amend` is asked for, to be made to whatever holds by then."""
     if rounds is not None:
         arguments.check_integer("rounds", rounds, 1, 10**9)
-    given = {"k": k, "outer_learning_rate": outer_learning_rate}
-    chains = {name: value for name, value in given.items() if value is not None}
+    chains = _given(k=k, outer_learning_rate=outer_learning_rate)
+    chains |= _given(outer_stride=stride, outer_keep=keep)
 
     def revise(old: Period) -> Period:
         rules = (
@@ -318,11 +353,14 @@ def revision(
 
             if rounds is not None:
                 raise UserError("This swarm runs the trainer, whose length is given in steps.")
-            names = {"k": "compress.k", "outer_learning_rate": "outer.learning_rate"}
-            changes = merged(config or {}, nested((names[n], x) for n, x in chains.items()))
+            changes = merged(config or {}, nested((IN_TRAINER[n], x) for n, x in chains.items()))
             trainer = merged(old.config["trainer"], as_config(amended(old, changes)))
             return old._replace(settings=rules, config=old.config | {"trainer": trainer})
-        new = merged(old.config, as_config({**(config or {}), **chains}))
+        changes = as_config({**(config or {}), **chains})
+        if "outer_learning_rate" in changes and outer_setting(old.config, "stride"):
+            changes.setdefault("outer_stride", 0)  # As at the founding.
+        _check_outer(changes)
+        new = merged(old.config, changes)
         if new.get("k") != old.config.get("k"):
             arguments.check_integer("k", new["k"], 1, _CHUNK)
         rate = new.get("outer_learning_rate")
@@ -362,6 +400,8 @@ def amend(
     k: int | None = None,
     outer_learning_rate: float | None = None,
     config: Mapping[str, Any] | None = None,
+    stride: float | None = None,
+    keep: int | None = None,
 ) -> int:
     """Changes a swarm, even one that has finished. Returns the first round under the new terms.
 
@@ -373,10 +413,13 @@ def amend(
       settings: all the rules, or a dict of those that change.
       rounds: the round at which the swarm ends.
       k: entries kept in each chunk. It is `config["k"]`, which the default compressor reads.
-      outer_learning_rate: likewise, for the default outer optimizer.
+      outer_learning_rate: likewise, for the default outer optimizer. It ends the swarm's stride,
+        unless `stride` is given with it.
       config: changes to `Exchange.config`; for the trainer, such as `{"steps": 2000}`.
+      stride: as for `create`; 0 for none.
+      keep: likewise.
     """
-    revise = revision(settings, rounds, k, outer_learning_rate, config)
+    revise = revision(settings, rounds, k, outer_learning_rate, config, stride, keep)
     return steer(*open_as_founder(store, key), revise).start
 
 
@@ -410,5 +453,6 @@ def upgrade(
         raise UserError("This swarm runs the trainer. Upgrade it with: sparseloco swarm upgrade")
     methods = method_of(compressor, outer, over=terms.over, fragments=terms.fragments)
     defaults = upgrading.own_defaults(compressor is None, outer is None)
-    filling = defaults._replace(unread=_unread(compressor, outer, terms.config))
+    unread = _unread(compressor, outer, terms.config) + _unthinnable(methods, params, terms.config)
+    filling = defaults._replace(unread=unread)
     return upgrading.upgrade(opened, key_files.load(key), params, methods, filling)

@@ -23,7 +23,9 @@ from sparseloco_jax.swarm.store.bucket import sync_folder
 
 FORMAT = 3
 _DOWNLOAD = re.compile(
-    r"(rounds|parts)-\d+(-manifest\.\d+|(-payloads)?(-[0-9a-f]{64}){2}(\.plain)?)"
+    r"(rounds|parts)-\d+(-manifest\.\d+|-average\.\d+-H|(-payloads)?-H-H(\.plain)?)".replace(
+        "H", "[0-9a-f]{64}"
+    )
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import actions, outboxes, records
-from sparseloco_jax.swarm.protocol.actions import Outbox, Steps, T
+from sparseloco_jax.swarm.protocol.actions import Outbox, Steps, Sum, T, Thinned
 from sparseloco_jax.swarm.protocol.records import (
     Header,
     Invalid,
@@ -18,7 +18,21 @@ from sparseloco_jax.swarm.protocol.records import (
 )
 from sparseloco_jax.swarm.store import snapshots
 from sparseloco_jax.swarm.store.calls import AllHosts
-from sparseloco_jax.swarm.store.parts import Parts
+from sparseloco_jax.swarm.store.parts import Finding, Parts
+
+
+def _by_payload(count: int, answers: list[list[Finding]]) -> list[list[Any]]:
+    """A fault on any host counts."""
+    found: list[dict[int, Any]] = [{} for _ in range(count)]
+    for number, part, measure, fault in itertools.chain(*answers):
+        found[number][part] = fault or found[number].get(part, measure)
+    return [[parts[n] for n in range(len(parts))] for parts in found]
+
+
+def _by_part(answers: list[dict[int, T]]) -> list[T]:
+    """Each part's once, though several hosts may hold it."""
+    found = {part: value for answer in answers for part, value in answer.items()}
+    return [found[part] for part in sorted(found)]
 
 
 class Peer:
@@ -44,6 +58,8 @@ class Peer:
         self.parts, self._store, self._call, self._loss = parts, parts.store, hosts.call, loss
         self.publisher = snapshots.Publisher(parts, hosts)
         self._lease = snapshots.Lease(parts.store, me) if me else None
+        self.received = 0
+        """The bytes that were downloaded for the rounds that it has applied."""
         self._leased = contextlib.ExitStack()
         self._handlers: dict[type, Callable[..., Any]] = {
             actions.Restore: self._load,
@@ -53,6 +69,10 @@ class Peer:
             actions.Relay: self._relay,
             actions.Download: parts.first,
             actions.Check: self._check,
+            actions.Thin: self._thin,
+            actions.CheckThinned: self._check_thinned,
+            actions.Recall: lambda *given: all(self._call(parts.recall, *given)),
+            actions.Squares: lambda of: sum(_by_part(self._call(parts.squares, of))),
             actions.Score: self._score,
             actions.ScoreOn: self._score_on,
             actions.Preserve: self.publisher.preserve,
@@ -87,9 +107,9 @@ class Peer:
         if all(self._call(self.parts.upload, header)):
             self._finish(header, self.parts.own[0])
 
-    def _relay(self, source: Outbox, header: Header) -> None:
+    def _relay(self, source: Outbox, header: Header, whole: bool) -> None:
         first = self.parts.collected(source, header, 0)
-        if all(self._call(self.parts.relay, source, header)):
+        if all(self._call(self.parts.relay, source, header, whole)):
             self._finish(header, first)
 
     def _finish(self, header: Header, first: bytes) -> None:
@@ -103,12 +123,13 @@ class Peer:
             self._store.put_back(offer.key, data)
 
     def _check(self, headers: list[Header]) -> list[list[Any]]:
-        """A fault on any host counts."""
-        found: list[dict[int, Any]] = [{} for _ in headers]
-        answers = self._call(self.parts.check, headers) if headers else []
-        for number, part, measure, fault in itertools.chain(*answers):
-            found[number][part] = fault or found[number].get(part, measure)
-        return [[parts[n] for n in range(len(parts))] for parts in found]
+        return _by_payload(len(headers), self._call(self.parts.check, headers)) if headers else []
+
+    def _check_thinned(self, thinned: Thinned) -> list[Any]:
+        return _by_payload(1, self._call(self.parts.check_thinned, thinned))[0]
+
+    def _thin(self, of: Sum, attempt: int) -> tuple[str, ...]:
+        return tuple(_by_part(self._call(self.parts.thin, of, attempt)))
 
     def _score_on(self, header: Header, factor: int, rows: list[list[Span]], seed: int) -> float:
         return self._score([(header, factor)], rows, seed)[0]
@@ -122,12 +143,11 @@ class Peer:
         before = loss_after(None, 0)
         return [before - loss_after(*one) for one in tried]
 
-    def _apply(self, manifest: Manifest, signed: bytes, headers: list[Header]) -> str:
-        pairs = zip(headers, manifest.contributions, strict=True)
-        counted = [(header, c.weight, c.clip) for header, c in pairs if c.weight]
-        hashes = snapshots.merged(self._call(self.parts.apply, counted, list(manifest.exponents)))
+    def _apply(self, manifest: Manifest, signed: bytes, of: Sum) -> str:
+        hashes = snapshots.merged(self._call(self.parts.apply, of, manifest.rate))
+        self.received += (size := sum(self._call(self.parts.received)))
         round = manifest.round
         self.parts.keep(round, records.manifest_key(round, manifest.attempt), signed)
         if self._lease:
-            self._lease.applied(round, sum(header.offer.size for header in headers))
+            self._lease.applied(round, size)
         return records.root(hashes)

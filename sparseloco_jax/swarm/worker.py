@@ -91,6 +91,7 @@ class Worker(threading.Thread):
         self._events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
         self._hurried, self._reporting = False, threading.Lock()
         self._seconds = self._submitted = 0.0
+        self._received = 0
         self._wait_until_saved: Callable[[], None] = lambda: None
 
     def run(self) -> None:
@@ -111,7 +112,9 @@ class Worker(threading.Thread):
                 run(round.begin())
                 self._peer.publisher.wait()
             self._seconds, self._hurried = self._clock.now() - started, False
+            self._received, self._peer.received = self._peer.received, 0
             figures = {"exchange_seconds": self._seconds, "overlap": self._saver.anchor.overlap}
+            figures["bytes_received"] = self._received
             self._events.put({"kind": "decided", "outcome": outcome, "figures": figures})
             if outcome.finished:
                 return
@@ -149,7 +152,7 @@ class Worker(threading.Thread):
     def submit(self, pending: Pending) -> None:
         """The payload that the hosts have staged."""
         self._submitted = self._clock.now()
-        pending = pending._replace(exchange_ms=int(1000 * self._seconds))
+        pending = pending._replace(exchange_ms=int(1000 * self._seconds), received=self._received)
 
         def save() -> None:
             try:

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import heapq
 import itertools
+import json
 import math
 import random
 import re
@@ -88,6 +89,9 @@ def follow(store, key=None, until=None, kind=Round):
     return round, peer.parts.anchor
 
 
+STRIDED = {"config": {"outer_stride": 1.5}}
+THINNED = {"config": {"outer_stride": 1.5, "outer_keep": 3}}
+"""Terms for a world of `Tally`s."""
 HARMS = "flip", "cut", "empty", "lose"
 
 
@@ -246,7 +250,8 @@ class World:
         for node in honest:
             assert node.shared.updates == applied
             ours = [update for update in applied if update.startswith(node.name + "/")]
-            assert sorted(ours + node.buffer) == sorted(node.made)
+            assert sorted({*ours, *node.given_up} | set(node.buffer)) == sorted(node.made)
+            assert len(ours + node.buffer) == len({*ours, *node.buffer})
         return self
 
     def check_despite_damage(self):
@@ -288,6 +293,8 @@ class Node(Serial):
         self.requests, self.finished, self.refused = collections.Counter(), False, None
         self.made_in, self.rows_in = {}, {}
         """For each update, its round, and the row of the data that it was trained on."""
+        self.given_up = []
+        """Updates that counted in a thinned average which was gone when this peer asked for it."""
         self._names = (f"{self.name}/{n}" for n in itertools.count())
 
     def now(self):
@@ -369,7 +376,14 @@ class Node(Serial):
             parts.own = self.shared.parts_of(sent)
             applied = self.run(self.round.exchange(pending)) if pending else None
             outcome = self.round.outcome(pending, applied)
-            self.buffer = [] if outcome.rolled_back else self.buffer + sent * (not outcome.used)
+            left = sent * (not outcome.used)
+            if outcome.thinned:
+                kept = [u for part in parts.recalled.values() for u in json.loads(part)]
+                left = [update for update in sent if update not in kept]
+            elif outcome.used and self.round.log.rules(pending.round).keep:
+                assert self.world.harmed or outcome.round > pending.round + 2
+                self.given_up += sent
+            self.buffer = [] if outcome.rolled_back else self.buffer + left
             self.world.states[outcome.round].add(self.round.agreement.hash)
             self.run(self.round.begin())
             if outcome.finished:
@@ -381,7 +395,7 @@ class Node(Serial):
             sent, self.buffer = [*self.buffer, update][:2], [*self.buffer, update][2:]
             own = self.shared.parts_of(sent)
             facts = list(map(records.sha256, own)), sum(map(len, own))
-            pending = Pending(outcome.round, steps, *facts, read=[outcome.read[0] + 1])
+            pending = Pending(outcome.round, steps, *facts, read=[outcome.read[0] + 1], length=1.0)
             pending = self.tamper(pending) if self.tamper else pending
             self.journal = pending, sent, self.buffer
             self.made.append(update)

@@ -197,7 +197,7 @@ class Linear:
         sketch = measuring.sketch(places + part * len(values), values[places], 0, salt=1)
         return Measure(sums[0], (float(abs(values).max()),), sums[1], sketch)
 
-    def apply(self, summands, exponents):
+    def apply(self, summands, exponents, rate):
         values = [self.values(s.read) * s.clip / ONE for s in summands]
         self.average = np.average(values, axis=0, weights=[s.weight for s in summands])
         self.weights = self.weights - self.average

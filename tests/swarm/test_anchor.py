@@ -14,7 +14,7 @@ import pytest
 import sparseloco_jax as sl
 from sparseloco_jax.compress.payload import Format, is_compressed, template
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.anchor import exact, packed, programs, summing
+from sparseloco_jax.swarm.anchor import exact, norms, packed, programs, summing
 from sparseloco_jax.swarm.anchor import outer as outer_steps
 from sparseloco_jax.swarm.anchor.anchor import Anchor, Unshardable
 from sparseloco_jax.swarm.anchor.cells import Spread
@@ -23,8 +23,9 @@ from sparseloco_jax.swarm.protocol import records, weighing
 from sparseloco_jax.swarm.protocol.records import ONE
 from sparseloco_jax.swarm.protocol.rules import History
 from sparseloco_jax.swarm.protocol.settings import Settings
-from sparseloco_jax.swarm.protocol.verdicts import Measure
+from sparseloco_jax.swarm.protocol.verdicts import Measure, norm_of
 from sparseloco_jax.swarm.store.parts import Summand
+from sparseloco_jax.transforms import stride
 from sparseloco_jax.transforms.method import Method
 from tests.swarm.histories import terms_of
 from tests.swarm.version_1 import patterned, short
@@ -377,6 +378,46 @@ def test_a_slow_peer_does_not_clip_a_fast_one():
     for trusted in 0, 1:
         result = weighing.weigh(RULES._replace(round_tokens=30), [30, 2], measures, (), trusted)
         assert result[:2] == ((ONE, ONE // 15), (ONE, ONE))
+
+
+def rate_of(claims, norm=1.0, weights=None, sealers=(0,)):
+    """With a stride of 1, for payloads of norm 1. The first is the trusted one."""
+    rules, peers = RULES._replace(config={"outer_stride": 1}), [f"{n:064}" for n in range(9)]
+    table = {peer: records.Member("", n, n in sealers) for n, peer in enumerate(peers)}
+    counted = []
+    for peer, claim, weight in zip(peers, claims, weights or [ONE] * 9, strict=False):
+        offer = records.Offer(peer, 0, peer, 0, peer, peer, 1, 0, 0, 0, length=claim)
+        length = weighing.length(rules, offer, Measure(4**norms.UNIT, ()))
+        counted.append(records.Contribution(offer.data, "", weight, ONE, length=length))
+    manifest = records.Manifest("", 0, 0, "", "", 0, counted, (), (), trusted=peers[0], norm=norm)
+    return weighing.rate(rules, records.Members(0, table), manifest)
+
+
+@pytest.mark.parametrize("lie", [None, 0.0, 1e300])
+def test_no_claim_of_length_takes_the_rate_beyond_the_honest_ones(lie):
+    assert rate_of([lie, 2.0, 3.0]) in (2, 3)
+    assert rate_of([lie, 2.0, 3.0, 3.0]) in (2.5, 3)
+    assert rate_of([2.0, lie]) == rate_of([2.0, lie, lie], weights=[ONE, ONE, 0]) == 2
+    assert rate_of([lie, 2.0], sealers=()) <= 2
+    assert rate_of([lie], norm=64.0) <= weighing.MOST_LENGTH / 64
+
+
+def test_the_rate_is_the_library_s_and_a_sealer_s_short_round_does_not_lower_it():
+    for length, norm in [*np.random.default_rng(0).uniform(0.1, 4, (20, 2)), (1, 1e-30), (0, 1)]:
+        assert rate_of([float(length)], float(norm)) == stride.rate(1.0, length, norm)
+    assert rate_of([1.0], norm=0.0) == rate_of([1.0], weights=[0]) == 0
+    assert rate_of([0.5, 3.0], weights=[ONE // 8, ONE]) == 3
+    assert rate_of([0.5, 1e9], weights=[ONE // 8, ONE]) == 4
+
+
+def test_a_norm_is_the_same_under_any_sharding_and_overflows_nowhere():
+    _, _, tree, placed = sharded_tree()
+    whole, cut = (jax.jit(lambda x: jax.tree.map(norms.squares, x))(x) for x in (tree, placed))
+    assert norms.total(whole) == norms.total(cut)
+    assert norm_of(norms.total(whole)) == pytest.approx(optax.tree.norm(tree), 1e-4)
+    for value in 0, 2.0**-120, np.nextafter(np.float32(2), 0), 3e38:
+        found = norms.squares(np.full((300, 300), value, np.float32))
+        assert norm_of(norms.total(found)) == pytest.approx(300 * float(value), 1e-4, abs=0)
 
 
 def test_memory_grows_with_the_contributors_only_by_one_packed_part_of_each():

@@ -22,6 +22,7 @@ from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.views import status
+from sparseloco_jax.transforms import rule
 from tests.swarm.processes import PATIENCE, wait_until
 
 pytestmark = pytest.mark.xdist_group("swarm")
@@ -297,3 +298,21 @@ def test_an_amendment_that_no_chain_would_read_is_refused(peers):
     with pytest.raises(UserError, match="k would have no effect"):
         swarm.amend(peers.url, key=peers.folder / "0.pem", k=4)
     assert swarm.amend(peers.url, key=peers.folder / "0.pem", outer_learning_rate=0.5) == 1
+
+
+def test_a_new_swarm_has_a_stride_unless_it_is_given_a_step_and_refuses_an_idle_keep(tmp_path):
+    def config_of(name, **given):
+        swarm.create(tmp_path / name, START, **given)
+        return open_store(tmp_path / name).log.terms.config
+
+    assert config_of("new") == {"outer_stride": rule.STRIDE}
+    assert config_of("chain", outer=optax.sgd(0.5)) == config_of("own", compressor=TOP_2) == {}
+    assert config_of("rate", config={"outer_learning_rate": 2}) == {"outer_learning_rate": 2}
+    config_of("dense", compressor=optax.identity())
+    with pytest.raises(UserError, match="keep needs top-k"):
+        swarm.amend(tmp_path / "dense", keep=8)
+    with pytest.raises(UserError, match="keep needs an error buffer"):
+        config_of("lossy", compressor=sl.chunked_top_k(), keep=8)
+    for wrong in {"stride": -1}, {"stride": "2"}, {"keep": 0.5}, {"keep": -1}:
+        with pytest.raises((TypeError, ValueError), match=f"{next(iter(wrong))} must be"):
+            swarm.amend(tmp_path / "new", **wrong)

@@ -72,6 +72,36 @@ def test_what_is_clipped_is_sent_later_even_across_a_restart(pair, sharded):
     np.testing.assert_allclose(-founder.anchor["w"], 5 * small + large, atol=1e-3)
 
 
+def test_with_keep_what_is_dropped_or_clipped_is_refunded_once_across_restarts(pair, tmp_path):
+    found, join = pair
+    found(keep=512, stride=2.0)
+    founder, other, own = join(0), join(1), np.sign(in_rows(0, 0))
+    large = np.sign(in_rows(8, 1)) * np.repeat([8, 1 / 8], 32)
+    sent, _ = send(founder, own), send(other, large)
+    founder.receive(sent)
+    # The average has the large entries, clipped, and as many of the founder's.
+    step, norm = -np.asarray(founder.anchor["w"]), np.linalg.norm
+    assert [np.count_nonzero(x) for x in (step[:8], step[8:, :32], step)] == [256, 256, 512]
+    assert norm(step) == pytest.approx(2 * norm(own), rel=5e-3)
+    np.testing.assert_array_equal(founder.state.error["w"], np.where(step, 0, own))
+    left = np.where(step, 1 - 2 * norm(own) / norm(large), 1) * large
+    for _ in range(2):
+        other.close()
+        other = join(1)
+        np.testing.assert_allclose(other.state.error["w"], left, rtol=2e-3)
+    [average] = (tmp_path / "store/parts/0").glob("average.*")
+    assert other.metrics()["bytes_received"] == average.stat().st_size
+
+    swarm.amend(tmp_path / "store", key=tmp_path / "0.pem", keep=0, outer_learning_rate=1.0)
+    play([founder, other], [own, own * 0])
+    before, rest = founder.anchor["w"], founder.state.error["w"] + other.state.error["w"]
+    assert (founder.config["outer_keep"], founder.config["outer_stride"]) == (0, 0)
+    play([founder, other], [0, 0])
+    rest -= founder.state.error["w"] + other.state.error["w"]
+    np.testing.assert_allclose(before - founder.anchor["w"], rest, atol=1e-4)
+    assert founder.checksum == other.checksum
+
+
 @ANCHORS
 def test_a_tiny_update_at_the_same_indices_with_a_false_claim_does_no_harm(pair, sharded, tmp_path):
     found, join = pair

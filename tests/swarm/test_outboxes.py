@@ -12,9 +12,9 @@ from sparseloco_jax.swarm.protocol import outboxes, ratings, records, tickets
 from sparseloco_jax.swarm.protocol.records import NOT_ITS_TURN, Listing
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from tests.swarm import strangers
-from tests.swarm.simulation import World, harm
+from tests.swarm.simulation import THINNED, Crash, World, harm
 from tests.swarm.strangers import Member, Trainer, contributor
-from tests.swarm.test_protocol import never_uploaded, spoil_round_1
+from tests.swarm.test_protocol import never_uploaded, once, spoil_round_1
 
 SLOW = pytest.mark.slow
 
@@ -61,6 +61,32 @@ def test_a_hostile_outbox_neither_stops_nor_splits_the_others(serve, reason):
     assert reason in world.reasons("bad")
     written = {key for key, _ in world.objects.written if bad.key.public in key}
     assert len(written) < 4 * 40
+
+
+def test_with_keep_a_sole_sealer_stores_only_the_average_even_across_a_crash():
+    def crash(_):
+        raise Crash
+
+    world = world_of("a", "b", quorum=3, terms=THINNED)
+    world.nodes[0].hook = once("create", "parts/1/average", crash)
+    world.run(1000).check()
+    assert set(turns(world).values()) == {4}
+    stored = {
+        key.split("/")[2].split("-")[0] for key, _ in world.objects.written if "parts/" in key
+    }
+    assert stored == {"average.0", key_of("p0").public}
+
+
+def test_with_keep_an_outbox_cannot_keep_the_sealers_from_signing_one_average():
+    world = world_of("a", sealers=0, quorum=3, terms=THINNED)
+    first, _ = (world.add(name, kind=Member) for name in ("s1", "s2"))
+
+    def serve(node, name, data, reader, seconds):
+        other = strangers.equivocates(node, name, data, reader, seconds)
+        return data if reader is first else other
+
+    bad = contributor(world, "bad", serve=serve)
+    world.run(until=300).check(but=[bad])
 
 
 def test_a_payload_is_public_only_once_its_ticket_is_listed():
@@ -160,7 +186,7 @@ def test_the_best_rated_get_most_places_and_newcomers_the_rest():
     for _ in range(ratings.TRIAL):
         scribe.seal(names[:8], scores={name: float(n) for n, name in enumerate(names)})
     scribe.store.run(standings.read(scribe.log, scribe.at.round))
-    listing = Listing({key_of(name).public for name in names}, {}, set(), set())
+    listing = Listing.of()._replace(present={key_of(name).public for name in names})
     found = OpenRound(scribe.log, scribe.log.rules(10), scribe.at, listing, {}, standings)
     order = list(map(scribe.log.members.name, found.active))
     assert order[:5] == ["p7", "p6", "p5", "p4", "p3"]

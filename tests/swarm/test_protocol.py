@@ -7,11 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from scripts.benchmarking.made_up import Tally, key_of, write_snapshot
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import judging, records, weighing
+from sparseloco_jax.swarm.protocol.round import Round
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from sparseloco_jax.swarm.store import snapshots
 from sparseloco_jax.swarm.store.store import Store
-from tests.swarm.simulation import Crash, World
+from sparseloco_jax.swarm.views import status, verify
+from tests.swarm.simulation import STRIDED, THINNED, Crash, World, store_of
 
 
 def swarm(peers=3, **settings):
@@ -259,6 +261,90 @@ def test_an_invalid_manifest_passes_the_decision_to_the_next_attempt(monkeypatch
     assert [m.attempt for m in world.manifests()] == [0, 1, 0]
     [note] = world.reasons(None)
     assert any(part in note for part in reason.split("|"))
+
+
+def seal_round_1_with(monkeypatch, spoil):
+    seal = Round._seal
+
+    def spoiled(round, manifest, signatures):
+        first = (manifest.round, manifest.attempt) == (1, 0)
+        return seal(
+            round, *(spoil(round, manifest) if first else manifest, {} if first else signatures)
+        )
+
+    monkeypatch.setattr(Round, "_seal", spoiled)
+
+
+def at_its_rate(round, manifest):
+    return replace(manifest, rate=weighing.rate(round.rules, round.log.members, manifest))
+
+
+@pytest.mark.parametrize("terms", [STRIDED, THINNED], ids=["strided", "thinned"])
+@pytest.mark.parametrize(
+    ("spoil", "without_a_model"),
+    [
+        (lambda _, m: replace(m, rate=2 * m.rate), True),
+        (lambda _, m: replace(m, rate=None), True),
+        (lambda r, m: at_its_rate(r, changed(m, length=2.0)), True),
+        (lambda r, m: at_its_rate(r, replace(m, norm=2 * m.norm)), False),
+    ],
+)
+def test_a_false_rate_is_passed_over(monkeypatch, terms, spoil, without_a_model):
+    seal_round_1_with(monkeypatch, spoil)
+    world = World(rounds=3, snapshot_every=100, terms=terms)
+    for n in range(3):
+        world.add(f"p{n}", step=0.2, seals=n == 0)
+    world.run().check()
+    assert world.reasons(None) == {"manifest 0 was invalid: wrong rate"}
+    ignored = verify.verify(store_of(world.objects)).ignored
+    assert ignored == ({"rounds/1/manifest.0": "wrong rate"} if without_a_model else {})
+
+
+def test_with_keep_contributors_download_only_the_average_and_verify_needs_only_that():
+    world, asked = World(terms=THINNED, rounds=3, snapshot_every=100), set()
+    world.add("p0")
+    for name in "ab":
+        world.add(name, seals=False).hook = lambda _, how, key: how == "get" and asked.add(key)
+    world.run().check()
+    assert {key.split("/")[2].split("-")[0] for key in asked if "parts/" in key} == {"average.0"}
+    parts = [key for key in world.objects if key.startswith("parts/1/")]
+    for key in parts:
+        del world.objects[key]
+    assert set(verify.verify(store_of(world.objects)).damaged) == {
+        k for k in parts if "average" in k
+    }
+
+
+def test_without_the_founder_an_average_needs_most_sealers_and_each_recomputes_it(monkeypatch):
+    class Lying(Tally):
+        def thin(self, *_):
+            return enumerate(self.parts_of(["poison"]))
+
+    world = World(terms=THINNED, rounds=3, snapshot_every=100)
+    liar, *honest = (world.add(name, step=0.2) for name in ("liar", "s1", "s2", "s3"))
+    liar.step, honest[2].starts = 0.01, 500
+    liar.hook = lambda node, *_: setattr(node.shared, "__class__", Lying)
+    seen = []
+    world.at(
+        499, lambda: seen.append((status.report(store_of(world.objects))["round"], *honest[0].said))
+    )
+    # In round 1, whoever seals leaves the others' signatures out.
+    seal_round_1_with(monkeypatch, lambda _, manifest: manifest)
+    world.run().check()
+    assert "poison" not in liar.shared.updates
+    assert any(liar.key.public in key for key in world.objects if "0/proposals/" in key)
+    assert seen[0][0] == 0
+    assert "waits for the founder or most of the peers that may seal it" in seen[0][-1]
+    [reason] = world.reasons(None)
+    assert reason.endswith("signed by neither the founder nor most of the sealers")
+
+    signed = records.parse(world.objects["rounds/0/manifest.0"], records.Signed)
+    assert {signed.signer, *dict(signed.cosigned)} == {node.key.public for node in honest}
+    (first, signature), (second, _) = signed.cosigned
+    for cosigned in [(first, signature)] * 2, [(first, signature), (second, signature)]:
+        data = replace(signed, cosigned=cosigned).data
+        with pytest.raises(records.Invalid):
+            world.store.run(judging.attested(world.log, data, 0, 0))
 
 
 def test_junk_and_manifests_by_peers_that_may_not_seal_are_passed_over():

@@ -3,14 +3,14 @@
 import pytest
 
 from sparseloco_jax.swarm.protocol.round import Round
-from tests.swarm.simulation import World
+from tests.swarm.simulation import THINNED, World
 
 FAULTS = {"failures": 0.05, "stalls": 0.004, "crashes": 0.006}
 
 
-def chaos(seed, decays=0):
+def chaos(seed, decays=0, terms=()):
     quorum = 1 if seed % 5 == 0 else 2
-    world = World(seed, real=True, rounds=5, quorum=quorum, cap=3, **FAULTS)
+    world = World(seed, real=not terms, terms=terms, rounds=5, quorum=quorum, cap=3, **FAULTS)
     pick = world.random
     if seed % 4 == 0:
         start = pick.uniform(0, 60)
@@ -59,6 +59,14 @@ def test_rot_and_loss_are_mended_or_named_and_never_taken_for_history(first):
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     assert finished >= 10
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_thinned_average_too_is_agreed_on_and_its_rest_refunded_once(first):
+    worlds = [chaos(seed, terms=THINNED).check() for seed in range(first, first + 20)]
+    assert any(b'"cosigned"' in data for world in worlds for data in world.objects.values())
+    damaged = (chaos(seed, decays=5, terms=THINNED) for seed in range(first, first + 10))
+    assert sum(world.check_despite_damage() for world in damaged) >= 4
 
 
 def test_a_seed_replays_exactly():

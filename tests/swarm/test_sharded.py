@@ -67,7 +67,8 @@ def test_peers_of_any_sharding_and_dtype_agree_with_each_other_and_with_an_unsha
     outer, anchors = optax.sgd(0.7, 0.9), []
     for own, sharded in (peers, True), (Peers(str(tmp_path / "n"), tmp_path / "numpy"), False):
         with own:
-            create(own, 3, {"fragments": fragments, "outer": outer, "sharded": sharded})
+            terms = {"fragments": fragments, "outer": outer, "sharded": sharded}
+            create(own, 3, terms | ({"stride": 1.5, "keep": 96} if fragments == 2 else {}))
             all = [own.open(n, x, outer=outer, step_ahead=0.5) for n, x in enumerate(likes)]
             params = [peer.join()[0] for peer in all]
             for round in range(2):
@@ -179,7 +180,7 @@ def test_hosts_hold_their_cells_of_the_anchor_once(tmp_path):
 @slow
 def test_hosts_share_the_work_and_survive_a_kill(url, tmp_path):
     with processes.Swarm(url, tmp_path) as run:
-        run.create("ab", 4, quorum=2, sharded=True)
+        run.create("ab", 4, quorum=2, sharded=True, keep=192)
         single = run.start("b")
         [port] = seaweed.free_ports(1)
         kill = {("after create", "rounds/1/payloads"): "SIGKILL"}
@@ -190,7 +191,7 @@ def test_hosts_share_the_work_and_survive_a_kill(url, tmp_path):
         hosts = [run.start(name, key="a", hosts=(port, n)) for n, name in enumerate(["a", "a1"])]
         killed = run.checksums(single, *hosts)
     with processes.Swarm(str(tmp_path / "unbroken"), tmp_path / "whole") as run:
-        run.create("ab", 4, quorum=2, sharded=True)
+        run.create("ab", 4, quorum=2, sharded=True, keep=192)
         assert run.checksums(run.start("a"), run.start("b")) == killed
     parts = [{p.name for p in (tmp_path / n).rglob("parts-*")} for n in ("a", "a1")]
     assert len(parts[0]) == len(parts[1]) > 0

@@ -229,7 +229,9 @@ class WholeAnchor:
         with jax.default_device(host_device()):
             return jax.tree.map(np.asarray, jax.jit(view)(*trees))
 
-    def apply(self, summands: Sequence[Summand], exponents: Sequence[int]) -> None:
+    def apply(
+        self, summands: Sequence[Summand], exponents: Sequence[int], rate: None = None
+    ) -> None:
         average = self._open.average(summands, exponents, self._method.over)
         fragment = self._fragments[self._number]
         params, state = self._moved(fragment.take, self.trees)

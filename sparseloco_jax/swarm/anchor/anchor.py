@@ -16,28 +16,29 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparseloco_jax.compress import tiling
+from sparseloco_jax.compress import thinning, tiling
 from sparseloco_jax.compress.payload import is_compressed, template
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.swarm.anchor import cells, measuring, outer, summing
+from sparseloco_jax.swarm.anchor import cells, measuring, norms, outer, summing
 from sparseloco_jax.swarm.anchor.arrays import CellArrays
 from sparseloco_jax.swarm.anchor.cells import Group, Spread
 from sparseloco_jax.swarm.anchor.outer import Outer
 from sparseloco_jax.swarm.anchor.packed import MAGIC, Packed, dense
 from sparseloco_jax.swarm.protocol import records
 from sparseloco_jax.swarm.protocol.records import ONE, Invalid
-from sparseloco_jax.swarm.protocol.rules import Rules
+from sparseloco_jax.swarm.protocol.rules import Rules, outer_setting
 from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Measure
 from sparseloco_jax.swarm.store.clock import TRANSFERS, parallel
-from sparseloco_jax.swarm.store.parts import Duties, Read, Summand
+from sparseloco_jax.swarm.store.parts import Duties, Read, Summand, Summands
 from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
 from sparseloco_jax.transforms.fragments import Fragment, Fragments
-from sparseloco_jax.transforms.method import Method
+from sparseloco_jax.transforms.method import Method, errors
 from sparseloco_jax.transforms.payloads import overlap, selected
 from sparseloco_jax.wire import message
 
@@ -65,8 +66,26 @@ def method_of(compressor: Chain | None, outer: Chain | None, **fields: Any) -> M
         optax.identity(),
         made("compressor", compressor or sparse, config),
         made("outer", outer or optax.sgd(config.get("outer_learning_rate", 1.0)), config),
+        stride=outer_setting(config, "stride") or None,
+        keep=outer_setting(config, "keep") or None,
         **fields,
     )
+
+
+def thinned_payloads(method: Method, like: Any, payloads: Any) -> list[Any]:
+    """The shapes of the average of such payloads, if the method thins it."""
+    if not method.keep:
+        return []
+    leaves = jax.tree.leaves(payloads, is_leaf=is_compressed)
+    buffers = jax.tree.leaves(errors(jax.eval_shape(method.sender.init, like)))
+    if len(buffers) < len(leaves):
+        raise UserError("keep needs an error buffer for every leaf: add sl.error_feedback.")
+    try:
+        formats = map(cells.format_of, leaves)
+        # An amendment is made without the chains, so it cannot know their chunks' size.
+        return [template(thinning.format_of(f, min(method.keep, f.chunk_size))) for f in formats]
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def names_of(params: Any) -> list[str]:
@@ -122,7 +141,7 @@ class Anchor:
         self._spread, self.cells, self._scratch, self._salt = spread, most_cells, scratch, salt
         self._method_of = functools.lru_cache(4)(lambda text: method_of(json.loads(text)))
         self._payloads = functools.lru_cache(512)(self._payloads_of)
-        self._layouts = functools.lru_cache(512)(self._layout)
+        self._layouts = functools.lru_cache(512)(self._layouts_of)
         self._outers = functools.lru_cache(512)(self._outer)
         method = self._method_of(text := json.dumps(config))
         method.check(self._like)
@@ -149,7 +168,7 @@ class Anchor:
         """Among the payloads that were last applied, in this host's cells."""
         self.trial: tuple[Decoded, float] | None = None
         self._use(text, 0)
-        layouts = [self._layouts(text, like).describe() for like in likes]
+        layouts = [self._layouts(text, like)[0].describe() for like in likes]
         facts = [_LAYOUT, names_of(params), layouts, self.snapshot_limits, method.over]
         facts.append(outer.probe(method.receiver, self._like))
         self.model = records.sha256(json.dumps(facts).encode())
@@ -191,8 +210,12 @@ class Anchor:
             )
         return found
 
-    def _layout(self, config: str, like: int) -> Packed:
-        layout = Packed(self._payloads(config, like), cuts := self.by_fragment[like].cuts)
+    def _layouts_of(self, config: str, like: int) -> tuple[Packed, Packed]:
+        """That of the payloads, and that of what is applied: those, or their thinned average."""
+        payloads, cuts = self._payloads(config, like), self.by_fragment[like].cuts
+        thinned = thinned_payloads(self._method_of(config), self._like, payloads)
+        layout = Packed(payloads, cuts, thinned)
+        applied = Packed(thinned, cuts, payloads) if thinned else layout
         for format, cut in zip(layout.whole, cuts, strict=True):
             if format.indices == "seeded" or format.basis != "plain":
                 raise UserError(
@@ -201,18 +224,23 @@ class Anchor:
                 )
             if not tiling.cuts_on_tiles(format.shape, *cut, format.chunk_size):
                 raise UserError("A sharded swarm's chunk size cannot be amended to wider tiles.")
-        if max(layout.limits) > records.LARGEST_PART:
+        if max(layout.limits + applied.limits) > records.LARGEST_PART:
             raise UserError("A cell of these payloads is too large for one object. Compress them.")
-        return layout
+        return layout, applied
 
     @property
     def payloads(self) -> list[Any]:
         """The shapes of the open round's."""
         return self._open.payloads
 
-    def limits_of(self, fragment: int) -> list[int]:
-        """The sizes of the parts of a packed payload."""
-        return self._layouts(self._config, self.fragments[fragment].like).limits
+    def limits_of(self, fragment: int, *, thinned: bool = False) -> list[int]:
+        """The sizes of the parts of a packed payload, or of a thinned average."""
+        return self._layouts(self._config, self.fragments[fragment].like)[thinned].limits
+
+    def thinned_limits(self, rules: Rules) -> dict[int, int]:
+        """The sizes of this host's parts of that round's average."""
+        layout = self._layouts(json.dumps(rules.config), self.fragments[rules.fragment].like)[1]
+        return {n: layout.limits[n] for n in self._duties(layout.parts).held}
 
     def _duties(self, groups: Sequence[Group]) -> Duties:
         """Every host holds part 0."""
@@ -221,7 +249,8 @@ class Anchor:
 
     def _use(self, config: str, number: int) -> None:
         self._config, self._number, like = config, number, self.fragments[number].like
-        self._open, self._stepper = self._layouts(config, like), self._outers(config, like)
+        self._open, self._applied = self._layouts(config, like)
+        self._stepper, self._over = self._outers(config, like), self._method_of(config).over
         self.payload_limits, self.payload_duties = self._open.limits, self._duties(self._open.parts)
 
     def enter(self, rules: Rules) -> None:
@@ -342,29 +371,79 @@ class Anchor:
         """Validates a part of a payload in full, or raises `Invalid`."""
         return self._open.measure(part, data, self._salt)
 
-    def apply(self, summands: Sequence[Summand], exponents: Sequence[int]) -> None:
-        """Averages the payloads, and takes the outer step."""
-        layout, held, stepper = self._open, self.by_fragment[self._number], self._stepper
-        terms, scalars = ([], []) if stepper.inexact else stepper.step(self._scalars)
-        over, moved, chosen, means = self._method_of(self._config).over, 0, 0, {}
+    def measure_thinned(self, part: int, data: bytes) -> Measure:
+        return self._applied.measure(part, data, self._salt)
+
+    def _addends(
+        self, layout: Packed, part: int, summands: Summands, exponents: Sequence[int]
+    ) -> Iterator[tuple[int, summing.Addends]]:
+        """For the leaf of each of a part's cells."""
+        group = layout.parts[part]
+        weights, clips = [s.weight for s in summands] or [0], [s.clip for s in summands] or [0]
+        data = [s.read(part) for s in summands] or [MAGIC.ljust(layout.limits[part], b"\0")]
+        sent = [layout.words(part, one) for one in data]
+        for n, leaf in enumerate(group.leaves):
+            exponent = exponents[layout.firsts[part] + n]
+            yield (
+                leaf,
+                summing.Addends.of([x[n] for x in sent], weights, clips, exponent, self._cap),
+            )
+
+    def _on_device(self, part: int) -> Any:
+        return jax.default_device(self._spread.holders(*self._open.parts[part][:2])[0])
+
+    def thin(self, summands: Summands, exponents: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        """This host's parts of the payloads' thinned average, with their numbers."""
+        sent, thinned = self._open.formats, self._applied.formats
+        yield 0, b""
+        for part in self.payload_duties.held[1:]:
+            with self._on_device(part):
+                words = [
+                    summing.thin_cell(sent[leaf], self._over, thinned[leaf], addends)
+                    for leaf, addends in self._addends(self._open, part, summands, exponents)
+                ]
+            yield part, self._applied.dumps(part, jax.device_get(words), coded=False)
+
+    def squares(self, summands: Summands, exponents: Sequence[int]) -> dict[int, int]:
+        """Of each of this host's parts of the average that `apply` would take."""
+        layout, found = self._applied, {}
+        for part in self.payload_duties.held[1:]:
+            with self._on_device(part):
+                found[part] = sum(
+                    norms.total(
+                        norms.squares(summing.average_cell(layout.formats[n], self._over, x))
+                    )
+                    for n, x in self._addends(layout, part, summands, exponents)
+                )
+        return found
+
+    def apply(
+        self, summands: Summands, exponents: Sequence[int], rate: float | None = None
+    ) -> None:
+        """Takes the outer step on `rate` times the average. With `keep`, that is the summand."""
+        layout, held, stepper = self._applied, self.by_fragment[self._number], self._stepper
+        terms, scalars = ([], []) if stepper.inexact else stepper.step(self._scalars, rate)
+        over, moved, chosen, means = self._over, 0, 0, {}
         for slot in (s for s in self._slots if s.fragment == self._number):
             self._hashes.pop(slot.parts[0], None)
         # A round in which nothing counts still steps, as momentum goes on.
-        weights, clips = [s.weight for s in summands] or [0], [s.clip for s in summands] or [0]
         for part in self.payload_duties.held[1:]:
             group, counts = layout.parts[part], list[Any]()
-            data = [s.read(part) for s in summands] or [MAGIC.ljust(layout.limits[part], b"\0")]
-            sent = [layout.words(part, one) for one in data]
-            for n, leaf in enumerate(group.leaves):
-                exponent, format = exponents[layout.firsts[part] + n], layout.formats[leaf]
-                addends = summing.Addends.of(
-                    [x[n] for x in sent], weights, clips, exponent, self._cap
-                )
+            for leaf, addends in self._addends(layout, part, summands, exponents):
+                format, mean = layout.formats[leaf], None
+                if stepper.inexact or rate is not None:  # The program is that of `squares`.
+                    with self._on_device(part):
+                        mean = summing.average_cell(format, over, addends)
                 if stepper.inexact:
-                    means[leaf] = np.asarray(summing.average_cell(format, over, addends))
+                    means[leaf] = outer.cleaned(
+                        np.asarray(mean) * np.float32(1 if rate is None else rate)
+                    )
                     counts.append(np.count_nonzero(means[leaf]))
                 else:
-                    counts.append(held.step(leaf, group, format, over, terms[leaf], addends))
+                    given = addends if mean is None else mean
+                    counts.append(held.step(leaf, group, format, over, terms[leaf], given))
+                    if mean is not None:  # Or a part's dense averages would pile up.
+                        counts[-1].block_until_ready()
             moved += sum(map(int, counts))  # Also waits, so that few words are held at a time.
             chosen += selected([template(layout.formats[leaf]) for leaf in group.leaves])
         if stepper.inexact:
@@ -374,19 +453,34 @@ class Anchor:
         if self._number == self.fragments.count - 1:  # Counts advance once in a cycle.
             self._scalars = scalars
 
-    def decoded(self, read: Read, config: dict[str, Any], fragment: int) -> Decoded:
-        """A payload of a round with that config and fragment."""
-        layout = self._layouts(json.dumps(config), self.fragments[fragment].like)
-        held = self.by_fragment[fragment]
-        words = {n: layout.words(n, read(n)) for n in self._duties(layout.parts).held[1:]}
+    def decoded(
+        self,
+        read: Read,
+        config: dict[str, Any],
+        fragment: int,
+        kept: tuple[Read, float] | None = None,
+    ) -> Decoded:
+        """A payload of a round with that config and fragment.
+
+        `kept` is that round's thinned average, and a factor for the entries that it has too.
+        """
+        layout, thinned = self._layouts(json.dumps(config), self.fragments[fragment].like)
+        held, parts = self.by_fragment[fragment], self._duties(layout.parts).held[1:]
+        words = {n: layout.words(n, read(n)) for n in parts}
+        average = {n: thinned.words(n, kept[0](n)) for n in parts} if kept else {}
 
         def leaf(number: int) -> jax.Array:
             shards = held.zeros(number)
-            for part, own in words.items():
+            for part in parts:
                 if number in (group := layout.parts[part]).leaves:
-                    device = self._spread.holders(*group[:2])[0]
-                    cell = jax.device_put(own[group.leaves.index(number)], device)
-                    held.write(shards, number, group, dense(layout.formats[number], cell))
+                    device, n = self._spread.holders(*group[:2])[0], group.leaves.index(number)
+                    cell = dense(layout.formats[number], jax.device_put(words[part][n], device))
+                    if kept:
+                        mean = dense(
+                            thinned.formats[number], jax.device_put(average[part][n], device)
+                        )
+                        cell = _left(cell, mean, np.float32(kept[1]))
+                    held.write(shards, number, group, cell)
             return held.joined(number, shards)
 
         return Decoded(fragment, leaf)
@@ -402,3 +496,8 @@ class Anchor:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _taken(fragments: Fragments, like: int, number: int, params: Any) -> Any:
     return Fragment(fragments, like, number).take(params)
+
+
+@jax.jit
+def _left(sent: jax.Array, average: jax.Array, share: jax.Array) -> jax.Array:
+    return jnp.where(average == 0, sent, share * sent)

@@ -118,8 +118,9 @@ class CellArrays:
         place, arrays = np.int32(self.spread.place(*group[:2])), self.arrays[leaf]
         for device in self.spread.holders(*group[:2]):
             old = [shards[device] for shards in arrays]
+            own = jax.device_put(addends, device) if isinstance(addends, jax.Array) else addends
             new, moved = summing.step_cell(
-                format, over, self.cuts[leaf].axis, old, place, terms, np.int32(0), addends
+                format, over, self.cuts[leaf].axis, old, place, terms, np.int32(0), own
             )
             for shards, array in zip(arrays, new, strict=True):
                 shards[device] = array

@@ -16,13 +16,11 @@ from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.compress.tiling import Region
 from sparseloco_jax.swarm.anchor.cells import host_device
 from sparseloco_jax.swarm.protocol.records import Invalid
-from sparseloco_jax.swarm.protocol.verdicts import ENTRY, Measure, sampled
+from sparseloco_jax.swarm.protocol.verdicts import ENTRY, UNIT, Measure, sampled
 
 _GROUP = 2**14
 """Entries that are summed in one int32. With more, their squares would have too few bits."""
 LARGEST_VALUE = 2.0**32
-UNIT = 163
-"""Sums of squares count in units of 2**(-2·UNIT), which makes even the smallest an integer."""
 SALT = secrets.randbits(63)
 """So that no peer knows which of its indices this process will sample."""
 _BLOCK_VALUES = 2**17

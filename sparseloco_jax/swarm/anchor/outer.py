@@ -104,11 +104,17 @@ class Outer:
             state.update(zip(places, own, strict=True))
         return [state[place] for place in sorted(state)]
 
-    def step(self, scalars: Sequence[np.ndarray]) -> tuple[list[list[Term]], list[np.ndarray]]:
+    def step(
+        self, scalars: Sequence[np.ndarray], rate: float | None = None
+    ) -> tuple[list[list[Term]], list[np.ndarray]]:
         """Each leaf's update and next copies, as terms of the average and its arrays."""
+        means = self._inputs(0)
+        if rate is not None:
+            scaled = Term("mul", (Term(0), Term("number", (np.float32(rate),))))
+            means = [Symbol(mean.leaf, scaled) for mean in means]
         counts = enumerate(map(len, self.copies))
         own = [[Symbol(leaf, Term(2 + n)) for n in range(count)] for leaf, count in counts]
-        results = self._update([*self._inputs(0), *self._flat(own, scalars), *self._inputs(1)])
+        results = self._update([*means, *self._flat(own, scalars), *self._inputs(1)])
         copies, after = self._state(results[len(own) :])
         return [[exact.term_of(results[n], n), *copies[n]] for n in range(len(own))], after
 

@@ -87,14 +87,18 @@ def _cutter(sharding: Any) -> Any:
 class Packed:
     """The layout of payloads of these shapes, in leaves that are cut so."""
 
-    def __init__(self, payloads: Any, cuts: Sequence[Cut]) -> None:
+    def __init__(self, payloads: Any, cuts: Sequence[Cut], beside: Any = ()) -> None:
+        """The parts hold the same cells as those of payloads with the shapes `beside`."""
         self.payloads = jax.tree.leaves(payloads, is_leaf=is_compressed)
         self.whole = list(map(cells.format_of, self.payloads))
         self._cuts = cuts
         self.formats = list(map(cells.cell_format, self.whole, cuts))
         """Of a cell of each leaf."""
         self._words = [word_count(f) if math.prod(f.shape) else 0 for f in self.formats]
-        self.parts = [Group(1, 0, ()), *cells.groups(cuts, self._words, PART_BYTES // 4)]
+        larger, others = list(self._words), jax.tree.leaves(beside, is_leaf=is_compressed)
+        for n, other in enumerate(others):
+            larger[n] = max(larger[n], word_count(cells.cell_format(other.format, cuts[n])))
+        self.parts = [Group(1, 0, ()), *cells.groups(cuts, larger, PART_BYTES // 4)]
         sizes = (sum(self._words[leaf] for leaf in part.leaves) for part in self.parts)
         self.limits = [size and len(MAGIC) + 4 * size for size in sizes]
         self.firsts = [0, *itertools.accumulate(len(part.leaves) for part in self.parts)]

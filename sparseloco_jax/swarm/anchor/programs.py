@@ -12,11 +12,13 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from sparseloco_jax.compress.payload import Chunks, Format, Payload, is_compressed
+from sparseloco_jax.swarm.anchor import norms
 from sparseloco_jax.swarm.anchor.weights import alike
+from sparseloco_jax.swarm.protocol.verdicts import norm_of
 from sparseloco_jax.transforms.context import context
 from sparseloco_jax.transforms.finite import stayed_finite
 from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments
-from sparseloco_jax.transforms.method import Method, errors
+from sparseloco_jax.transforms.method import Method, difference, errors
 from sparseloco_jax.transforms.per_shard import aligned_spec, map_shards, state_specs
 
 Jit = Callable[..., Any]
@@ -54,6 +56,11 @@ class Programs:
             payloads, part = method.propose(anchor, now, fragment.take(state), healthy)
             return payloads, fragment.put(state, part), healthy
 
+        def squares(fragment: Fragment, anchor: Any, now: Any, state: Any) -> Any:
+            anchor = alike(anchor, now := fragment.take(now))
+            delta = difference(method.start(anchor, fragment.take(state)), now)
+            return jax.tree.map(norms.squares, delta)
+
         def copy(fragment: Fragment, now: Any) -> Any:
             return jax.tree.map(jnp.copy, fragment.take(now))
 
@@ -86,11 +93,18 @@ class Programs:
         self.fresh = compiled(fresh, out_shardings=state)
         self.start = compiled(start, out_shardings=weights)
         self.propose = by_number(propose, donate_argnums=4, out_shardings=(None, state, None))
+        self.squares = by_number(squares)
         self.copy = by_number(copy)
         spent = 5 if method.fragments == 1 else ()
         self.restart = by_number(restart, donate_argnums=spent, out_shardings=weights)
         self._refund = by_number(refund, donate_argnums=2, out_shardings=state)
         self._method = method
+
+    def length(self, number: int, anchor: Any, now: Any, state: Any) -> float | None:
+        """The norm of the pseudo-gradient, if a stride needs it."""
+        if self._method.stride is None:
+            return None
+        return norm_of(norms.total(self.squares(number, anchor, now, state)))
 
     def refund(self, number: int, state: Any, payloads: Any, share: float) -> Any:
         """`payloads` are functions. Only a leaf or a fragment is ever dense."""

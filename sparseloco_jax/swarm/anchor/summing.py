@@ -10,8 +10,9 @@ With the cell's exponent E from the manifest, a payload's weight w and clip fact
 The first two roundings take ties to even. Sums of integers have no order.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparseloco_jax.compress import fences, packing, rows
+from sparseloco_jax.compress import fences, packing, rows, thinning, tiling
+from sparseloco_jax.compress.bands import scan_bands
 from sparseloco_jax.compress.decode import assemble, entries
 from sparseloco_jax.compress.payload import Format
 from sparseloco_jax.compress.selection import magnitudes
@@ -77,14 +79,15 @@ def _mean(totals: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(totals < 0, -mean, mean)
 
 
-def average(format: Format, over: str, addends: Addends) -> jax.Array:
+def _summer(format: Format, over: str, addends: Addends) -> Callable[..., list[jax.Array]]:
+    """From a region's number, a band and its first chunk to those chunks' sum and average."""
     words_RxW, scales_R, weights_R, used, unit = addends
     sizes = [r.chunks * packing.layout(format, r).words for r in format.regions]
     starts, table = np.cumsum([0, *sizes]).tolist(), format.coder.table
     # Every peer counts as a sender of a dense payload.
     by_sender = over == "senders" and format.indices != "dense"
 
-    def chunks_of(number: int, band: Region, first: jax.Array) -> jax.Array:
+    def chunks_of(number: int, band: Region, first: jax.Array) -> list[jax.Array]:
         width = packing.layout(format, band).words
         start = starts[number] + first * width
 
@@ -107,12 +110,38 @@ def average(format: Format, over: str, addends: Addends) -> jax.Array:
         totals, *senders = lax.fori_loop(np.int32(0), used, add, zeros)
         weights = senders[0] if by_sender else weights_R.sum(dtype=jnp.int32)
         # Fused with the writing of the tiles, a CPU would take this one entry at a time.
-        return fences.when(
+        mean = fences.when(
             fences.after(totals),
             lambda: exact.cleaned(_mean(totals, weights).astype(jnp.float32) * unit),
         )
+        return [totals, mean]
 
-    return assemble(format, chunks_of, words_RxW)
+    return chunks_of
+
+
+def average(format: Format, over: str, addends: Addends) -> jax.Array:
+    chunks_of = _summer(format, over, addends)
+    return assemble(format, lambda *band: chunks_of(*band)[1], addends.words_RxW)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def thin_cell(format: Format, over: str, thinned: Format, addends: Addends) -> jax.Array:
+    """The packed words of the thinned average. Only a band of it is ever dense."""
+    chunks_of = _summer(format, over, addends)
+
+    def words(number: int, _: None, band: Region, row: Any, first: jax.Array) -> tuple[None, Any]:
+        totals, mean = chunks_of(number, band, first)
+        height, width = tiling.tile_shape(band.size)
+        shape, keep = (band.chunks * height, width), thinned.regions[number].keep
+        column = dataclasses.replace(thinned, shape=shape, k=keep, chunk_size=band.size)
+        # An entry whose average rounds to 0 must take no place, or it would not be refunded.
+        totals = jnp.where(mean != 0, totals, 0).astype(jnp.float32)
+        [kept] = thinning.thin(totals.reshape(shape), mean.reshape(shape), column).regions
+        return None, packing.pack(kept, column, column.regions[0])
+
+    regions = enumerate(format.regions)
+    found = (scan_bands(functools.partial(words, n), None, region)[1] for n, region in regions)
+    return jnp.concatenate([x.ravel() for x in found])
 
 
 def _cell(shard: jax.Array, shape: tuple[int, ...], axis: int, place: jax.Array) -> jax.Array:
@@ -141,10 +170,13 @@ def step_cell(
     place: jax.Array,
     terms: list[Term],
     zero: jax.Array,
-    addends: Addends,
+    addends: Addends | jax.Array,
 ) -> tuple[list[jax.Array], jax.Array]:
-    """A leaf's shards with the outer step taken in one cell, and how many entries it moved."""
-    mean = average(format, over, addends)
+    """A leaf's shards with the outer step taken in one cell, and how many entries it moved.
+
+    It is given the cell's addends, or their average.
+    """
+    mean = average(format, over, addends) if isinstance(addends, Addends) else addends
 
     def stepped() -> list[jax.Array]:
         cells = [_cell(shard, format.shape, axis, place) for shard in shards]

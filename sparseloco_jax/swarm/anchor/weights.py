@@ -139,9 +139,9 @@ class Weights:
             whole = self._put(fragments, fragments[number].like, number, whole, fragment_of(number))
         return whole
 
-    def decoded(self, parts: Sequence[bytes], config: dict[str, Any], fragment: int) -> Any:
-        """A payload as a tree of functions, each of which gives a dense leaf of its fragment."""
-        return self._lazily(self._anchor.decoded(parts.__getitem__, config, fragment))
+    def decoded(self, parts: Sequence[bytes], *rest: Any) -> Any:
+        """`Anchor.decoded`, as a tree of functions that each give a dense leaf of the fragment."""
+        return self._lazily(self._anchor.decoded(parts.__getitem__, *rest))
 
     def _lazily(self, decoded: Decoded) -> Any:
         def leaf(number: int) -> jax.Array:

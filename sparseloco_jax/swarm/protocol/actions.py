@@ -137,6 +137,8 @@ class Relay(NamedTuple):
 
     source: Outbox
     header: Header
+    whole: bool
+    """Or else only the header goes there, and the parts stay with this peer."""
 
 
 class Download(NamedTuple):
@@ -151,6 +153,50 @@ class Check(NamedTuple):
     """Downloads all parts of these payloads. Gives for each part a `Measure` or a `Fault`."""
 
     headers: list[Header]
+
+
+class Thinned(NamedTuple):
+    """A thinned average in the store."""
+
+    round: int
+    attempt: int
+    parts: tuple[str, ...]
+
+
+class Sum(NamedTuple):
+    """What a round's average is made of."""
+
+    counted: list[tuple[Header, int, int]]
+    """Payloads, with their weights and clip factors."""
+    exponents: tuple[int, ...]
+    thinned: Thinned | None = None
+    """In their place."""
+
+
+class Thin(NamedTuple):
+    """Sees that the store has this sum's thinned average, and gives the hashes of its parts."""
+
+    sum: Sum
+    attempt: int
+
+
+class CheckThinned(NamedTuple):
+    """As `Check`, for one average."""
+
+    thinned: Thinned
+
+
+class Recall(NamedTuple):
+    """Fetches a past round's average, to refund what it left out. Gives whether it could."""
+
+    rules: Rules
+    thinned: Thinned
+
+
+class Squares(NamedTuple):
+    """Gives the sum of the squares of an average."""
+
+    sum: Sum
 
 
 class Score(NamedTuple):
@@ -177,11 +223,11 @@ class Preserve(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """Averages a manifest's payloads and takes the outer step. Gives the new state's hash."""
+    """Takes a manifest's outer step. Gives the new state's hash."""
 
     manifest: Manifest
     signed: bytes
-    headers: list[Header]
+    sum: Sum
 
 
 class PutBack(NamedTuple):

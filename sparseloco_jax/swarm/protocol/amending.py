@@ -80,6 +80,10 @@ def draft(
             f"slots cannot change from {old.settings.slots}: peers would read each other's data."
         )
     if unread := [name for name in history.terms.unread if name in new.config]:
+        if unread == ["outer_keep"]:
+            raise UserError(
+                "keep needs top-k payloads with an error buffer, and this swarm's are not."
+            )
         raise UserError(
             f"{unread[0]} would have no effect, as this swarm was created with a fixed chain. Only "
             "a default one, or one that is given as a function of the config, follows amendments."

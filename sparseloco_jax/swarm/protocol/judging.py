@@ -1,8 +1,8 @@
 """Whether a payload or a manifest is valid, and what follows from one that is."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from sparseloco_jax.swarm.protocol import dealing, records, weighing
+from sparseloco_jax.swarm.protocol import dealing, keys, records, weighing
 from sparseloco_jax.swarm.protocol.actions import Steps
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import (
@@ -13,6 +13,7 @@ from sparseloco_jax.swarm.protocol.records import (
     Invalid,
     Manifest,
     Members,
+    Signed,
     Turn,
     Unreadable,
 )
@@ -41,11 +42,33 @@ def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
     return header
 
 
+def may_publish(log: Log, members: Members, signers: Collection[str]) -> bool:
+    """Whether peers take an average on their word: a founder's, or that of most of the sealers."""
+    sealers = members.sealers.intersection(signers)
+    return bool(sealers.intersection(log.founders)) or 2 * len(sealers) > len(members.sealers)
+
+
 def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]:
-    """A manifest whose signatures hold: a sealer's, and a quorum's over its parent.
+    """A manifest whose signatures hold: its sealers', and a quorum's over its parent.
 
     This needs no payload, so it can be checked for ever.
     """
+    manifest = yield from proposed(log, data, round, attempt)
+    if manifest.average:
+        signed, message = records.parse(data, Signed), records.message(manifest.data)
+        signers = [peer for peer, mark in signed.cosigned if keys.verifies(peer, message, mark)]
+        if len(signers) < len(signed.cosigned):
+            raise Unreadable("bad signature", [records.manifest_key(round, attempt)])
+        evidence = log, log.versions[manifest.members], [signed.signer, *signers]
+        if not may_publish(*evidence):
+            yield from log.refresh(copies=True)  # The swarm may have been handed over.
+        if not may_publish(*evidence):
+            raise Invalid("its average is signed by neither the founder nor most of the sealers")
+    return manifest
+
+
+def proposed(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]:
+    """As `attested`, though its average may still lack signatures."""
     try:
         manifest, sealer = log.open(data, Manifest)
     except Invalid as error:
@@ -81,6 +104,11 @@ def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]
             raise Invalid("counts a forged payload")
     if members.hash != manifest.membership:
         raise Invalid("names a membership that does not exist")
+    if bool(manifest.average) != bool(rules.keep):
+        raise Invalid("names an average that the rules do not ask for, or lacks one")
+    inflated = any((c.length or 0) > (c.offer.length or 0) for c in manifest.contributions)
+    if inflated or manifest.rate != weighing.rate(rules, members, manifest):
+        raise Invalid("wrong rate")
     return manifest
 
 
@@ -96,11 +124,14 @@ def measures(verdicts: Sequence[Delivery | Rejection]) -> list[Measure]:
 
 
 def is_weighed(rules: Rules, members: Members, manifest: Manifest, found: list[Measure]) -> bool:
-    """Whether a manifest has the weights, clip factors and exponents that the rules give."""
+    """Whether a manifest has the weights, clips, exponents and lengths that the rules give."""
     counted = manifest.contributions
     tokens, peers = [c.offer.tokens for c in counted], [c.offer.peer for c in counted]
     if manifest.trusted not in peers:
         raise Invalid("names the wrong peer as trusted")
+    pairs = zip(counted, found, strict=True)
+    if any(c.length != weighing.length(rules, c.offer, measure) for c, measure in pairs):
+        return False
     weights, clips = tuple(c.weight for c in counted), tuple(c.clip for c in counted)
     trusted = peers.index(manifest.trusted)
     usable = weighing.weigh(rules, tokens, found, (), trusted).weights

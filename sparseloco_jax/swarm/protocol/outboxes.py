@@ -8,6 +8,7 @@ An outbox has a few objects with fixed names, which its peer writes over:
 
 A sealer puts each into the store under its usual name, if it is signed for the sealer's own
 agreement. So a `Round` sees only the store, and nothing that an outbox does later matters.
+With `keep`, a sole sealer stores only a payload's header, as nobody else will read the parts.
 """
 
 import contextlib
@@ -65,6 +66,23 @@ class Collector:
         self._reported: dict[str, int] = {}
         self._leases: dict[str, str] = {}
         self._hinted: tuple[list[str], float] = [], 0.0
+        self.fetched: set[str] = set()
+        """The names of this round's payloads that this process has had from their outboxes."""
+
+    def _is_only_reader(self, round: int) -> bool:
+        """Several sealers must check the same bytes, or an outbox could keep them apart."""
+        return bool(self._log.rules(round).keep) and len(self._log.members.sealers) == 1
+
+    def at_hand(self, listing: Listing, round: int) -> Listing:
+        """Without the payloads whose parts may have been lost with an earlier process."""
+        if not self._is_only_reader(round):
+            return listing
+        table, payloads = self._log.members.table, {}
+        for peer, keys in listing.payloads.items():
+            writes = peer not in table or not table[peer].outbox
+            if keys := [key for key in keys if writes or key in self.fetched]:
+                payloads[peer] = keys
+        return listing._replace(payloads=payloads)
 
     @property
     def faults(self) -> dict[str, str]:
@@ -78,7 +96,7 @@ class Collector:
             raise self._failure
         now, table = (yield do.Now()), self._log.members.table
         if at.hash != self._at:
-            self._at, self._began, self._visits = at.hash, now, {}
+            self._at, self._began, self._visits, self.fetched = at.hash, now, {}, set()
         outboxes = {peer: m.outbox for peer, m in table.items() if m.outbox and not m.revoked}
         private = self._log.history.period(NEVER).settings.private_outboxes
         for peer in (peer for peer in outboxes if peer not in self._busy):
@@ -183,7 +201,9 @@ class Collector:
         try:
             if offer.content == visit.ticket:
                 longer = visit.source.seconds * 2 ** min(visit.tries - 2, 6)
-                yield do.Relay(visit.source._replace(seconds=longer), header)
+                whole = not self._is_only_reader(offer.round)
+                yield do.Relay(visit.source._replace(seconds=longer), header, whole)
+                self.fetched.add(offer.key)
             else:
                 yield from tickets.take(offer)
                 yield do.Create(tickets.receipt(offer), b"")

@@ -42,6 +42,7 @@ _NO_SNAPSHOT = (
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Name = Annotated[str, msgspec.Meta(pattern=NAME)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+Length = Annotated[float, msgspec.Meta(ge=0)]
 Span = tuple[int, int]
 """The rows [start, stop)."""
 R = TypeVar("R", bound="Record")
@@ -240,6 +241,10 @@ class Members(NamedTuple):
     def admits(self, peer: str) -> bool:
         return peer in self.table and not self.table[peer].revoked
 
+    @property
+    def sealers(self) -> set[str]:
+        return {peer for peer, member in self.table.items() if member.seals and not member.revoked}
+
     def name(self, peer: str) -> str:
         return self.table[peer].name if peer in self.table else peer[:12]
 
@@ -285,6 +290,10 @@ class Offer(Record, frozen=True, tag_field="kind", tag="offer"):
     """Of the round before. Like `size` and `training_ms`, it is only shown."""
     read: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_CORPORA)] = ()
     """For each corpus, the rows that it has read since its last turn."""
+    length: Length | None = None
+    """With a stride: the norm of its pseudo-gradient, by its own account."""
+    received: Count = 0
+    """The bytes that it downloaded for the round before. It is only shown."""
 
     @property
     def key(self) -> str:
@@ -322,6 +331,8 @@ class Contribution(SignedOffer, frozen=True):
     """The fall in held-out loss, by the sealer's account."""
     shown: float | None = None
     """How much further the loss falls on the rows that were dealt to its peer."""
+    length: Length | None = None
+    """As much of the offer's as its payload bears out."""
 
 
 class Exclusion(Record, frozen=True):
@@ -345,6 +356,12 @@ class Manifest(Record, frozen=True, tag_field="kind", tag="manifest"):
     """The hash of the last amendment before it."""
     trusted: Hex | None = None
     """The contributor that the sealer goes by where two leave no median."""
+    average: tuple[Hex, ...] = ()
+    """With `keep`: the hash of each part of the thinned average, which is all that is applied."""
+    norm: Length | None = None
+    """With a stride: that of the average."""
+    rate: Length | None = None
+    """With a stride: the factor on the average."""
 
 
 class Snapshot(Record, frozen=True, rename={"body": "position"}):
@@ -363,6 +380,8 @@ class Signed(Record, frozen=True):
     signer: Hex
     signature: str
     body: msgspec.Raw
+    cosigned: Annotated[tuple[tuple[Hex, str], ...], msgspec.Meta(max_length=4096)] = ()
+    """Further keys, each with its signature of the same body."""
 
 
 class _Versioned(Record, frozen=True):
@@ -399,9 +418,9 @@ def message(body: bytes) -> bytes:
     return b"sparseloco %d\n%b" % (FORMAT, body)
 
 
-def sign(record: Record, key: Key) -> bytes:
-    signature = key.sign(message(record.data))
-    return msgspec.json.encode(Signed(FORMAT, key.public, signature, msgspec.Raw(record.data)))
+def sign(record: Record, key: Key, cosigned: Iterable[tuple[str, str]] = ()) -> bytes:
+    signature, body = key.sign(message(record.data)), msgspec.Raw(record.data)
+    return msgspec.json.encode(Signed(FORMAT, key.public, signature, body, tuple(cosigned)))
 
 
 def verified(data: bytes) -> Signed:
@@ -463,6 +482,11 @@ def part_key(round: int, peer: str, part: str) -> str:
     return f"parts/{round}/{peer}-{part}"
 
 
+def average_key(round: int, attempt: int, part: str) -> str:
+    """Each attempt has its own, so that a later one cannot make an earlier one whole again."""
+    return f"parts/{round}/average.{attempt}-{part}"
+
+
 def snapshot_key(round: int, part: str = "index") -> str:
     return f"snapshots/{round}/{part}"
 
@@ -480,9 +504,8 @@ def by_number(keys: Iterable[str], folder: str, rest: str = "/.+") -> dict[int, 
 
 
 _IN_A_ROUND = re.compile(
-    r"rounds/\d+/(?:present/(H)|payloads/(H)-H|manifest\.(0|[1-9][0-9]{0,8})|wanted/H)".replace(
-        "H", "[0-9a-f]{64}"
-    )
+    r"rounds/\d+/(?:present/(H)|payloads/(H)-H|manifest\.(0|[1-9][0-9]{0,8})|(proposals/H-H)"
+    r"|wanted/H)".replace("H", "[0-9a-f]{64}")
 )
 
 
@@ -493,6 +516,7 @@ class Listing(NamedTuple):
     payloads: dict[str, list[str]]
     attempts: set[int]
     wanted: set[str]
+    proposals: set[str]
 
     @property
     def free_attempt(self) -> int:
@@ -500,7 +524,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, keys: Iterable[str] = ()) -> "Listing":
-        found = cls(set(), {}, set(), set())
+        found = cls(set(), {}, set(), set(), set())
         for match in filter(None, map(_IN_A_ROUND.fullmatch, keys)):
             if match[1]:
                 found.present.add(match[1])
@@ -509,5 +533,5 @@ class Listing(NamedTuple):
             elif match[3]:
                 found.attempts.add(int(match[3]))
             else:
-                found.wanted.add(match[0])
+                (found.proposals if match[4] else found.wanted).add(match[0])
         return found

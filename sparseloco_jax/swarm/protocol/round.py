@@ -13,12 +13,13 @@ import collections
 import contextlib
 import shlex
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.swarm.protocol import actions as do
 from sparseloco_jax.swarm.protocol import (
+    averaging,
     dealing,
     evidence,
     judging,
@@ -29,7 +30,7 @@ from sparseloco_jax.swarm.protocol import (
     tickets,
     walk,
 )
-from sparseloco_jax.swarm.protocol.actions import Steps, T
+from sparseloco_jax.swarm.protocol.actions import Steps, Sum, T
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import (
@@ -54,6 +55,7 @@ from sparseloco_jax.swarm.protocol.walk import Decision, LookAgain, Pruned, Walk
 _AUDIT = 60
 """Seconds between checks of run.json and the log, at least."""
 _ANOTHER_STATE = Rejection("made for another state", owned=True)
+_NOT_READ = Measure(1, ())
 
 
 class _RolledBack(Exception):
@@ -85,6 +87,8 @@ class Outcome(NamedTuple):
     used: bool = False
     refund: tuple[dict[str, Any], int, float] | None = None
     """If it was not applied in full: its round's config and fragment, and the share left."""
+    thinned: bool = False
+    """Whether all is left of the entries that the average lacks, which the peer has at hand."""
     rolled_back: bool = False
     own_rows: int = 0
     bytes_sent: int = 0
@@ -123,6 +127,9 @@ class Round(Walk):
         self._refreshed: tuple[object, float] = None, 0.0
         self._audited: float | None = None
         self._header: Header | None = None
+        self._last: Manifest | None = None
+        self._recalled = self._skims = False
+        """It skims if it reads only the headers of payloads, as contributors do with `keep`."""
         self._sealed = self._said = ""
         self._reloaded_in = self._asked_in = -1
         self._displaced = self._parts = 0
@@ -240,11 +247,13 @@ class Round(Walk):
         rolled_back, then = rules.rolled_back > pending.round, self.log.rules(pending.round)
         waits = applied is None and not rolled_back and dealing.reserved(deals[0], slot)
         left = 0 if rolled_back else 1 - (applied or 0) / ONE
+        thinned = bool(applied) and self._recalled and not rolled_back
         return found._replace(
             read=pending.read if waits else found.read,
             sent_in=pending.round,
             used=bool(applied),
-            refund=(then.config, then.fragment, left) if left else None,
+            refund=(then.config, then.fragment, left) if left or thinned else None,
+            thinned=thinned,
             rolled_back=rolled_back,
             own_rows=pending.own_rows,
             bytes_sent=pending.size,
@@ -267,6 +276,8 @@ class Round(Walk):
             training_ms=pending.training_ms,
             exchange_ms=pending.exchange_ms,
             read=tuple(pending.read),
+            length=pending.length,
+            received=pending.received,
         )
         self._header = Header(*offer.signed(key), tuple(pending.hashes))
         if self.outbox:
@@ -304,6 +315,12 @@ class Round(Walk):
                     "Another process is training with this key, on the same data. Stop one, or "
                     "give each its own key with --key."
                 )
+        self._recalled, then = False, self.log.rules(pending.round)
+        if share and then.keep:
+            # Once the average is pruned, nothing shows what it left out. That is then given up.
+            with contextlib.suppress(Damaged):
+                manifest = yield from self._manifest_of(pending.round)
+                self._recalled = yield do.Recall(then, averaging.thinned_of(manifest))
         return share if content == pending.content else None
 
     def _turn(self, round: int) -> Steps[tuple[str | None, int]]:
@@ -313,13 +330,19 @@ class Round(Walk):
             return None, 0
         if last.round == round:
             return last.content, last.used * (ONE - last.clipped)
+        manifest = yield from self._manifest_of(round)
+        ours = (c for c in manifest.contributions if c.offer.peer == self._me)
+        return next(((c.offer.content, c.weight and c.clip) for c in ours), (None, 0))
+
+    def _manifest_of(self, round: int) -> Steps[Manifest]:
+        if (last := self._last) and (last.round, last.hash) == (round, self.agreement.manifest):
+            return last
         rounds = range(self.number - 1, round - 1, -1)
         named = {rounds[0]: {self.agreement.manifest}}
         for found in (yield from walk.looking_back(self.log, rounds, named)):
             if not found.manifests:
                 raise Damaged(found.lost)
-        ours = (c for c in found.manifests[0].contributions if c.offer.peer == self._me)
-        return next(((c.offer.content, c.weight and c.clip) for c in ours), (None, 0))
+        return found.manifests[0]
 
     # Checking the others' payloads.
 
@@ -337,10 +360,14 @@ class Round(Walk):
         strangers = (m.outbox or (self._scorer.checks and not m.seals) for m in table.values())
         if len(table) > self.rules.settings.cap or (table[me].seals and any(strangers)):
             yield from self._scorer.standings.read(self.log, self.number, at.manifest)
-        state = self.listing, self.verdicts, self._scorer.standings, self._width
+        if self._skims != (skims := bool(self.rules.keep) and not table[me].seals):
+            self._skims = skims
+            self.verdicts.clear()
+        listing = self._collector.at_hand(self.listing, at.round) if not skims else self.listing
+        state = listing, self.verdicts, self._scorer.standings, self._width
         found = sealing.OpenRound(self.log, self.rules, at, *state)
         if table[me].seals:
-            yield from self._collector.look(at, self.listing, found.called, self._parts, self.grace)
+            yield from self._collector.look(at, listing, found.called, self._parts, self.grace)
         yield from self._fetch(found.sure_of_a_turn())
         return found
 
@@ -351,6 +378,9 @@ class Round(Walk):
         opened = dict(zip(keys, (yield do.Each(list(map(self._open_payload, keys)))), strict=True))
         self.verdicts |= {key: x for key, x in opened.items() if isinstance(x, Rejection)}
         headers = [x for x in opened.values() if isinstance(x, Header)]
+        if self._skims:
+            self.verdicts |= {header.offer.key: Delivery(header, _NOT_READ) for header in headers}
+            return
         for header, parts in zip(headers, (yield do.Check(headers)), strict=True):
             faults = [part for part in parts if isinstance(part, Fault)]
             unreadable = tuple(key for fault in faults for key in fault.unreadable)
@@ -387,6 +417,7 @@ class Round(Walk):
             if isinstance(verdict, Rejection) and verdict.unreadable:
                 keys += verdict.unreadable
                 del self.verdicts[key]
+                self._collector.fetched.discard(key)
         return keys
 
     # Sealing.
@@ -396,7 +427,14 @@ class Round(Walk):
         listed = yield do.Now()
         found, now = (yield from self._open_round()), (yield do.Now())
         members, quorum, arrived = self.log.members, self.rules.settings.quorum, found.arrived
-        seals = members.table[self._me or ""].seals
+        seals = members.table[self._me or ""].seals and not self._skims
+        if seals and self.rules.keep:
+            for proposal in (yield from self._cosigned()):
+                named = self.log.versions[proposal.manifest.members]
+                if judging.may_publish(self.log, named, proposal.signatures):
+                    yield from self._seal(*proposal)
+                    return True
+                seals = False  # It has done its part.
         # Downloads take time, and who came meanwhile is not in this listing.
         waited = self._seconds_true("quorum", len(arrived) >= quorum, now) - (now - listed)
         grace = self.grace + (0 if found.sets_the_pace else self._seconds_spared(pending))
@@ -405,8 +443,7 @@ class Round(Walk):
                 yield from self._fetch(keys)
             judges = self.passed_over, self._scorer, self._collector.faults
             if manifest := (yield from found.draft(self.attempt, *judges)):
-                yield from self._seal(manifest)
-                return True
+                return (yield from self._complete(manifest))
 
         if len(arrived) < quorum:
             self._width = 1 + int((now - started) / self.grace)
@@ -421,10 +458,39 @@ class Round(Walk):
                 yield from self._say(text)
         elif waited >= 2 * self.grace and not seals:
             present = self.listing.present
-            yield from self._say(sealing.waiting_for_a_sealer(self.number, members, present))
+            yield from self._say(sealing.waiting_for_a_sealer(self.rules, members, present))
         return False
 
-    def _seal(self, manifest: Manifest) -> Steps[None]:
+    def _complete(self, draft: Manifest) -> Steps[bool]:
+        key, manifest = self._admitted(), draft
+        if self.rules.stride or self.rules.keep:
+            try:
+                manifest = yield from self._averages.completed(draft, self._sum(draft))
+            except Invalid as error:  # As when this peer's disk has lost a payload.
+                yield from self._say(f"Round {self.number} could not be averaged: {error}.")
+                self.verdicts.clear()
+                self._averages = averaging.Averages(self.log, self.number)
+                return False
+        members = self.log.versions[manifest.members]
+        if self.rules.keep and not judging.may_publish(self.log, members, [key.public]):
+            yield from self._averages.propose(manifest, key)
+        else:
+            yield from self._seal(manifest, {})
+        return True
+
+    def _cosigned(self) -> Steps[list[averaging.Proposal]]:
+        """The proposals that this peer has signed, which are all that it finds to be right."""
+        at, key = self.agreement, self._admitted()
+        found = yield from self._averages.proposals(self.listing.proposals, self.attempt)
+        for theirs in (p.manifest for p in found if key.public not in p.signatures):
+            if (theirs.parent, theirs.previous) == (at.hash, at.manifest):
+                with contextlib.suppress(Invalid):
+                    yield from self._check_payloads(theirs)
+                    if (yield from self._averages.completed(theirs, self._sum(theirs))) == theirs:
+                        yield from self._averages.propose(theirs, key)
+        return [proposal for proposal in found if key.public in proposal.signatures]
+
+    def _seal(self, manifest: Manifest, signatures: Mapping[str, str]) -> Steps[None]:
         """Of all who try, the store picks one. `catch_up` deals with a bad winner."""
         before = self.agreement, self.attempt, self._followed
         yield from self.log.refresh()
@@ -433,7 +499,8 @@ class Round(Walk):
             yield from self.catch_up(wary=True)
         if (self.agreement, self.attempt, self._followed) != before:
             return
-        data = records.sign(manifest, self._admitted())
+        others = sorted(pair for pair in signatures.items() if pair[0] != self._me)
+        data = records.sign(manifest, self._admitted(), others)
         if (stored := (yield do.Create(self._key(self.attempt), data))) == data:
             self._sealed = manifest.hash
         with contextlib.suppress(Invalid, LookAgain, Damaged):
@@ -495,11 +562,29 @@ class Round(Walk):
             yield from self._dispute(manifest)
         if manifest.previous != self.agreement.manifest:
             raise Invalid("follows another manifest")
-        self._forget_unreadable()
+        if not manifest.average:
+            self._forget_unreadable()
+            yield from self._check_payloads(manifest)
+        if manifest.norm != (yield from self._averages.norm((yield from self._to_apply(manifest)))):
+            raise Invalid("wrong rate")
+        return decision
+
+    def _check_payloads(self, manifest: Manifest) -> Steps[None]:
         yield from self._fetch(keys := [c.offer.key for c in manifest.contributions])
         if not self._is_weighed(manifest, judging.measures([self.verdicts[key] for key in keys])):
             raise Invalid("wrong weights, clip factors or exponents")
-        return decision
+
+    def _sum(self, manifest: Manifest) -> Sum:
+        """Of payloads that have been found valid."""
+        verdicts = ((self.verdicts[c.offer.key], c) for c in manifest.contributions if c.weight)
+        counted = [(v.header, c.weight, c.clip) for v, c in verdicts if isinstance(v, Delivery)]
+        return Sum(counted, manifest.exponents)
+
+    def _to_apply(self, manifest: Manifest) -> Steps[Sum]:
+        """A sealer too applies the average that was signed, or it could part from the others."""
+        if manifest.average:
+            return (yield from self._averages.published(manifest))
+        return self._sum(manifest)
 
     def _is_weighed(self, manifest: Manifest, measures: list[Measure]) -> bool:
         members = self.log.versions[manifest.members]
@@ -508,10 +593,9 @@ class Round(Walk):
     def _pass(self, decision: Decision) -> Steps[None]:
         manifest, signed = decision
         yield do.Preserve(self.agreement, manifest.attempt, manifest.hash == self._sealed)
-        verdicts = (self.verdicts[c.offer.key] for c in manifest.contributions)
-        headers, self.torn = [v.header for v in verdicts if isinstance(v, Delivery)], True
+        sum, self._last, self.torn = (yield from self._to_apply(manifest)), manifest, True
         try:
-            state = yield do.Apply(manifest, signed, headers)
+            state = yield do.Apply(manifest, signed, sum)
         except Unreadable as error:  # Both on this peer's disk and in the store.
             pruned = isinstance(error, Absent) and (yield from self._left_behind())
             raise (Pruned if pruned else Damaged)(error.keys) from None
@@ -526,7 +610,8 @@ class Round(Walk):
     def _enter(self, agreement: Agreement) -> Steps[None]:
         self._move_to(agreement.round)
         self.agreement, self.rules, self.verdicts = agreement, self.log.rules(self.number), {}
-        self._width = 1
+        self._width, self._skims = 1, False
+        self._averages = averaging.Averages(self.log, self.number)
         self.torn, self._parts = False, (yield do.Enter(self.rules))
 
     # Starting again from a snapshot.

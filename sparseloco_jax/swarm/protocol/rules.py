@@ -38,6 +38,24 @@ class Rules(NamedTuple):
     def finished(self) -> bool:
         return self.rounds is not None and self.round >= self.rounds
 
+    @property
+    def stride(self) -> float:
+        return outer_setting(self.config, "stride")
+
+    @property
+    def keep(self) -> int:
+        return outer_setting(self.config, "keep")
+
+
+def outer_setting(config: dict[str, Any], name: str) -> Any:
+    """The stride or `keep`, of the trainer or of the founder's own loop. 0 if there is none."""
+    match config:
+        case {"trainer": {"method": "sparseloco", "outer": dict(outer)}}:
+            value = outer.get(name)
+        case _:
+            value = config.get(f"outer_{name}")
+    return value if isinstance(value, int | float) else 0
+
 
 class Pace(msgspec.Struct):
     """What the protocol reads of the trainer's settings."""

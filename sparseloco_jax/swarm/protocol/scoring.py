@@ -12,7 +12,7 @@ from sparseloco_jax.swarm.protocol.records import ONE, Agreement, Contribution, 
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.screening import Likeness, likeness
-from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Rejection
+from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Rejection, norm_of
 
 Verdicts = Mapping[str, Delivery | Rejection]
 WORST = -1e30
@@ -34,6 +34,12 @@ class Assessment(NamedTuple):
 
 def _name(delivery: Delivery) -> tuple[str, str]:
     return delivery.header.offer.peer, delivery.header.offer.content
+
+
+def _stretch(rules: Rules, delivery: Delivery) -> float:
+    """With a stride, the factor that makes a payload as long as its pseudo-gradient."""
+    length = weighing.length(rules, delivery.header.offer, delivery.measure)
+    return length / norm_of(delivery.measure.squares) if length else 1.0
 
 
 class Scorer:
@@ -125,8 +131,9 @@ class Scorer:
         other = 1 - trusted
         clips, clips_if_not = (_weighed(rules, pair, (), n).clips for n in (trusted, other))
         if clips[other] < ONE:
+            step = _stretch(rules, pair[other]) / SCORE_STEP
             whole, cut = yield from self._gains(
-                *((pair[other], c / SCORE_STEP) for c in (ONE, clips[other]))
+                *((pair[other], c * step) for c in (ONE, clips[other]))
             )
             return other if whole > max(cut, 0) else trusted
         if clips_if_not[trusted] < ONE:
@@ -189,11 +196,13 @@ class Scorer:
         dropped, scores, shown = [], {}, {}
         if (most := min(most, weighing.most_dropped(rules, [contributors[n] for n in used]))) > 0:
             scored, checked = self._sampled(rules, {n: peers[n] for n in used})
-            gains = yield from self._gains(*((kept[n], clips[n]) for n in scored))
+            # Under a stride, payloads may be far longer than any step that is taken along them.
+            step = min(weighing.usual({n: _stretch(rules, kept[n]) for n in used}, trusted), 1)
+            gains = yield from self._gains(*((kept[n], clips[n] * step) for n in scored))
             scores = {n: float(f"{gain:.4g}") for n, gain in zip(scored, gains, strict=True)}
             by_peer = {peers[n]: gain for n, gain in zip(scored, gains, strict=True)}
             for n in checked:
-                payload = contributors[n].slot, kept[n], clips[n], by_peer[peers[n]]
+                payload = contributors[n].slot, kept[n], int(clips[n] * step), by_peer[peers[n]]
                 shown[n] = yield from self._shown(rules, at, *payload)
             dropped = [n for n in used if peers[n] in reasons]
             # A short round gains less, and other data than the sealer's may gain nothing.
@@ -225,7 +234,10 @@ class Scorer:
                 reasons[peer] += COUNTED
         contributions = tuple(
             Contribution(
-                d.header.body, d.header.signature, weights[n], clips[n], scores.get(n), shown.get(n)
+                *(d.header.body, d.header.signature, weights[n], clips[n]),
+                score=scores.get(n),
+                shown=shown.get(n),
+                length=weighing.length(rules, d.header.offer, d.measure),
             )
             for n, d in enumerate(kept)
         )

@@ -194,11 +194,14 @@ def waiting(
     return text
 
 
-def waiting_for_a_sealer(round: int, members: Members, present: Collection[str]) -> str:
-    sealers = {p: m.name for p, m in members.table.items() if m.seals and not m.revoked}
-    names = (name + " (away)" * (peer not in present) for peer, name in sealers.items())
+def needed(rules: Rules) -> str:
+    return "the founder or most of the peers that may" if rules.keep else "a peer that may"
+
+
+def waiting_for_a_sealer(rules: Rules, members: Members, present: Collection[str]) -> str:
+    names = (members.name(peer) + " (away)" * (peer not in present) for peer in members.sealers)
     return (
-        f"Round {round} has a quorum, and waits for a peer that may seal it: "
+        f"Round {rules.round} has a quorum, and waits for {needed(rules)} seal it: "
         f"{', '.join(sorted(names)) or 'there is none'}. The founder can give another that right "
         "with `sparseloco swarm admit STORE KEY --seals True`."
     )

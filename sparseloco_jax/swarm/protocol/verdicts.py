@@ -1,5 +1,6 @@
 """A payload as the protocol sees it: in hashes and numbers."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,13 @@ SKETCH = 1024
 ENTRY = np.dtype([("hash", "<u8"), ("value", "<f8")])
 SCORE_STEP = 0.25
 """The share of a payload that is applied to score it. A whole one overshoots, honest or not."""
+UNIT = 163
+"""Sums of squares count in units of 2**(-2·UNIT), which makes even the smallest an integer."""
+
+
+def norm_of(squares: int) -> float:
+    """Rounded alike on every machine."""
+    return math.sqrt(squares / 4**UNIT)
 
 
 class Pending(NamedTuple):
@@ -28,6 +36,8 @@ class Pending(NamedTuple):
     """For each corpus of the swarm's, the rows that this peer has read since its last turn."""
     own_rows: int = 0
     """All that it has ever read of data of its own."""
+    length: float | None = None
+    received: int = 0
 
     @property
     def content(self) -> str:
@@ -44,7 +54,7 @@ class Measure(NamedTuple):
     """A payload, or a part of one, in numbers. All machines agree on them, but for the sketch."""
 
     squares: int
-    """The sum of squares, in a fixed unit."""
+    """The sum of squares."""
     peaks: tuple[float, ...]
     """The largest magnitude in each cell."""
     fourths: int = 0

@@ -1,4 +1,4 @@
-"""A round's weights, clip factors and exponents, in arithmetic that every peer can repeat."""
+"""A round's weights, clip factors, exponents and rate, in arithmetic that all can repeat."""
 
 import math
 import statistics
@@ -6,14 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from sparseloco_jax.swarm.protocol.records import ONE, Member
+from sparseloco_jax.swarm.protocol.records import ONE, Manifest, Member, Members, Offer
 from sparseloco_jax.swarm.protocol.rules import Rules
-from sparseloco_jax.swarm.protocol.verdicts import Measure
+from sparseloco_jax.swarm.protocol.verdicts import Measure, norm_of
 
 MOST_TOKENS = 4
 """Times the median, in a run that does not fix a round's tokens: they are a peer's own claim."""
 SMALLEST_EXPONENT = -100
 """Keeps the average clear of denormals."""
+MOST_LENGTH = 8
+"""Times its payload's norm, for a pseudo-gradient's. That too is a peer's own claim."""
+MOST_RATE = 8.0
+"""As in the library. Stored manifests depend on it."""
 T = TypeVar("T", int, float, Fraction)
 
 
@@ -59,13 +63,47 @@ def weigh(
             if clips[n] and n not in dropped:
                 weights[n] = max(1, weight)
 
-    def exponent(peaks: Sequence[float]) -> int:
+    def cell(peaks: Sequence[float]) -> int:
         # 24 bits times 17: the product is exact.
-        peak = max(p * c / ONE if w else 0 for p, c, w in zip(peaks, clips, weights, strict=True))
-        return max(math.frexp(peak)[1], SMALLEST_EXPONENT)
+        shares = zip(peaks, clips, weights, strict=True)
+        return exponent(max(p * c / ONE if w else 0 for p, c, w in shares))
 
-    exponents = map(exponent, zip(*(measure.peaks for measure in measures), strict=True))
+    exponents = map(cell, zip(*(measure.peaks for measure in measures), strict=True))
     return Weighing(tuple(weights), tuple(clips), tuple(exponents))
+
+
+def exponent(peak: float) -> int:
+    return max(math.frexp(peak)[1], SMALLEST_EXPONENT)
+
+
+def length(rules: Rules, offer: Offer, measure: Measure) -> float | None:
+    """A pseudo-gradient's, as far as it is believed."""
+    if not rules.stride:
+        return None
+    return min(offer.length or 0.0, MOST_LENGTH * norm_of(measure.squares))
+
+
+def typical_length(members: Members, manifest: Manifest) -> float:
+    """The median of three or more. Of two, either could move that, so the trusted one's holds."""
+    used = {c.offer.peer: c for c in manifest.contributions if c.weight}
+    lengths = [c.length or 0.0 for c in used.values()]
+    if len(used) > 2:
+        return statistics.median(lengths)
+    trusted = used.get(manifest.trusted or "")
+    if trusted is None or not used.keys() & members.sealers:
+        return min(lengths, default=0.0)
+    # Its own round may have been cut short, which must not shorten the other's.
+    fuller = max(c.weight for c in used.values()) / trusted.weight
+    return min((trusted.length or 0.0) * fuller, max(lengths))
+
+
+def rate(rules: Rules, members: Members, manifest: Manifest) -> float | None:
+    """What makes the average `stride` times the typical length, to eight bits as in the library."""
+    if not (rules.stride and manifest.norm):
+        return 0.0 if rules.stride else None
+    wanted = rules.stride * typical_length(members, manifest) / manifest.norm
+    fraction, power = math.frexp(min(wanted, MOST_RATE))
+    return math.ldexp(round(fraction * 256), power - 8)
 
 
 def most_dropped(rules: Rules, contributors: Sequence[Member]) -> int:

@@ -4,14 +4,15 @@ import functools
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from sparseloco_jax.swarm.protocol import outboxes, records
-from sparseloco_jax.swarm.protocol.actions import Outbox
-from sparseloco_jax.swarm.protocol.records import Absent, Header, Invalid, Snapshot, Unreadable
+from sparseloco_jax.swarm.protocol.actions import Outbox, Sum, Thinned
+from sparseloco_jax.swarm.protocol.records import ONE, Absent, Header, Invalid, Snapshot, Unreadable
 from sparseloco_jax.swarm.protocol.rules import Rules
 from sparseloco_jax.swarm.protocol.verdicts import Fault, Measure
+from sparseloco_jax.swarm.store.clock import TRANSFERS
 from sparseloco_jax.swarm.store.store import Store
 
 T = TypeVar("T")
@@ -30,6 +31,11 @@ class Summand(NamedTuple):
     read: Read
     weight: int
     clip: int
+
+
+Summands = Sequence[Summand]
+Finding = tuple[int, int, Measure | None, Fault | None]
+"""The number of a payload and of a part, and what became of that."""
 
 
 class Duties(NamedTuple):
@@ -55,7 +61,11 @@ class SharedState(Protocol):
     def restore(self, read: Read) -> None: ...
     def plain(self, part: int, data: bytes) -> bytes: ...
     def measure(self, part: int, data: bytes) -> Measure: ...
-    def apply(self, summands: Sequence[Summand], exponents: Sequence[int]) -> None: ...
+    def thin(self, summands: Summands, exponents: Sequence[int]) -> Iterator[tuple[int, bytes]]: ...
+    def thinned_limits(self, rules: Rules) -> dict[int, int]: ...
+    def measure_thinned(self, part: int, data: bytes) -> Measure: ...
+    def squares(self, summands: Summands, exponents: Sequence[int]) -> dict[int, int]: ...
+    def apply(self, summands: Summands, exponents: Sequence[int], rate: float | None) -> None: ...
     def try_out(self, summand: Summand | None) -> None: ...
 
 
@@ -77,6 +87,12 @@ def snapshot_part(store: Store, snapshot: Snapshot, n: int, limit: int) -> bytes
     raise Unreadable("missing or altered", [key])
 
 
+def _as_signed(hash: str, data: bytes) -> bytes:
+    if records.sha256(data) != hash:
+        raise Invalid("truncated or altered")
+    return data
+
+
 class Parts:
     """One host's. It keeps what it has checked for up to `rounds` rounds, to mend the store."""
 
@@ -84,6 +100,9 @@ class Parts:
         self.store, self.anchor, self._spool, self._rounds = store, anchor, spool, rounds
         self.own: Sequence[bytes] = ()
         """This peer's last payload."""
+        self.recalled: dict[int, bytes] = {}
+        """The thinned average in which that counted, until the rest is refunded."""
+        self._received: list[int] = []
         self._kept: dict[str, tuple[int, int, int]] = {}
         """The round, the size and the checksum of each object in the spool."""
         self._frozen: dict[int, Read] = {}
@@ -101,7 +120,7 @@ class Parts:
 
     def enter(self, rules: Rules) -> int:
         """Also drops old downloads, which may take as much room as a snapshot."""
-        self._round = rules.round
+        self._round, self._rules = rules.round, rules
         self.anchor.enter(rules)
         limits, held = self.anchor.snapshot_limits, self.anchor.snapshot_duties.held
         room = max(sum(limits[n] for n in held), _SMALLEST_BUDGET)
@@ -134,18 +153,19 @@ class Parts:
         data = self.store.collect(source, outboxes.part(n), limits[n]) if limits[n] else b""
         if data is None or (limits[n] and not data):
             raise Invalid("a part is missing, empty or oversized")
+        self._received.append(len(data))
         if records.sha256(data) != header.parts[n]:
             raise Invalid("a part is truncated or altered")
         return data
 
-    def relay(self, source: Outbox, header: Header) -> bool:
-        """Into the store, but for the first part. One at a time, as many outboxes are at it."""
-        offer = header.offer
-        for n in (n for n in self.anchor.payload_duties.sent if 0 < n < len(header.parts)):
+    def relay(self, source: Outbox, header: Header, whole: bool) -> bool:
+        """All but the first part. One at a time, as many outboxes are at it."""
+        offer, (held, sent) = header.offer, self.anchor.payload_duties
+        for n in (n for n in (sent if whole else held) if 0 < n < len(header.parts)):
             key = records.part_key(offer.round, offer.peer, header.parts[n])
             data = self._held(key) or self.collected(source, header, n)
             self.keep(offer.round, key, data)
-            if not self.store.put_back(key, data):
+            if whole and not self.store.put_back(key, data):
                 return False
         return True
 
@@ -162,6 +182,7 @@ class Parts:
             try:
                 if not (data := self.store.get(key, limit)):
                     raise Invalid("missing, empty or oversized")
+                self._received.append(len(data))
                 checked = check(data)
             except Invalid as error:
                 reason = str(error)
@@ -169,6 +190,10 @@ class Parts:
                 self.keep(round, key, data)
                 return data, checked
         raise (Absent if data is None else Unreadable)(reason, [key])
+
+    def received(self) -> int:
+        """The bytes of payloads and averages that were downloaded since the last call."""
+        return sum(self._received.pop() for _ in range(len(self._received)))
 
     def first(self, round: int, key: str, check: Callable[[bytes], T]) -> T:
         """What `check` makes of a payload's first object, which has its header."""
@@ -181,12 +206,7 @@ class Parts:
         """A part in the form that the anchor reads fastest. It is decoded only once."""
         offer, limit = header.offer, self.anchor.payload_limits[n]
         key = records.part_key(offer.round, offer.peer, header.parts[n])
-
-        def whole(data: bytes) -> bytes:
-            if records.sha256(data) != header.parts[n]:
-                raise Invalid("truncated or altered")
-            return data
-
+        whole = functools.partial(_as_signed, header.parts[n])
         if n == 0:
             return self.first(offer.round, offer.key, lambda data: whole(data.partition(b"\n")[2]))
         if plain := self._held(f"{key}.plain"):
@@ -196,24 +216,80 @@ class Parts:
             self.keep(offer.round, f"{key}.plain", plain)
         return plain
 
-    def check(self, headers: list[Header]) -> list[tuple[int, int, Measure | None, Fault | None]]:
-        """For each payload's number and each part. One is measured while later ones download."""
+    def _findings(self, count: int, measure: Callable[[int, int], Measure]) -> list[Finding]:
+        """One part is measured while later ones download."""
 
-        def one(job: tuple[int, int]) -> tuple[int, int, Measure | None, Fault | None]:
-            number, n = job
+        def one(job: tuple[int, int]) -> Finding:
             try:
-                return *job, self.anchor.measure(n, self.read(headers[number], n)), None
+                return *job, measure(*job), None
             except Invalid as error:
                 keys = error.keys if isinstance(error, Unreadable) else []
                 return *job, None, Fault(str(error), keys, isinstance(error, Absent))
 
         held, sent = self.anchor.payload_duties
         parts = [n for n in held if n or n in sent]
-        return self.store.clock.parallel(one, itertools.product(range(len(headers)), parts))
+        return self.store.clock.parallel(one, itertools.product(range(count), parts))
 
-    def apply(self, counted: list[tuple[Header, int, int]], exponents: list[int]) -> list[str]:
-        summands = [Summand(functools.partial(self.read, header), *x) for header, *x in counted]
-        self.anchor.apply(summands, exponents)
+    def check(self, headers: list[Header]) -> list[Finding]:
+        return self._findings(
+            len(headers), lambda number, n: self.anchor.measure(n, self.read(headers[number], n))
+        )
+
+    def _thinned(self, thinned: Thinned, limits: dict[int, int], n: int) -> bytes:
+        if not limits[n]:
+            return b""
+        key = records.average_key(thinned.round, thinned.attempt, thinned.parts[n])
+        whole = functools.partial(_as_signed, thinned.parts[n])
+        return self._held(key) or self._download(thinned.round, key, limits[n], whole)[0]
+
+    def check_thinned(self, thinned: Thinned) -> list[Finding]:
+        if len(thinned.parts) != len(self.anchor.payload_limits):
+            raise Invalid("names an average of another model")
+        read = functools.partial(self._thinned, thinned, self.anchor.thinned_limits(self._rules))
+        return self._findings(1, lambda _, n: self.anchor.measure_thinned(n, read(n)))
+
+    def recall(self, rules: Rules, thinned: Thinned) -> bool:
+        limits, self.recalled = self.anchor.thinned_limits(rules), {}
+        try:
+            found = self.store.clock.parallel(lambda n: self._thinned(thinned, limits, n), limits)
+        except Unreadable:
+            return False
+        self.recalled = dict(zip(limits, found, strict=True))
+        return True
+
+    def _summands(self, sum: Sum) -> list[Summand]:
+        if sum.thinned:
+            limits = self.anchor.thinned_limits(self._rules)
+            return [Summand(functools.partial(self._thinned, sum.thinned, limits), ONE, ONE)]
+        return [Summand(functools.partial(self.read, header), *x) for header, *x in sum.counted]
+
+    def thin(self, sum: Sum, attempt: int) -> dict[int, str]:
+        """Gives the hashes of this host's parts. One is uploaded while the next is computed."""
+
+        def upload(key: str, data: bytes) -> None:
+            if self.store.get(key, len(data)) != data:  # Another sealer may have been first.
+                self.store.put_back(key, data)
+
+        hashes, uploads = {}, []
+        for n, data in self.anchor.thin(self._summands(sum), sum.exponents):
+            hashes[n] = records.sha256(data)
+            if data:
+                self.keep(
+                    self._round, key := records.average_key(self._round, attempt, hashes[n]), data
+                )
+            if data and n in self.anchor.payload_duties.sent:
+                uploads.append(self.store.clock.background(functools.partial(upload, key, data)))
+            if len(uploads) == TRANSFERS:
+                uploads.pop(0)()
+        for wait in uploads:
+            wait()
+        return hashes
+
+    def squares(self, sum: Sum) -> dict[int, int]:
+        return self.anchor.squares(self._summands(sum), sum.exponents)
+
+    def apply(self, sum: Sum, rate: float | None) -> list[str]:
+        self.anchor.apply(self._summands(sum), sum.exponents, rate)
         return self.hashes()
 
     def try_out(self, header: Header | None, clip: int) -> None:

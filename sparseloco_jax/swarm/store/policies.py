@@ -10,7 +10,10 @@ Role = Literal["peer", "pruner", "viewer", "public"]
 _S3 = "arn:aws:s3:::"
 _PEERS = "rounds/*", "parts/*", "snapshots/*", "leases/*", "reports/*"
 _PRUNED = (
-    *(f"rounds/*/{folder}/*" for folder in ("payloads", "present", "wanted", "tickets")),
+    *(
+        f"rounds/*/{folder}/*"
+        for folder in ("payloads", "present", "proposals", "wanted", "tickets")
+    ),
     *("rounds/*/hint", "parts/*", "snapshots/*", "leases/*", "probes/*"),
 )
 

@@ -23,6 +23,7 @@ BOUNDS: dict[str, tuple[float, float]] = {
     "step": _AMOUNT,
     "steps_taken": _AMOUNT,
     "bytes_sent": _AMOUNT,
+    "bytes_received": _AMOUNT,
     "learning_rate": _AMOUNT,
     "grad_norm": _AMOUNT,
     "error_norm": _AMOUNT,

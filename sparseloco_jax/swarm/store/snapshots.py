@@ -24,7 +24,8 @@ _WINDOW = 4
 """Rounds over which a peer that is behind compares its pace with the swarm's."""
 _PRUNED = re.compile(
     r"rounds/\d+/((present|wanted)/H|tickets/(\d+|H-H(-listed)?)|hint)"
-    r"|(rounds/\d+/payloads|parts/\d+)/H-H".replace("H", "[0-9a-f]{64}")
+    r"|(rounds/\d+/(payloads|proposals)|parts/\d+)/H-H"
+    r"|parts/\d+/average\.\d+-H".replace("H", "[0-9a-f]{64}")
 )
 _LEASE = re.compile(records.LEASE)
 
@@ -211,7 +212,7 @@ class Lease:
             store.post(outboxes.LEASE, b"")
 
     def applied(self, round: int, size: int) -> None:
-        """Is told of each round, with the bytes of its payloads."""
+        """Is told of each round, with the bytes that were downloaded for it."""
         self._round = round + 1
         self._sizes.append(size)
         if len(self._sizes) < (_WINDOW if self._mark else 2):

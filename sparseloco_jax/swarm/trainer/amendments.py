@@ -21,6 +21,8 @@ AMENDABLE = (
     "inner.decay_steps",
     "inner.final_fraction",
     "outer.learning_rate",
+    "outer.stride",
+    "outer.keep",
     "compress.k",
     "data.weights",
 )
@@ -32,6 +34,8 @@ def amended(period: Period, changes: Mapping[str, Any]) -> dict[str, Any]:
     old = with_defaults(Config.from_stored(period.config["trainer"]))
     changes = dict(changes)
     weights = None
+    if isinstance(changes.get("outer"), Mapping) and "learning_rate" in changes["outer"]:
+        changes["outer"] = {"stride": 0.0, **changes["outer"]}  # As at the founding.
     if isinstance(changes.get("data"), Mapping) and "weights" in changes["data"]:
         changes["data"] = dict(changes["data"])
         weights = changes["data"].pop("weights")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from sparseloco_jax.swarm.protocol import records
+from sparseloco_jax.swarm.protocol import judging, records, sealing
 from sparseloco_jax.swarm.views.claims import Claims
 from sparseloco_jax.swarm.views.timeline import UNREADABLE, Mark, Timeline
 
@@ -182,8 +182,10 @@ class Activity:
             return text, needed
         if not sealers:
             return f"{round} cannot end, as no peer may seal. Admit one with --seals True.", []
-        if not any(peers[peer] in _AT_WORK for peer in sealers):
-            return f"{round} waits for a peer that may seal it: {self._some(sealers)}.", sealers
+        log, idle = self._store.log, [peer for peer in sealers if peers[peer] not in _AT_WORK]
+        rules, working = log.rules(self._round), set(sealers) - set(idle)
+        if not (judging.may_publish(log, log.members, working) if rules.keep else working):
+            return f"{round} waits for {sealing.needed(rules)} seal it: {self._some(idle)}.", idle
         if len(arrived) < quorum:
             return f"{round}: {count}. Still training: {self._some(coming)}.", None
         if coming:

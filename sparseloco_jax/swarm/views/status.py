@@ -35,6 +35,7 @@ def _peers(
                 "round": turn.offer.round,
                 "tokens": turn.offer.tokens,
                 "bytes": turn.offer.size,
+                "bytes_received": turn.offer.received,
                 "training_seconds": turn.offer.training_ms / 1000,
                 "exchange_seconds": turn.offer.exchange_ms / 1000,
                 "weight": turn.weight / ONE,
@@ -117,13 +118,14 @@ def show(status: dict[str, Any], commands: Iterable[tuple[str, str]] = ()) -> No
     if said := [f"{n} {status[key]:.4f}" for n, key in losses.items() if status[key] is not None]:
         console.print(f"Loss, as peers report it: {', '.join(said)}")
     console.print(status["doing"])
-    columns = "Peer", "State", "Seen", "Used", "Last", "Tokens", "Sent", "Train", "Exchange", "Clip"
-    peers = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
+    columns = "Peer", "State", "Seen", "Used", "Last", "Tokens", "Up", "Down", "Train", "Sync"
+    peers = Table(*columns, "Clip", box=None, pad_edge=False, collapse_padding=True)
     peers.columns[0].overflow = "fold"
     for peer in status["peers"]:
         row = [peer["name"], peer["state"], _seen(peer), f"{peer['used']}/{status['rounds_shown']}"]
         if last := peer["last"]:
-            row += [str(last["round"]), f"{last['tokens']:,}", decimal(last["bytes"])]
+            row += [str(last["round"]), f"{last['tokens']:,}"]
+            row += [decimal(last[name], separator="") for name in ("bytes", "bytes_received")]
             row += [f"{last[name]:.1f} s" for name in ("training_seconds", "exchange_seconds")]
             row.append(f"{last['clip']:.3g}")
         peers.add_row(*row)

@@ -114,15 +114,19 @@ class _Verifier:
 
     def round(self, round: int, manifest: Manifest | None) -> None:
         listing, members = self._listings.get(round, Listing.of()), self._log.members
-        needed = {c.offer.key for c in manifest.contributions} if manifest else set()
-        keys = sorted(needed.union(*listing.payloads.values()))
-        faults = self._store.clock.parallel(functools.partial(self._payload, round), keys)
-        for key, found in zip(keys, faults, strict=True):
-            if found and key in needed and not self._pruned(round):
-                self.found.damaged |= found
-                self._broken = max(self._broken, round)
-            elif key not in needed:
-                self.found.ignored |= found
+        lost: dict[str, str] = {}
+        if manifest and manifest.average:
+            parts = set(manifest.average) - {records.sha256(b"")}
+            lost = self._faults({records.average_key(round, manifest.attempt, h): h for h in parts})
+        elif not self._log.rules(round).keep:  # Or payloads are never replayed, and may be absent.
+            needed = {c.offer.key for c in manifest.contributions} if manifest else set()
+            keys = sorted(needed.union(*listing.payloads.values()))
+            faults = self._store.clock.parallel(functools.partial(self._payload, round), keys)
+            for key, found in zip(keys, faults, strict=True):
+                (lost if key in needed else self.found.ignored).update(found)
+        if lost and not self._pruned(round):
+            self.found.damaged |= lost
+            self._broken = max(self._broken, round)
         for peer in sorted(listing.present & members.table.keys()):
             if data := self._store.get(key := records.present_key(round, peer), records.LARGEST):
                 try:

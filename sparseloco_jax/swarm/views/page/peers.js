@@ -69,6 +69,7 @@ function drawPeers(peers) {
     ...(peer.outbox ? [["Outbox", html("code", {}, peer.outbox)]] : []),
     ["Last seen", seen(peer)],
     ["Used", `in ${peer.used} of the last ${data.rounds_shown} rounds`],
+    ...(peer.last ? [["A round's traffic", `${compact(peer.last.bytes)} bytes up, ${compact(peer.last.bytes_received)} down`]] : []),
     ["Rating", shown(peer.rating, (value) => `${rating(value)}, from ${whole(peer.scored)} scored rounds`)],
     ...faults.map(({ reason, count }) => ["Left out", `${whole(count)} × ${reason}`]),
   ];
