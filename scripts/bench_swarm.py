@@ -4,9 +4,10 @@ python scripts/bench_swarm.py cost [--millions 100] [--rounds 11] [--contributor
 python scripts/bench_swarm.py peers [--millions 8] [--rounds 11] [--count 20]
 python scripts/bench_swarm.py hosts
 unshare --net python scripts/bench_swarm.py link
+unshare --net python scripts/bench_swarm.py strangers [--keep 256]
 
-`peers` runs all of them, on a directory. The others need SeaweedFS's `weed`, and `link` also root
-and iproute2. A billion weights need 20 GB.
+`peers` runs all of them, on a directory. The others need SeaweedFS's `weed`, and the last two
+also root and iproute2. A billion weights need 20 GB.
 """
 
 import contextlib
@@ -18,15 +19,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tyro
 from benchmarking import links, seaweed, swarm_peer
+from benchmarking.open_swarm import OpenSeaweed
 from benchmarking.swarm_crowd import Crowd
 
 from sparseloco_jax import swarm
+from sparseloco_jax.swarm.opening import open_store
+from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.trainer import plan
 from sparseloco_jax.training.plan import PeerResources
 
@@ -53,6 +59,10 @@ def _command(url: str, folder: Path, *rest: Any) -> list[str]:
 def _order(processes: list[subprocess.Popen], *order: Any) -> list[Facts]:
     for process in processes:
         print(json.dumps(order), file=process.stdin, flush=True)
+    return _answers(processes)
+
+
+def _answers(processes: list[subprocess.Popen]) -> list[Facts]:
     lines = (next(x for x in process.stdout if x.startswith("=")) for process in processes)
     return [json.loads(line[1:]) for line in lines]
 
@@ -230,5 +240,79 @@ def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) ->
     )
 
 
+def strangers(
+    millions: int = 100,
+    keep: int = 256,
+    down: float = 5,
+    up: float = 1.1,
+    sealer: float = 100,
+    rounds: int = 2,
+) -> None:
+    """`plan` against a real sealer and a real contributor with an outbox, on links of these Mbit/s.
+
+    The 18 other outboxes are filled beforehand. The swarm runs without `keep`, and then with it.
+    """
+    links.start_network()
+    (crowd, weights), fast = _crowd(millions, 19), (10**7, 10**7)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        server = stack.enter_context(OpenSeaweed(Path(scratch), ["out"], links.SERVER))
+        os.environ.update(server.environment, PYTHONPATH=f"{SCRIPTS.parent}:{SCRIPTS}")
+        url, public, outbox = "s3://swarm/run", f"{server.endpoint}/swarm/run", "s3://out/run"
+        folders, both = [Path(scratch, name) for name in ("sealer", "contributor")], []
+        for number, (store, folder) in enumerate(zip((url, public), folders, strict=True), 1):
+            command = _command(store, folder, crowd.shapes, 0, 1, 0)
+            both.append(links.behind(number, *fast, command, stdout=subprocess.PIPE))
+            stack.callback(both[-1].kill)
+        rules = {"quorum": 20, "clip": 1000, "private_outboxes": True, "snapshot_every": 1000}
+        _order(both[:1], "create", rules)
+        founder, address = folders[0] / "key.pem", f"{server.endpoint}/out/run"
+        swarm.admit(url, ours := swarm.keygen(folders[1] / "key.pem"), key=founder, outbox=address)
+        crowd.enter(url, founder, address)
+        _order(both[:1], "join")
+        _order(both[1:], "join", ("outbox", outbox))
+        opened, numbers = open_store(url), itertools.count()
+
+        def round(*speeds: tuple[int, int]) -> list[Facts]:
+            for number, (process, kbit) in enumerate(zip(both, speeds, strict=True), 1):
+                links.reshape(number, process, *kbit)
+            release = crowd.post(number := next(numbers), Bucket(outbox), ours)
+            # The two share cores, which real ones do not. So the sealer compresses first.
+            print('["round"]', file=both[0].stdin, flush=True)
+            while not opened.keys(f"rounds/{number}/payloads"):
+                time.sleep(0.2)
+            threading.Thread(target=release, daemon=True).start()
+            found = _order(both[1:], "round") + _answers(both[:1])
+            assert len({facts["checksum"] for facts in found}) == 1
+            assert crowd.used(number) == 20, "Some were left out."
+            return [facts | {"cpu": facts["cpu"] - facts["training_cpu"]} for facts in found]
+
+        slow = (int(1000 * sealer),) * 2, (int(1000 * down), int(1000 * up))
+        peer = PeerResources(up_mbps=up, host_cores=len(os.sched_getaffinity(0)))
+        for thinned in False, True:
+            round(fast, fast)  # It compiles.
+            for number in range(rounds):
+                if number == rounds - 1 and not thinned:
+                    swarm.amend(url, key=founder, keep=keep)
+                own, sealers = round(*slow)
+                _show("The contributor", own, weights)
+                _show("The sealer", sealers, weights)
+                given = swarm.Settings(), 20, down, peer, math.inf
+                planned = plan.of_anchor(crowd.anchor, *given, sealer_mbps=sealer)
+                seconds = planned.exchange_seconds + planned.sealer_seconds
+                print(
+                    f"keep {keep * thinned}: planned {seconds:.1f} s, measured "
+                    f"{own['seconds']:.1f} ({seconds / own['seconds'] - 1:+.0%}); planned "
+                    f"{planned.download_bytes / 1e6:.2f} MB down, measured "
+                    f"{own['received'] / 1e6:.2f}",
+                    flush=True,
+                )
+    cost = {name: 1e9 * seconds / weights for name, seconds in crowd.passes(keep).items()}
+    print(
+        f"A sealer's CPU-s for a billion weights: {cost['sum']:.2f} to sum each payload, "
+        f"{cost['thin']:.1f} to thin, and {cost['norm']:.1f} for a norm."
+    )
+
+
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (cost, peers, codec, hosts, link)})
+    commands = cost, peers, codec, hosts, link, strangers
+    tyro.extras.subcommand_cli_from_dict({command.__name__: command for command in commands})

@@ -87,7 +87,8 @@ class Run:
         self.url, self.folder = f"s3://swarm/{name}", server.folder / name
         self.key, self.first = self.folder / "founder.pem", model.init(jax.random.key(seed))
         settings = swarm.Settings(private_outboxes=True, **rules)
-        swarm.create(self.url, self.first, key=self.key, settings=settings, rounds=model.rounds)
+        terms = {"settings": settings, "rounds": model.rounds, "stride": 0}
+        swarm.create(self.url, self.first, key=self.key, **terms)
         self.store, self.whole, self.light = open_store(self.url), [], list[Light]()
         self.anchor = self.before = jax.device_get(self.first)
 

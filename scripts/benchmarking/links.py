@@ -40,3 +40,11 @@ def behind(number: int, down: int, up: int, command: list[str], **streams: Any) 
     )
     print(file=process.stdin, flush=True)
     return process
+
+
+def reshape(number: int, process: subprocess.Popen, down: int, up: int) -> None:
+    """Changes the speeds of a link that `behind` made."""
+    _shell(
+        f"tc qdisc change dev v{number} {_shape(down)}; "
+        f"nsenter -t {process.pid} -n tc qdisc change dev wan {_shape(up)}"
+    )

@@ -10,17 +10,18 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from scripts.benchmarking.seaweed import SECRET, Seaweed
 from sparseloco_jax.swarm.store.policies import policy
+
+from .seaweed import SECRET, Seaweed
 
 
 class OpenSeaweed(Seaweed):
     """The founder has the bucket "swarm", and the keys of `environment`. The public cannot list."""
 
-    def __init__(self, folder: Path, strangers: Sequence[str]) -> None:
+    def __init__(self, folder: Path, strangers: Sequence[str], address: str = "127.0.0.1") -> None:
         # With its IAM service on, SeaweedFS ignores the identities' rights in this file.
         flags = [f"-s3.config={folder / 's3.json'}", "-s3.iam=false", "-volume.max=400"]
-        super().__init__(folder, flags=flags)
+        super().__init__(folder, address, flags)
         self.endpoint, self.strangers = self.environment["AWS_ENDPOINT_URL"], strangers
         self._admin = self.environment["AWS_ACCESS_KEY_ID"]
 

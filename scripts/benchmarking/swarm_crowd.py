@@ -1,7 +1,7 @@
 """A benchmark's other contributors, whose payloads are made beforehand; and the collective."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,11 @@ from sparseloco_jax.swarm.anchor.anchor import Anchor, method_of
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.founder import admit_all
 from sparseloco_jax.swarm.opening import open_store
-from sparseloco_jax.swarm.protocol import records, tickets
+from sparseloco_jax.swarm.protocol import evidence, outboxes, records, tickets, weighing
 from sparseloco_jax.swarm.protocol.keys import Key
+from sparseloco_jax.swarm.protocol.verdicts import Measure
+from sparseloco_jax.swarm.store.bucket import Bucket
+from sparseloco_jax.swarm.store.parts import Summand
 
 METHOD = method_of(None, None)(CONFIG)
 
@@ -28,7 +31,7 @@ class Crowd:
     def __init__(self, shapes: Shapes, size: int) -> None:
         self.shapes, self.keys = shapes, [Key() for _ in range(size)]
         self.anchor = Anchor.for_founding(
-            model(shapes), lambda _: METHOD, CONFIG, Spread([None], 0), None
+            model(shapes), method_of(None, None), CONFIG, Spread([None], 0), None
         )
         delta, sender = trained([jnp.zeros(x.shape) for x in model(shapes[:2])], 998), METHOD.sender
         self._real = jax.device_get(jax.jit(sender.update)(delta, sender.init(delta), delta)[0])
@@ -40,31 +43,76 @@ class Crowd:
             for n in range(len(self.shapes))
         ]
 
-    def enter(self, url: str, founder: Path) -> None:
-        admit_all(url, dict.fromkeys(key.public for key in self.keys), founder, seals=False)
+    def enter(self, url: str, founder: Path, outbox: str | None = None) -> None:
+        admit_all(url, dict.fromkeys(key.public for key in self.keys), founder, False, outbox)
         self._store = open_store(url)
 
-    def contribute(self, round: int) -> None:
-        """As soon as the peer has said where the round starts."""
+    def _offers(self, round: int) -> Iterator[tuple[Key, records.Presence, records.Header, Any]]:
+        """As soon as a peer has said where the round starts."""
         log, store = self._store.log, self._store
         while not (present := store.keys(f"{records.round_folder(round)}/present")):
             time.sleep(0.05)
         at = records.open_signed(store.get(present[0], records.LARGEST), records.Presence)[0]
+        store.run(log.refresh())
         self.anchor.enter(log.rules(round))
         for number, key in enumerate(self.keys):
             parts = self.anchor.dumps(self.anchor.collect(self.payloads(number, round)))
             hashes, head = tuple(map(records.sha256, parts)), (at.run, round, at.parent)
             facts = key.public, records.root(hashes), 1, sum(map(len, parts)), 0, 0
-            offer = records.Offer(*head, log.members.version, *facts)
-            header = records.Header(*offer.signed(key), hashes)
-            store.run(tickets.take(offer))
+            offer = records.Offer(*head, log.members.version, *facts, length=1.0)
+            yield key, at, records.Header(*offer.signed(key), hashes), parts
+
+    def contribute(self, round: int) -> None:
+        for key, _, header, parts in self._offers(round):
+            self._store.run(tickets.take(header.offer))
             for hash, part in zip(header.parts[1:], parts[1:], strict=True):
-                store.create(records.part_key(round, key.public, hash), part)
-            store.create(offer.key, header.data + b"\n")
+                self._store.create(records.part_key(round, key.public, hash), part)
+            self._store.create(header.offer.key, header.data + b"\n")
+
+    def post(self, round: int, bucket: Bucket, beside: str) -> Callable[[], None]:
+        """Into outboxes. Gives a function that marks them as sent once peer `beside` has marked its
+        own, as if all had been uploading on such a link."""
+        offers = {}
+        for key, at, header, parts in self._offers(round):
+            folder = outboxes.folder(at.run, key.public)
+            objects = {outboxes.part(n): part for n, part in enumerate(parts) if n}
+            objects |= {outboxes.PRESENT: records.sign(at, key), outboxes.OFFER: header.data}
+            for name, data in objects.items():
+                bucket.replace(f"{folder}/{name}", data)
+            offers[f"{folder}/{outboxes.OFFER}"] = header.data + outboxes.SENT
+
+        def release() -> None:
+            name, data = f"{outboxes.folder(at.run, beside)}/{outboxes.OFFER}", b""
+            while not (data.endswith(outboxes.SENT) and b'"round":%d,' % round in data):
+                time.sleep(0.2)
+                data = bucket.get(name, records.LARGEST) or b""
+            for name, data in offers.items():
+                bucket.replace(name, data)
+
+        return release
+
+    def passes(self, keep: int) -> dict[str, float]:
+        """The CPU time of a sealer's passes over all these payloads."""
+        anchor, rules = self.anchor, self._store.log.rules(0)
+        anchor.enter(rules)
+        sent = [anchor.dumps(anchor.collect(self.payloads(n, 0))) for n in range(len(self.keys))]
+        measures = [Measure.joined(list(map(anchor.measure, range(len(x)), x))) for x in sent]
+        *_, exponents = weighing.weigh(rules, [1] * len(sent), measures)
+        summands = [Summand(x.__getitem__, records.ONE, records.ONE) for x in sent]
+
+        def timed(count: int, keep: int) -> float:
+            anchor.enter(rules._replace(config=rules.config | {"outer_keep": keep}))
+            work: Any = anchor.thin if keep else anchor.squares
+            run = {"": lambda: list(work(summands[:count], exponents))}
+            return medians(run, 2, clock=time.process_time)[""]
+
+        few, many = 2, len(sent)
+        norm, thin = timed(few, 0), timed(few, keep)
+        each = (timed(many, keep) - thin) / (many - few)
+        return {"sum": each, "thin": thin - few * each, "norm": norm - few * each}
 
     def used(self, round: int) -> int:
-        data = self._store.get(records.manifest_key(round, 0), records.LARGEST)
-        manifest = records.open_signed(data, records.Manifest)[0]
+        [manifest] = self._store.run(evidence.attempts(self._store.log, round)).manifests
         return sum(contribution.weight > 0 for contribution in manifest.contributions)
 
     def collective(self) -> Callable[[], float]:

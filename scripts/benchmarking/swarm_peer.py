@@ -28,6 +28,9 @@ STAGES = {
     "save": (Saver, "prepare"),
     "upload": (Parts, "upload"),
     "download and check": (Parts, "check"),
+    "download and check the average": (Parts, "check_thinned"),
+    "thin": (Parts, "thin"),
+    "norm": (Parts, "squares"),
     "average": (Parts, "apply"),
     "hash": (Parts, "hashes"),
     "snapshot": (Parts, "publish"),
@@ -115,7 +118,8 @@ def serve(url: str, folder: str, shapes: Shapes, host: int, hosts: int, port: in
                 url, first, key=key, config=CONFIG, settings=swarm.Settings(**arguments[0])
             )
         elif order == "join":
-            exchange = swarm.Exchange(url, like, directory=Path(folder, "peer"), key=key)
+            places = {"directory": Path(folder, "peer"), "key": key} | dict(arguments)
+            exchange = swarm.Exchange(url, like, **places)
             params, _ = exchange.join()
         else:
             before = time.process_time()
@@ -125,6 +129,7 @@ def serve(url: str, folder: str, shapes: Shapes, host: int, hosts: int, port: in
             facts["compress"] = time.perf_counter() - start
             params = exchange.receive(params)
             facts["contributors"] = exchange.outcome.contributors
+            facts["received"] = exchange.metrics()["bytes_received"]
         jax.block_until_ready(params)
         facts |= meter.read() | {"seconds": time.perf_counter() - start, "memory": _peak() - idle}
         print("=" + json.dumps(facts | {"checksum": params and exchange.checksum}), flush=True)

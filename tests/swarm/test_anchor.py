@@ -414,7 +414,7 @@ def test_a_norm_is_the_same_under_any_sharding_and_overflows_nowhere():
     _, _, tree, placed = sharded_tree()
     whole, cut = (jax.jit(lambda x: jax.tree.map(norms.squares, x))(x) for x in (tree, placed))
     assert norms.total(whole) == norms.total(cut)
-    assert norm_of(norms.total(whole)) == pytest.approx(optax.tree.norm(tree), 1e-4)
+    assert norm_of(norms.total(whole)) == pytest.approx(float(optax.tree.norm(tree)), 1e-4)
     for value in 0, 2.0**-120, np.nextafter(np.float32(2), 0), 3e38:
         found = norms.squares(np.full((300, 300), value, np.float32))
         assert norm_of(norms.total(found)) == pytest.approx(300 * float(value), 1e-4, abs=0)

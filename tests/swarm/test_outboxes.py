@@ -68,7 +68,7 @@ def test_with_keep_a_sole_sealer_stores_only_the_average_even_across_a_crash():
         raise Crash
 
     world = world_of("a", "b", quorum=3, terms=THINNED)
-    world.nodes[0].hook = once("create", "parts/1/average", crash)
+    world.nodes[0].hook = once("create", "rounds/1/manifest", crash)
     world.run(1000).check()
     assert set(turns(world).values()) == {4}
     stored = {

@@ -250,7 +250,7 @@ class Anchor:
     def _use(self, config: str, number: int) -> None:
         self._config, self._number, like = config, number, self.fragments[number].like
         self._open, self._applied = self._layouts(config, like)
-        self._stepper, self._over = self._outers(config, like), self._method_of(config).over
+        self._stepper, self.method = self._outers(config, like), self._method_of(config)
         self.payload_limits, self.payload_duties = self._open.limits, self._duties(self._open.parts)
 
     def enter(self, rules: Rules) -> None:
@@ -399,7 +399,7 @@ class Anchor:
         for part in self.payload_duties.held[1:]:
             with self._on_device(part):
                 words = [
-                    summing.thin_cell(sent[leaf], self._over, thinned[leaf], addends)
+                    summing.thin_cell(sent[leaf], self.method.over, thinned[leaf], addends)
                     for leaf, addends in self._addends(self._open, part, summands, exponents)
                 ]
             yield part, self._applied.dumps(part, jax.device_get(words), coded=False)
@@ -411,7 +411,7 @@ class Anchor:
             with self._on_device(part):
                 found[part] = sum(
                     norms.total(
-                        norms.squares(summing.average_cell(layout.formats[n], self._over, x))
+                        norms.squares(summing.average_cell(layout.formats[n], self.method.over, x))
                     )
                     for n, x in self._addends(layout, part, summands, exponents)
                 )
@@ -423,7 +423,7 @@ class Anchor:
         """Takes the outer step on `rate` times the average. With `keep`, that is the summand."""
         layout, held, stepper = self._applied, self.by_fragment[self._number], self._stepper
         terms, scalars = ([], []) if stepper.inexact else stepper.step(self._scalars, rate)
-        over, moved, chosen, means = self._over, 0, 0, {}
+        over, moved, chosen, means = self.method.over, 0, 0, {}
         for slot in (s for s in self._slots if s.fragment == self._number):
             self._hashes.pop(slot.parts[0], None)
         # A round in which nothing counts still steps, as momentum goes on.

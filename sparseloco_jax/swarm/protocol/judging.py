@@ -42,10 +42,10 @@ def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
     return header
 
 
-def may_publish(log: Log, members: Members, signers: Collection[str]) -> bool:
+def may_publish(log: Log, version: int, signers: Collection[str]) -> bool:
     """Whether peers take an average on their word: a founder's, or that of most of the sealers."""
-    sealers = members.sealers.intersection(signers)
-    return bool(sealers.intersection(log.founders)) or 2 * len(sealers) > len(members.sealers)
+    signed = (sealers := log.versions[version].sealers).intersection(signers)
+    return bool(signed.intersection(log.founders)) or 2 * len(signed) > len(sealers)
 
 
 def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]:
@@ -59,7 +59,7 @@ def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]
         signers = [peer for peer, mark in signed.cosigned if keys.verifies(peer, message, mark)]
         if len(signers) < len(signed.cosigned):
             raise Unreadable("bad signature", [records.manifest_key(round, attempt)])
-        evidence = log, log.versions[manifest.members], [signed.signer, *signers]
+        evidence = log, manifest.members, [signed.signer, *signers]
         if not may_publish(*evidence):
             yield from log.refresh(copies=True)  # The swarm may have been handed over.
         if not may_publish(*evidence):

@@ -430,8 +430,7 @@ class Round(Walk):
         seals = members.table[self._me or ""].seals and not self._skims
         if seals and self.rules.keep:
             for proposal in (yield from self._cosigned()):
-                named = self.log.versions[proposal.manifest.members]
-                if judging.may_publish(self.log, named, proposal.signatures):
+                if judging.may_publish(self.log, proposal.manifest.members, proposal.signatures):
                     yield from self._seal(*proposal)
                     return True
                 seals = False  # It has done its part.
@@ -471,8 +470,7 @@ class Round(Walk):
                 self.verdicts.clear()
                 self._averages = averaging.Averages(self.log, self.number)
                 return False
-        members = self.log.versions[manifest.members]
-        if self.rules.keep and not judging.may_publish(self.log, members, [key.public]):
+        if self.rules.keep and not judging.may_publish(self.log, manifest.members, [key.public]):
             yield from self._averages.propose(manifest, key)
         else:
             yield from self._seal(manifest, {})

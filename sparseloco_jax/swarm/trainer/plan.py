@@ -7,6 +7,7 @@ import jax
 
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
+from sparseloco_jax.swarm.protocol.repairs import LONGEST_PAUSE
 from sparseloco_jax.swarm.protocol.scoring import MOST_SCORED
 from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.clock import TRANSFERS
@@ -21,7 +22,7 @@ from sparseloco_jax.training.state import state_shapes
 _CHECK, _AVERAGE = 29e-9, 34e-9
 """Of each packed payload."""
 _DECODE = 57e-9
-_HASH, _SAVE, _COMPRESS = 0.8e-9, 1.6e-9, 4e-9
+_HASH, _SAVE, _COMPRESS, _NORM, _THIN = 0.8e-9, 1.6e-9, 4e-9, 1e-9, 4e-9
 """Of float32 state."""
 _GOODPUT = 0.95
 """Of a link, after the headers of TCP and IP."""
@@ -36,12 +37,15 @@ class Costs:
     """Seconds are of one cycle of fragments. Work on the devices is counted at a host's speed."""
 
     payload_bytes: int
+    download_bytes: int
     upload_seconds: float
     download_seconds: float
     codec_seconds: float
     """Checking and decoding, which go on during the download."""
     local_seconds: float
     """Compressing, saving, averaging and hashing."""
+    thinning_seconds: float
+    """With `keep`, from the upload's end until this peer sees the sealer's average."""
     exchange_seconds: float
     snapshot_seconds: float
     join_seconds: float | None
@@ -54,6 +58,11 @@ class Costs:
     sealer_requests: int
 
 
+def _noticed(waited: float) -> float:
+    """How late a peer that has waited so long sees a change in the store, on average."""
+    return min(waited / 8, LONGEST_PAUSE) / 2
+
+
 def of_anchor(
     anchor: Anchor,
     rules: Settings,
@@ -63,44 +72,68 @@ def of_anchor(
     training_seconds: float,
     private_copies: float = 1,
     loss_seconds: float = 0,
+    sealer_mbps: float | None = None,
 ) -> Costs:
     """A peer saves `private_copies` of the weights in each round: its error buffer, and more.
 
-    A sealer takes `loss_seconds` for each loss that it computes.
+    A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes. Its link
+    is a peer's, unless it has `sealer_mbps` each way.
     """
-    hosts, others = peer.hosts or 1, min(peers, rules.cap) - 1
+    hosts, others, method = peer.hosts or 1, min(peers, rules.cap) - 1, anchor.method
     cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
     limits = [limit for n in range(fragments) for limit in anchor.limits_of(n) if limit]
+    thinned = [limit for n in range(fragments) for limit in anchor.limits_of(n, thinned=True)]
     weights = 4 * sum(math.prod(shape) for held in anchor.by_fragment for shape in held.shapes)
     payload, snapshot = sum(limits), sum(anchor.snapshot_limits)
-    journal = private_copies * weights
-    down, up = (_GOODPUT * 1e6 / 8 * x for x in (down_mbps, peer.up_mbps or down_mbps))
+    journal, all_payloads = private_copies * weights, (others + 1) * payload
+    own = down_mbps, peer.up_mbps or down_mbps
+    down, up, sealer_down, sealer_up = (
+        _GOODPUT * 1e6 / 8 * x for x in (*own, *(sealer_mbps or x for x in own))
+    )
 
-    upload, download = payload / up, others * payload / down
-    codec = (others + 1) * payload * (_CHECK + (0 if rules.packed else _DECODE)) / cores
-    applying = ((others + 1) * payload * _AVERAGE + snapshot * _HASH) / cores
+    received, applied = (sum(thinned),) * 2 if method.keep else (others * payload, all_payloads)
+    upload, download = payload / up, received / down
+    check = _CHECK + (0 if rules.packed else _DECODE)
+    codec = applied * (_CHECK if method.keep else check) / cores
+    norm = (applied * _AVERAGE + weights * _NORM) / cores if method.stride else 0
+    applying = norm + (applied * _AVERAGE + snapshot * _HASH) / cores
+    compressing = weights * (_COMPRESS + _NORM * bool(method.stride))
+    refunding = (payload + applied) * _AVERAGE + weights * _NORM if method.keep else 0
     # A host writes its journal with one thread.
-    local = applying + weights * _COMPRESS / cores + fragments * journal * _SAVE / hosts
-    exchange = local + upload + max(download, codec)
+    local = applying + (compressing + refunding) / cores + fragments * journal * _SAVE / hosts
+
+    losses = 1 + min(others + 1, max(rules.sample, MOST_SCORED)) + 2 * min(others + 1, rules.sample)
+    collecting, sealer = others * payload / sealer_down, fragments * losses * loss_seconds
+    thinning = 0.0
+    if method.keep:
+        summing = (all_payloads * _AVERAGE + weights * _THIN) / cores
+        thinning = collecting + all_payloads * check / cores
+        thinning += max(summing, received / sealer_up) + codec + norm
+        thinning += fragments * sum(_noticed(x / fragments) for x in (upload, upload + thinning))
+    else:
+        sealer += collecting + others * payload / sealer_up
+    exchange = local + upload + thinning + max(download, codec)
 
     fetch = snapshot / down + snapshot * _HASH / cores
-    replay, cycle = max(download + payload / down, codec) + applying, training_seconds + exchange
+    replay, cycle = max(applied / down, codec) + applying, training_seconds + exchange
     behind = rules.snapshot_every / fragments / 2 + fetch / cycle
     join = fetch + behind * replay / (1 - replay / cycle) if replay < cycle else None
 
-    requests = (others + 1) * (len(limits) / fragments + _REQUESTS_PER_PEER) + _REQUESTS
-    held = min(2 * rules.snapshot_every / fragments * (others + 1) * payload, snapshot)
-    losses = 1 + min(others + 1, max(rules.sample, MOST_SCORED)) + 2 * min(others + 1, rules.sample)
-    copies = others * (2 * len(limits) / fragments + _PER_ASKED) + (peers - 1) * _PER_OUTBOX
+    parts = len(limits) / fragments
+    as_sealer = (others + 1) * (parts + _REQUESTS_PER_PEER) + _REQUESTS
+    requests = as_sealer - (others - 1) * parts if method.keep else as_sealer
+    held = min(2 * rules.snapshot_every / fragments * applied, snapshot)
+    copies = others * (parts * (not method.keep) * 2 + _PER_ASKED) + (peers - 1) * _PER_OUTBOX
+    in_hand = 2 * payload + received * bool(method.keep)
     return Costs(
-        payload,
-        *(upload, download, codec, local, exchange, fetch, join),
+        *(payload, received),
+        *(upload, download, codec, local, thinning, exchange, fetch, join),
         requests_per_round=round(requests),
-        memory_per_host=round((journal + 2 * payload) / hosts + 2 * (others + 1) * max(limits)),
+        memory_per_host=round((journal + in_hand) / hosts + 2 * (others + 1) * max(limits)),
         # Two journals while one takes the other's place, a snapshot on its way, and downloads.
-        disk_per_host=round((2 * journal + snapshot + max(held, (others + 1) * payload)) / hosts),
-        sealer_seconds=download + others * upload + fragments * losses * loss_seconds,
-        sealer_requests=round(requests + copies),
+        disk_per_host=round((2 * journal + snapshot + max(held, all_payloads)) / hosts),
+        sealer_seconds=sealer,
+        sealer_requests=round(as_sealer + copies),
     )
 
 
