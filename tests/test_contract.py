@@ -36,8 +36,8 @@ GROUPS = {"matrix": sparse("published"), "rest": sl.error_feedback(sl.quantize(1
 NESTEROV = optax.sgd(optax.linear_schedule(0.75, 0.25, 2), 0.5, nesterov=True)
 METHODS = {
     "ahead": method(sparse(), step_ahead=0.6),
-    "fragments": method(sparse(), NESTEROV, step_ahead=0.6, fragments=2),
-    "masked": method(optax.masked(sparse(), {"w": True, "b": False}), step_ahead=0.6),
+    "thinned": method(sparse(), NESTEROV, step_ahead=0.6, fragments=2, stride=1.5, keep=640),
+    "masked": method(optax.masked(sparse(), {"w": True, "b": False}), step_ahead=0.6, stride=1.5),
     "partition": method(optax.partition(GROUPS, {"w": "matrix", "b": "rest"}), over="replicas"),
     "dense": method(optax.trace(0.5), NESTEROV, fragments=2),
 }
@@ -50,7 +50,10 @@ pytestmark = pytest.mark.xdist_group("contract")
 @functools.cache
 def library(name):
     m = METHODS[name]
-    outer = optax.chain(m.sender, sl.all_gather_average("replica", m.over), m.receiver)
+    average = optax.chain(m.sender, sl.all_gather_average("replica", m.over))
+    average = sl.thinned_average(m.sender, m.keep, "replica") if m.keep else average
+    average = sl.strided(average, m.stride, "replica") if m.stride else average
+    outer = optax.chain(average, m.receiver)
     tx = sl.local_steps(m.inner, outer, H, step_ahead=m.step_ahead, fragments=m.fragments)
     return jax.tree.map(lambda x: x[0, -1], under_vmap(tx, TARGETS, START)[1].anchor)
 
@@ -85,8 +88,9 @@ class Swarm:
         self.chains = {"compressor": self.method.sender, "outer": self.method.receiver}
         founder, rules = folder / "0.pem", swarm.Settings(clip=1000, **rules)
         fixed = {"over": self.method.over, "fragments": self.method.fragments, "settings": rules}
+        fixed |= {"stride": self.method.stride, "keep": self.method.keep}
         swarm.create(folder / "store", START, key=founder, **fixed, **self.chains)
-        swarm.admit(folder / "store", swarm.keygen(folder / "1.pem"), key=founder)
+        swarm.admit(folder / "store", swarm.keygen(folder / "1.pem"), key=founder, seals=True)
 
     def peer(self, number, params=START):
         places = {"key": self.folder / f"{number}.pem", "directory": self.folder / str(number)}

@@ -25,7 +25,7 @@ from sparseloco_jax.swarm.opening import Location
 from sparseloco_jax.swarm.protocol import dealing, keys
 from sparseloco_jax.swarm.protocol.records import Span
 from sparseloco_jax.swarm.protocol.round import Outcome
-from sparseloco_jax.swarm.protocol.rules import NEVER
+from sparseloco_jax.swarm.protocol.rules import NEVER, outer_setting
 from sparseloco_jax.swarm.protocol.verdicts import Pending
 from sparseloco_jax.swarm.store.calls import AllHosts
 from sparseloco_jax.swarm.store.outbox import attach
@@ -105,6 +105,7 @@ class Exchange:
       outbox_public: the address at which anyone can read that, if it is not the usual one.
       founder: the public key that must have signed the run.
       step_ahead: the share of its error buffer by which this peer starts ahead of the anchor.
+        With the default compressor, the default is the founder's, which a stride brings; else 0.
       save_every: save the error buffer and `keep` only at every so many sends. A restart after
         one of the others then begins with an empty buffer. No update is ever applied twice.
       stop: is asked while `join` and `receive` wait. If it says so, they raise InterruptedError.
@@ -127,13 +128,13 @@ class Exchange:
         outbox: Location | None = None,
         outbox_public: str | None = None,
         founder: str | None = None,
-        step_ahead: float = 0.0,
+        step_ahead: float | None = None,
         save_every: int = 1,
         stop: Callable[[], bool] = bool,
         say: Callable[[str], None] = _log.warning,
         jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        arguments.check_share("step_ahead", step_ahead)
+        arguments.check_share("step_ahead", step_ahead or 0)
         arguments.check_integer("save_every", save_every, 1)
         if outbox_public and not outbox:
             raise UserError("--outbox-public is where others read --outbox. Give that too.")
@@ -158,6 +159,8 @@ class Exchange:
                     raise UserError("This swarm scores payloads. Pass `loss`, over held-out data.")
                 self._key = key_files.load(key, make=True)
         public, salt = hosts.from_first([self._key and self._key.public, measuring.SALT])
+        if step_ahead is None:
+            step_ahead = 0.0 if compressor else outer_setting(terms.config, "step_ahead")
         fixed = {"over": terms.over, "fragments": terms.fragments, "step_ahead": step_ahead}
         methods, self._hosts = method_of(compressor, outer, **fixed), AllHosts.of_the_job()
         if host := jax.process_index():  # Hosts may share a disk.

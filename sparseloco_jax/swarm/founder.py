@@ -38,6 +38,8 @@ from sparseloco_jax.transforms import arguments, rule
 
 _CHUNK = 4096
 """Of the default compressor."""
+_SYNC_EVERY = 15
+"""What the rounds of a loop of one's own are taken to have, for the error buffer's defaults."""
 IN_TRAINER = {"k": "compress.k"} | {
     f"outer_{name}": f"outer.{name}" for name in ("learning_rate", "stride", "keep")
 }
@@ -133,6 +135,9 @@ def create(
     if compressor is None and outer is None and "outer_learning_rate" not in config:
         config.setdefault("outer_stride", rule.STRIDE)
     _check_outer(config)
+    if compressor is None and config.get("outer_stride"):
+        decay, ahead = rule.feedback(_SYNC_EVERY)
+        config = {"error_decay": decay, "outer_step_ahead": ahead} | config
     methods = method_of(compressor, outer, over=over, fragments=fragments)
     unread = _unread(compressor, outer, config)
     unread += _unthinnable(methods, params, config) if compressor else ()

@@ -399,6 +399,7 @@ def test_no_claim_of_length_takes_the_rate_beyond_the_honest_ones(lie):
     assert rate_of([lie, 2.0, 3.0, 3.0]) in (2.5, 3)
     assert rate_of([2.0, lie]) == rate_of([2.0, lie, lie], weights=[ONE, ONE, 0]) == 2
     assert rate_of([lie, 2.0], sealers=()) <= 2
+    assert rate_of([2.0, lie], sealers=(0, 1)) in (1, 2 * RULES.settings.clip)
     assert rate_of([lie], norm=64.0) <= weighing.MOST_LENGTH / 64
 
 

@@ -48,7 +48,7 @@ class Rules(NamedTuple):
 
 
 def outer_setting(config: dict[str, Any], name: str) -> Any:
-    """The stride or `keep`, of the trainer or of the founder's own loop. 0 if there is none."""
+    """Such as the stride, of the trainer or of the founder's own loop. 0 if there is none."""
     match config:
         case {"trainer": {"method": "sparseloco", "outer": dict(outer)}}:
             value = outer.get(name)

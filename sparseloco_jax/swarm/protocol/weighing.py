@@ -83,25 +83,27 @@ def length(rules: Rules, offer: Offer, measure: Measure) -> float | None:
     return min(offer.length or 0.0, MOST_LENGTH * norm_of(measure.squares))
 
 
-def typical_length(members: Members, manifest: Manifest) -> float:
-    """The median of three or more. Of two, either could move that, so the trusted one's holds."""
+def typical_length(rules: Rules, members: Members, manifest: Manifest) -> float:
+    """The median of three or more. Of two, either could move that, so the trusted one bounds it."""
     used = {c.offer.peer: c for c in manifest.contributions if c.weight}
-    lengths = [c.length or 0.0 for c in used.values()]
+    lengths, weights = [c.length or 0.0 for c in used.values()], [c.weight for c in used.values()]
     if len(used) > 2:
         return statistics.median(lengths)
     trusted = used.get(manifest.trusted or "")
     if trusted is None or not used.keys() & members.sealers:
         return min(lengths, default=0.0)
     # Its own round may have been cut short, which must not shorten the other's.
-    fuller = max(c.weight for c in used.values()) / trusted.weight
-    return min((trusted.length or 0.0) * fuller, max(lengths))
+    own = (trusted.length or 0.0) * max(weights) / trusted.weight
+    if used.keys() <= members.sealers:
+        return min(own * rules.settings.clip, statistics.fmean(lengths, weights))
+    return min(own, max(lengths))
 
 
 def rate(rules: Rules, members: Members, manifest: Manifest) -> float | None:
     """What makes the average `stride` times the typical length, to eight bits as in the library."""
     if not (rules.stride and manifest.norm):
         return 0.0 if rules.stride else None
-    wanted = rules.stride * typical_length(members, manifest) / manifest.norm
+    wanted = rules.stride * typical_length(rules, members, manifest) / manifest.norm
     fraction, power = math.frexp(min(wanted, MOST_RATE))
     return math.ldexp(round(fraction * 256), power - 8)
 
