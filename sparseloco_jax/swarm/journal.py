@@ -223,7 +223,7 @@ def load(path: Path) -> tuple[dict[str, Any], list[np.ndarray]] | None:
 
 
 def pending_of(facts: dict[str, Any]) -> Pending:
-    values = (facts[name] for name in Pending._fields)
+    values = ((Pending._field_defaults | facts)[name] for name in Pending._fields)
     return Pending._make(tuple(x) if isinstance(x, list) else x for x in values)
 
 

@@ -153,7 +153,7 @@ def test_a_sharded_bfloat16_peer_agrees_with_one_on_a_single_device(peers, compr
     plain = {"w": np.ones((64, 256), np.float32)}
     sharding = jax.NamedSharding(jax.make_mesh((4,), ("fsdp",)), jax.P(None, "fsdp"))
     sharded = jax.device_put(jax.tree.map(jnp.bfloat16, plain), sharding)
-    peers.create(2, compressor=compressor, params=plain)
+    peers.create(2, compressor=compressor, params=plain, chains={"stride": 0})
     exchanges = peers.open(0, plain), peers.open(1, sharded)
     params = [exchange.join()[0] for exchange in exchanges]
     for _ in range(2):

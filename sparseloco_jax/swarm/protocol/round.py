@@ -98,6 +98,7 @@ class Round(Walk):
     """The round that a peer is in. Without a key, it only follows the swarm."""
 
     agreement: Agreement
+    _averages: averaging.Averages
     verdicts: dict[str, Delivery | Rejection]
     """On this round's payloads, by name."""
 

@@ -1,6 +1,7 @@
 """A round's weights, clip factors, exponents and rate, in arithmetic that all can repeat."""
 
 import math
+import operator
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
@@ -95,7 +96,9 @@ def typical_length(rules: Rules, members: Members, manifest: Manifest) -> float:
     # Its own round may have been cut short, which must not shorten the other's.
     own = (trusted.length or 0.0) * max(weights) / trusted.weight
     if used.keys() <= members.sealers:
-        return min(own * rules.settings.clip, statistics.fmean(lengths, weights))
+        return min(
+            own * rules.settings.clip, math.fsum(map(operator.mul, lengths, weights)) / sum(weights)
+        )
     return min(own, max(lengths))
 
 

@@ -127,7 +127,8 @@ def of_anchor(
     in_hand = 2 * payload + received * bool(method.keep)
     return Costs(
         *(payload, received),
-        *(upload, download, codec, local, thinning, exchange, fetch, join),
+        *(upload, download, codec, local, thinning, exchange, fetch),
+        join_seconds=join,
         requests_per_round=round(requests),
         memory_per_host=round((journal + in_hand) / hosts + 2 * (others + 1) * max(limits)),
         # Two journals while one takes the other's place, a snapshot on its way, and downloads.
