@@ -287,7 +287,9 @@ def strangers(
             return [facts | {"cpu": facts["cpu"] - facts["training_cpu"]} for facts in found]
 
         slow = (int(1000 * sealer),) * 2, (int(1000 * down), int(1000 * up))
-        peer = PeerResources(up_mbps=up, host_cores=len(os.sched_getaffinity(0)))
+        peer = PeerResources(
+            up_mbps=up, sealer_mbps=sealer, host_cores=len(os.sched_getaffinity(0))
+        )
         for thinned in False, True:
             round(fast, fast)  # It compiles.
             for number in range(rounds):
@@ -297,7 +299,7 @@ def strangers(
                 _show("The contributor", own, weights)
                 _show("The sealer", sealers, weights)
                 given = swarm.Settings(), 20, down, peer, math.inf
-                planned = plan.of_anchor(crowd.anchor, *given, sealer_mbps=sealer)
+                planned = plan.of_anchor(crowd.anchor, *given)
                 seconds = planned.exchange_seconds + planned.sealer_seconds
                 print(
                     f"keep {keep * thinned}: planned {seconds:.1f} s, measured "

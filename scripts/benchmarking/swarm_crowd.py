@@ -31,7 +31,7 @@ class Crowd:
     def __init__(self, shapes: Shapes, size: int) -> None:
         self.shapes, self.keys = shapes, [Key() for _ in range(size)]
         self.anchor = Anchor.for_founding(
-            model(shapes), method_of(None, None), CONFIG, Spread([None], 0), None
+            model(shapes), method_of(None, METHOD.receiver), CONFIG, Spread([None], 0), None
         )
         delta, sender = trained([jnp.zeros(x.shape) for x in model(shapes[:2])], 998), METHOD.sender
         self._real = jax.device_get(jax.jit(sender.update)(delta, sender.init(delta), delta)[0])

@@ -69,7 +69,10 @@ def _table(estimates: list[plan.Estimate], training_seconds: float) -> Table:
 def _as_swarm(flags: _PlanFlags, config: Config, layout: MeshLayout) -> dict[str, Any] | None:
     if not flags.swarm:
         if flags.peer != plan.PeerResources():
-            raise UserError("--up-mbps, --hosts and --host-cores describe a peer. Add --swarm.")
+            raise UserError(
+                "--up-mbps, --sealer-mbps, --save-every, --hosts and --host-cores are a swarm's. "
+                "Add --swarm."
+            )
         return None
     from sparseloco_jax.swarm.trainer.plan import of_run  # It needs the swarm's extra.
 
@@ -81,10 +84,11 @@ def _as_swarm(flags: _PlanFlags, config: Config, layout: MeshLayout) -> dict[str
 def _swarm_table(peer: dict[str, Any], training_seconds: float) -> Table:
     table = Table("One peer of a swarm", "", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[1].justify = "right"
-    exchange, join = peer["exchange_seconds"], peer["join_seconds"]
+    exchange, join, thinning = (peer[f"{n}_seconds"] for n in ("exchange", "join", "thinning"))
     rows = {
-        "Upload": _duration(peer["upload_seconds"]),
-        "Download": _duration(peer["download_seconds"]),
+        f"Upload of {decimal(peer['payload_bytes'])}": _duration(peer["upload_seconds"]),
+        **({"Waiting for the sealer's average": _duration(thinning)} if thinning else {}),
+        f"Download of {decimal(peer['download_bytes'])}": _duration(peer["download_seconds"]),
         "Checking and decoding, meanwhile": _duration(peer["codec_seconds"]),
         "Compressing, saving, averaging and hashing": _duration(peer["local_seconds"]),
         "Whole exchange": _duration(exchange),

@@ -94,8 +94,8 @@ class Exchange:
       key: this peer's key file; ~/.config/sparseloco/key.pem by default. Made if it is missing.
       compressor: from a pseudo-gradient to payloads; SparseLoCo's by default.
       outer: from the average, at the length of the swarm's stride if it has one, to the anchor's
-        update; `optax.sgd(1.0)` by default. Either chain may be given as a function of `config`,
-        and then follows amendments.
+        update; by default `optax.sgd(1.0)`, which a stride warms up. Either chain may be given as a
+        function of `config`, and then follows amendments.
       loss: from float32 parameters to the loss on held-out data. A peer that seals then scores.
       part_loss: from those and a value of `part` to the loss on that part's data. A peer that
         seals then also checks who has trained on theirs.

@@ -39,7 +39,7 @@ from sparseloco_jax.transforms import arguments, rule
 _CHUNK = 4096
 """Of the default compressor."""
 _SYNC_EVERY = 15
-"""What the rounds of a loop of one's own are taken to have, for the error buffer's defaults."""
+"""The steps that a round of one's own loop is taken to have, for the defaults of a stride."""
 IN_TRAINER = {"k": "compress.k"} | {
     f"outer_{name}": f"outer.{name}" for name in ("learning_rate", "stride", "keep")
 }
@@ -136,8 +136,12 @@ def create(
         config.setdefault("outer_stride", rule.STRIDE)
     _check_outer(config)
     if compressor is None and config.get("outer_stride"):
-        decay, ahead = rule.feedback(_SYNC_EVERY)
+        arguments.check_integer("k", k := config.get("k", 128), 1, _CHUNK)
+        decay, ahead = rule.feedback(_SYNC_EVERY, k / _CHUNK)
         config = {"error_decay": decay, "outer_step_ahead": ahead} | config
+    if outer is None and config.get("outer_stride") and "outer_learning_rate" not in config:
+        cycles = rounds and rounds // fragments
+        config.setdefault("outer_warmup_rounds", rule.warmup_rounds(_SYNC_EVERY, cycles))
     methods = method_of(compressor, outer, over=over, fragments=fragments)
     unread = _unread(compressor, outer, config)
     unread += _unthinnable(methods, params, config) if compressor else ()
@@ -364,6 +368,8 @@ def revision(
         changes = as_config({**(config or {}), **chains})
         if "outer_learning_rate" in changes and outer_setting(old.config, "stride"):
             changes.setdefault("outer_stride", 0)  # As at the founding.
+        if "outer_warmup_rounds" in changes:
+            raise UserError("outer_warmup_rounds cannot be amended: it shapes the outer state.")
         _check_outer(changes)
         new = merged(old.config, changes)
         if new.get("k") != old.config.get("k"):

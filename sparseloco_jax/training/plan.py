@@ -44,6 +44,10 @@ class PeerResources:
 
     up_mbps: float | None = setting(None, 0, above=True)
     """Mbit/s of a peer's uploads, if they differ from --link-mbps."""
+    sealer_mbps: float | None = setting(None, 0, above=True)
+    """Mbit/s of the sealer's link, each way. Default: those of a peer."""
+    save_every: int = setting(1, 1)
+    """As for `swarm join`. The times are then means over so many rounds."""
     hosts: int | None = setting(None, 1)
     """Of one peer, which share its link. Default: one for every eight devices."""
     host_cores: int = setting(32, 1)

@@ -305,7 +305,11 @@ def test_a_new_swarm_has_a_stride_unless_it_is_given_a_step_and_refuses_an_idle_
         swarm.create(tmp_path / name, START, **given)
         return open_store(tmp_path / name).log.terms.config
 
-    assert config_of("new")["outer_stride"] == rule.STRIDE
+    new = config_of("new", rounds=12, fragments=2)
+    assert (new["outer_stride"], new["outer_warmup_rounds"]) == (
+        rule.STRIDE,
+        rule.warmup_rounds(15, 6),
+    )
     assert config_of("off", stride=0) == {"outer_stride": 0}
     assert config_of("chain", outer=optax.sgd(0.5)) == config_of("own", compressor=TOP_2) == {}
     assert config_of("rate", config={"outer_learning_rate": 2}) == {"outer_learning_rate": 2}

@@ -140,6 +140,10 @@ def test_a_swarm_is_planned_with_separate_speeds_up_and_down(capsys):
     many = planned("--replicas", "200", "--step-seconds", "3")
     copying = 19 * (many["upload_seconds"] + many["payload_bytes"] / 12.5e6)
     assert many["sealer_seconds"] == pytest.approx(copying + 37 * 4, rel=0.02)
+    thin = planned("--replicas", "200", "--outer.keep", "256", "--sealer-mbps", "1000")
+    assert thin["download_bytes"] == pytest.approx(WEIGHTS / 4096 * 324, rel=0.01)
+    through_sealer = (19 * thin["payload_bytes"] + thin["download_bytes"]) / 125e6
+    assert through_sealer < thin["thinning_seconds"] < 3 * through_sealer
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ from sparseloco_jax.swarm.protocol.rules import Rules, outer_setting
 from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Measure
 from sparseloco_jax.swarm.store.clock import TRANSFERS, parallel
 from sparseloco_jax.swarm.store.parts import Duties, Read, Summand, Summands
-from sparseloco_jax.transforms import arguments
+from sparseloco_jax.transforms import arguments, rule
 from sparseloco_jax.transforms.compressors import chunked_top_k, quantize
 from sparseloco_jax.transforms.error_feedback import error_feedback
 from sparseloco_jax.transforms.fragments import Fragment, Fragments
@@ -62,10 +62,14 @@ def method_of(compressor: Chain | None, outer: Chain | None, **fields: Any) -> M
         chain = optax.chain(chunked_top_k(config.get("k", 128)), quantize())
         return error_feedback(chain, config.get("error_decay", 0.95))
 
+    def descent(config: dict[str, Any]) -> optax.GradientTransformation:
+        rate, rounds = config.get("outer_learning_rate", 1.0), config.get("outer_warmup_rounds")
+        return optax.sgd(rule.warmup(rounds, rate) if rounds else rate)
+
     return lambda config: Method(
         optax.identity(),
         made("compressor", compressor or sparse, config),
-        made("outer", outer or optax.sgd(config.get("outer_learning_rate", 1.0)), config),
+        made("outer", outer or descent, config),
         stride=outer_setting(config, "stride") or None,
         keep=outer_setting(config, "keep") or None,
         **fields,

@@ -72,12 +72,10 @@ def of_anchor(
     training_seconds: float,
     private_copies: float = 1,
     loss_seconds: float = 0,
-    sealer_mbps: float | None = None,
 ) -> Costs:
     """A peer saves `private_copies` of the weights in each round: its error buffer, and more.
 
-    A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes. Its link
-    is a peer's, unless it has `sealer_mbps` each way.
+    A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes.
     """
     hosts, others, method = peer.hosts or 1, min(peers, rules.cap) - 1, anchor.method
     cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
@@ -88,7 +86,7 @@ def of_anchor(
     journal, all_payloads = private_copies * weights, (others + 1) * payload
     own = down_mbps, peer.up_mbps or down_mbps
     down, up, sealer_down, sealer_up = (
-        _GOODPUT * 1e6 / 8 * x for x in (*own, *(sealer_mbps or x for x in own))
+        _GOODPUT * 1e6 / 8 * x for x in (*own, *(peer.sealer_mbps or x for x in own))
     )
 
     received, applied = (sum(thinned),) * 2 if method.keep else (others * payload, all_payloads)
@@ -100,7 +98,8 @@ def of_anchor(
     compressing = weights * (_COMPRESS + _NORM * bool(method.stride))
     refunding = (payload + applied) * _AVERAGE + weights * _NORM if method.keep else 0
     # A host writes its journal with one thread.
-    local = applying + (compressing + refunding) / cores + fragments * journal * _SAVE / hosts
+    saving = fragments * journal * _SAVE / hosts / peer.save_every
+    local = applying + (compressing + refunding) / cores + saving
 
     losses = 1 + min(others + 1, max(rules.sample, MOST_SCORED)) + 2 * min(others + 1, rules.sample)
     collecting, sealer = others * payload / sealer_down, fragments * losses * loss_seconds
