@@ -1,6 +1,7 @@
 """Contributors that write only to an outbox, in the seeded simulation."""
 
 import collections
+import re
 
 import msgspec
 import numpy as np
@@ -87,6 +88,12 @@ def test_with_keep_an_outbox_cannot_keep_the_sealers_from_signing_one_average():
 
     bad = contributor(world, "bad", serve=serve)
     world.run(until=300).check(but=[bad])
+
+
+def test_a_sealer_does_not_race_itself_for_a_list_of_tickets():
+    world = world_of(*"abcdefgh", quorum=9, rounds=2).run().check()
+    lists = [key for key, _ in world.objects.written if re.search(r"/tickets/\d+$", key)]
+    assert len(lists) <= len(set(lists)) + 2  # Its own payload's ticket is taken apart.
 
 
 def test_a_payload_is_public_only_once_its_ticket_is_listed():

@@ -62,6 +62,7 @@ class Collector:
         self._log, self._at, self._began = log, "", 0.0
         self._visits: dict[str, _Visit] = {}
         self._busy: set[str] = set()
+        self._tickets = tickets.Tickets()
         self._failure: Exception | None = None
         self._reported: dict[str, int] = {}
         self._leases: dict[str, str] = {}
@@ -205,7 +206,7 @@ class Collector:
                 yield do.Relay(visit.source._replace(seconds=longer), header, whole)
                 self.fetched.add(offer.key)
             else:
-                yield from tickets.take(offer)
+                yield from self._tickets.take(offer)
                 yield do.Create(tickets.receipt(offer), b"")
                 visit.ticket = offer.content
                 yield from self._report(visit)

@@ -9,7 +9,7 @@ import itertools
 import re
 
 from sparseloco_jax.swarm.protocol import records
-from sparseloco_jax.swarm.protocol.actions import Create, Each, Get, Keys, Steps
+from sparseloco_jax.swarm.protocol.actions import Create, Each, Get, Keys, Sleep, Steps
 from sparseloco_jax.swarm.protocol.records import Offer
 
 Ticket = tuple[str, str]
@@ -37,15 +37,39 @@ def _short(ticket: Ticket) -> bytes:
     return records.sha256("".join(ticket).encode())[:32].encode()
 
 
+class Tickets:
+    """One process takes them in turns, and a list that it writes serves all of its tickets.
+
+    A store may keep each writer that races for a key waiting for seconds.
+    """
+
+    def __init__(self) -> None:
+        self._busy, self._last = False, (-1, list[bytes]())
+
+    def _has(self, round: int, ticket: Ticket) -> bool:
+        number, listed = self._last
+        return number == round and _short(ticket) in listed
+
+    def take(self, offer: Offer) -> Steps[None]:
+        ours, folder = (offer.peer, offer.content), _folder(offer.round)
+        yield Create(f"{folder}/{'-'.join(ours)}", b"")
+        while self._busy:
+            yield Sleep(0.25)
+        self._busy = True
+        try:
+            for _ in range(TRIES):
+                if self._has(offer.round, ours):
+                    return
+                tickets, lists = yield from _listed(offer.round)
+                free = next(n for n in itertools.count() if n not in lists)
+                data = b" ".join(map(_short, sorted({ours, *tickets[: _MOST - 1]})))
+                self._last = offer.round, (yield Create(f"{folder}/{free}", data, _LARGEST)).split()
+        finally:
+            self._busy = False
+
+
 def take(offer: Offer) -> Steps[None]:
-    ours, folder = (offer.peer, offer.content), _folder(offer.round)
-    yield Create(f"{folder}/{'-'.join(ours)}", b"")
-    for _ in range(TRIES):
-        tickets, lists = yield from _listed(offer.round)
-        free = next(n for n in itertools.count() if n not in lists)
-        data = b" ".join(map(_short, sorted({ours, *tickets[: _MOST - 1]})))
-        if _short(ours) in (yield Create(f"{folder}/{free}", data, _LARGEST)).split():
-            return
+    return Tickets().take(offer)
 
 
 def receipt(offer: Offer) -> str:
