@@ -17,9 +17,9 @@ import tyro
 
 from sparseloco_jax.atomic import write_atomically
 
-Check = Literal["kernels", "attention", "state", "benchmark", "speed"]
+Check = Literal["kernels", "attention", "state", "step", "benchmark", "speed"]
 # They add up to less than eight minutes.
-SECONDS = {"kernels": 70, "attention": 45, "state": 120, "benchmark": 50, "speed": 180}
+SECONDS = {"kernels": 70, "attention": 45, "state": 110, "step": 70, "benchmark": 50, "speed": 130}
 
 
 def _run(check: str, seconds: float) -> tuple[str, list[list[str]]]:

@@ -23,20 +23,21 @@ from compiling.rounds import USABLE
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.compress.aggregate import word_count
 from sparseloco_jax.compress.payload import is_compressed
+from sparseloco_jax.models.sharding import batch_axes
 from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.swarm.anchor import packed, summing
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.anchor.programs import Programs
 from sparseloco_jax.swarm.protocol.settings import Settings
+from sparseloco_jax.swarm.trainer.offload import more_copies
 from sparseloco_jax.swarm.trainer.transport import _Steps
 from sparseloco_jax.training import layouts
 from sparseloco_jax.training.batches import batch_layout
-from sparseloco_jax.training.engine import Engine
+from sparseloco_jax.training.engine import PRIVATE, Engine
 from sparseloco_jax.training.mesh import MeshLayout, build_mesh
 from sparseloco_jax.training.origin import resolved
 from sparseloco_jax.training.state import laid_out
-from sparseloco_jax.training.step import nth
 
 
 class Compiler:
@@ -99,12 +100,14 @@ def _steps(compiler: Compiler, engine: Engine, steps: _Steps) -> int:
     weights = laid_out(shapes.anchor, on_mesh(mesh, engine.param_specs))
     inner = laid_out(shapes.inner, engine.shardings.inner)
     compiler.name = "step"
-    tally, batch = compiler.call(engine.jit(engine.no_steps)), batch_layout(config, mesh, 1)
+    no_steps = engine.jit(engine.no_steps, out_shardings=jax.NamedSharding(mesh, PRIVATE))
+    tally, batch = compiler.call(no_steps), batch_layout(config, mesh, 1)
     compiler.call(steps.step.func, engine.frozen, weights, inner, tally, batch, np.int32(0))
     if config.mesh.offload:  # The anchor then comes to the cards just for this.
         compiler.name, shares = "validate", np.ones((1, config.inner.accumulate), np.float32)
-        held_out = engine.jit(lambda w, b: engine.weighted_loss(w, nth(b, 0), shares, None))
-        compiler.call(held_out, weights, batch)
+        dealt = jax.NamedSharding(mesh, jax.P("replica", None, batch_axes(mesh)))
+        held_out = jax.tree.map(lambda x: x.update(shape=x.shape[1:], sharding=dealt), batch)
+        compiler.call(engine.weighted_loss, weights, held_out, shares, engine.frozen)
         compiler.needs["validate"] += _on_one_card(weights)
     return _on_one_card((weights, inner))
 
@@ -146,7 +149,8 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", args.cards)
     config = resolved(parse_config([args.preset, *flags, "--replicas", "1"], "train"))
     mesh = build_mesh(config, h100s(args.cards, memory=memory))
-    engine = Engine(layouts.settled(config, MeshLayout.of(mesh), USABLE * memory), mesh)
+    room = USABLE * memory, more_copies(config, overlap=False)
+    engine = Engine(layouts.settled(config, MeshLayout.of(mesh), *room), mesh)
     steps, on_card = _Steps(engine), Compiler()
     for_exchange = Compiler() if config.mesh.offload else on_card
     held, more = _steps(on_card, engine, steps), _exchange(for_exchange, steps)

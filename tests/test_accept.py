@@ -13,7 +13,13 @@ def test_a_cpu_is_accepted_in_one_table(tmp_path):
     subprocess.run(command, check=True)
     head, _, _, _, *rows = (tmp_path / "table.md").read_text().splitlines()
     assert head.startswith("1 × cpu")
-    assert [row.split(" | ")[1] for row in rows] == ["passed"] * 4 + ["measured"] * 3
+    assert [row.split(" | ")[1] for row in rows] == [
+        *["passed"] * 5,
+        "measured",
+        "compiled",
+        "measured",
+        "measured",
+    ]
 
 
 def test_a_check_that_does_not_finish_fails_the_command(tmp_path):

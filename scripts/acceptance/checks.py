@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +14,20 @@ import numpy as np
 import optax
 from benchmarking import one_leaf
 from benchmarking.timing import medians
+from compiling import steps
 
 from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.compress import choice, trial
 from sparseloco_jax.models import Batch
 from sparseloco_jax.models.blocks.attention_kernels import attend, choose_kernel, splash_attention
+from sparseloco_jax.training import layouts
 from sparseloco_jax.training.batches import batch_layout
-from sparseloco_jax.training.engine import Engine
-from sparseloco_jax.training.mesh import build_mesh
+from sparseloco_jax.training.engine import PRIVATE, SHARED, Engine
+from sparseloco_jax.training.mesh import MeshLayout, build_mesh, device_memory
 from sparseloco_jax.training.reporting.utilization import utilization
-from sparseloco_jax.training.state import Position, started
+from sparseloco_jax.training.state import Position
+from sparseloco_jax.training.step import nth
+from sparseloco_jax.training.stopwatch import Stopwatch
 from sparseloco_jax.training.storage.checkpoints import Checkpoints
 
 Rows = Iterator[tuple[str, str, str]]
@@ -71,10 +76,11 @@ def attention() -> Rows:
         yield f"Fused attention against plain, {name}", _verdict(error < 2e-2), how
 
 
-def _engine(flags: str) -> Engine:
-    """One replica on each device."""
-    config = parse_config([*flags.split(), "--replicas", str(jax.device_count())], "train")
-    return Engine(config, build_mesh(config))
+def _engine(flags: str, replicas: int | None = None, devices: int | None = None) -> Engine:
+    """By default on all devices, with one replica on each."""
+    config = parse_config([*flags.split(), f"--replicas={replicas or jax.device_count()}"], "train")
+    mesh = build_mesh(config, jax.devices()[:devices])
+    return Engine(layouts.settled(config, MeshLayout.of(mesh), device_memory(jax.devices())), mesh)
 
 
 def _tokens(engine: Engine) -> Batch:
@@ -113,6 +119,32 @@ def state() -> Rows:
     )
 
 
+def _gradient(flags: str, devices: int) -> Any:
+    engine = _engine(flags, 1, devices)
+
+    def replica(weights: Any, batches: Batch) -> Any:
+        return (engine.gradient(weights, nth(batches, 0), None)[1],)
+
+    mapped = engine.jit(engine.on_replicas(replica, (SHARED, PRIVATE), (PRIVATE,)))
+    return jax.device_get(mapped(engine.random_state(0).anchor, _tokens(engine)))
+
+
+def step() -> Rows:
+    def row(what: str, plain: str, other: str, devices: int, limit: float) -> tuple[str, str, str]:
+        expected, ours = _gradient(plain, 1), _gradient(f"{plain} {other}", devices)
+        error = float(optax.tree.norm(optax.tree.sub(ours, expected)) / optax.tree.norm(expected))
+        return what, _verdict(error < limit), f"Gradients differ by {error:.1e}"
+
+    flags = f"{SMALL} --data.batch-size 16 --inner.accumulate 2 --model.loss-chunk 8"
+    fused = "--model.dtype bfloat16 --model.width 256 --data.sequence-length 128" * (not ON_CPU)
+    yield row("Recomputing against keeping", f"{flags} {fused}", "--model.recompute ffn", 1, 2e-2)
+    if axes := ("expert", "tensor", "data")[: jax.device_count().bit_length() - 1]:
+        mesh, experts = " ".join(f"--mesh.{name} 2" for name in axes), "--model.experts 4"
+        with jax.default_matmul_precision("highest"):  # Or a token might choose other experts.
+            plain = f"{flags} --model.family qwen3_moe {experts}"
+            yield row(f"`{mesh}` against one device", plain, mesh, 2 ** len(axes), 1e-3)
+
+
 def benchmark() -> Rows:
     what = "Encode and apply 8 payloads"
     if ON_CPU:
@@ -125,32 +157,37 @@ def benchmark() -> Rows:
 
 
 def speed() -> Rows:
-    # A quarter of the preset's batch, to fit the time. So the sync's share is four times too high.
-    flags = SMALL if ON_CPU else "llama-512m --data.batch-size 64 --inner.accumulate 4"
-    engine = _engine(flags)
-    config, tokens, held = engine.config, _tokens(engine), [engine.random_state(0)]
+    """Of one replica on all devices."""
+    # A quarter of the preset's batch for each, to fit the time. So the sync's share is too high.
+    devices, model = jax.device_count(), "A small Llama" if ON_CPU else "`llama-512m`"
+    flags = f"llama-512m --data.batch-size {64 * devices} --inner.accumulate 4"
+    engine = _engine(SMALL if ON_CPU else flags, 1)
+    config, tokens = engine.config, _tokens(engine)
+    costs = steps.of(engine.lowered(tokens)["compute"].compile(), config, engine.mesh.shape)
+    least = sum(layouts.least_traffic(config, engine.ways).values())
+    sent = f"{sum(costs.sent.values()) / 1e9:.3g} GB sent (at least {least / 1e9:.3g})"
+    operations = costs.operations / steps.useful_operations(config, devices)
+    estimate = sum(layouts.memory(config, MeshLayout.of(engine.mesh)))
+    yield (
+        f"A step of {engine.ways}, recompute {config.model.recompute}",
+        "compiled",
+        f"{sent}, {operations:.2f}× the useful operations, "
+        f"{costs.memory / 1e9:.3g} GB held (estimated: {estimate / 1e9:.3g})",
+    )
 
-    def steps(state: Any, tokens: Batch, count: jax.Array) -> Any:
-        weights = started(engine.method, state, config.replicas).weights
-        weights, inner, _ = engine.steps(weights, state.inner, engine.no_steps(), tokens, count)
-        return state._replace(inner=inner), optax.tree.norm(weights)
-
-    unsynced = engine.jit(steps, donate_argnums=0, out_shardings=(engine.shardings, None))
-    for name, program in (("with", engine.round), ("without", unsynced)):
-        counts = iter([1, config.sync_every])  # The first call compiles.
-
-        def run(program: Any = program, counts: Any = counts) -> Any:
-            held[0], result = program(held[0], tokens, next(counts))
-            return held, result
-
-        seconds = medians({name: run}, turns=1)[name]
+    state = jax.block_until_ready(engine.round(engine.random_state(0), tokens, 1))[0]
+    start, watch = time.perf_counter(), Stopwatch()
+    jax.block_until_ready(engine.round(state, tokens, config.sync_every, watch=watch.lap))
+    whole, sync = time.perf_counter() - start, watch.stop()["sync"]
+    for name, seconds in ("with", whole), ("without", whole - sync):
         rate = tokens.tokens[..., 1:].size / seconds
-        model = "A small Llama" if ON_CPU else "`llama-512m` at a batch of 64"
         use = utilization(engine, config.sync_every, seconds)
         yield f"{model}, {name} the sync", "measured", f"{rate:,.0f} tokens/s, {use:.1%} MFU"
 
 
 if __name__ == "__main__":
-    check = {f.__name__: f for f in (kernels, attention, state, benchmark, speed)}[sys.argv[1]]
+    check = {f.__name__: f for f in (kernels, attention, state, step, benchmark, speed)}[
+        sys.argv[1]
+    ]
     device = f"{jax.device_count()} × {jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(json.dumps([device, list(check())]))

@@ -25,6 +25,7 @@ from sparseloco_jax.training.config import Config
 _BLOCKS = {"llama": "llama2", "qwen3": "qwen3", "qwen3_moe": "qwen3_moe"}
 _ALONE = {
     "run_name": "step",
+    "base_output_directory": "unused",
     "skip_jax_distributed_system": True,
     "enable_checkpointing": False,
     "enable_goodput_recording": False,

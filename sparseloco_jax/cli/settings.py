@@ -21,7 +21,7 @@ _ADAPTING = _TUNING | {"inner.learning_rate": 5e-4}
 def _for_branch(parent: Config, out: str) -> Config:
     """Those of the run that is branched from, but for its places."""
     places = {"out": out, "branch": None, "branch_round": None, "checkpoint": {"directory": None}}
-    places["model"] = {"recompute": "auto"}  # The parent's was chosen for its devices.
+    parent = settings.updated(parent, {"model": {"recompute": "auto"}})  # It was for its devices.
     return dataclasses.replace(settings.updated(parent, places), cluster=ClusterConfig())
 
 

@@ -35,8 +35,9 @@ def weights(config: ModelConfig) -> Params:
         common |= {"attention_norm": norm, "ffn_norm": norm}
     if config.traits.output_norms:
         common |= {"attention_output_norm": norm, "ffn_output_norm": norm}
+    cut = ROWS if config.tie_embeddings else COLUMNS  # An output matrix is cut by its tokens.
     tree: Params = {
-        "embedding": Weight((config.vocab_size, config.width), Label(), spread, cut=ROWS),
+        "embedding": Weight((config.vocab_size, config.width), Label(), spread, cut=cut),
         "final_norm": norm,
     }
     for stack, layers in config.stacks.items():

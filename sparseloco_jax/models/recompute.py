@@ -1,7 +1,7 @@
 """What a block keeps for its backward pass, which computes the rest again."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -18,7 +18,6 @@ KEPT = {
     "all": (),
 }
 """For each value of `model.recompute`, from the quickest to the smallest."""
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def policy(config: ModelConfig, sharded: bool) -> str:
@@ -32,7 +31,7 @@ def keeps_everything(config: ModelConfig) -> bool:
     return not is_sharded() and policy(config, False) == "none"
 
 
-def recomputed(config: ModelConfig, layer: Function) -> Function:
+def recomputed(config: ModelConfig, layer: Callable[..., Any]) -> Callable[..., Any]:
     if keeps_everything(config):
         return layer
     kept = KEPT[policy(config, is_sharded())]

@@ -201,9 +201,11 @@ def project(
 
 def embed(table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rows of the table. Their gradients add up in float32, as frequent tokens need."""
-    if batch_shards() == 1 or table_VxD.shape[1] % batch_shards():
-        return shard_batch(gather(table_VxD, jnp.float32, ROWS)[tokens_BxT].astype(dtype))
-    # Each device looks up its own columns for all tokens, so none holds the whole table.
-    table_VxD = constrained(table_VxD, used_spec(table_VxD.shape, ROWS)[0], SEQUENCES)
-    x_BxTxD = table_VxD[constrained(tokens_BxT)].astype(dtype)
-    return shard_batch(constrained(x_BxTxD, None, None, SEQUENCES))
+    columns = TENSOR, *SEQUENCES
+    if table_VxD.shape[1] % math.prod(automatic(*columns).values()):
+        return shard_batch(constrained(table_VxD)[tokens_BxT].astype(dtype))
+    # Each device looks up its own columns for all tokens, so none holds the whole table. Cut by
+    # rows, it would crash XLA's partitioner where another axis is manual.
+    x_BxTxD = constrained(table_VxD, None, columns)[constrained(tokens_BxT)].astype(dtype)
+    x_BxTxD = constrained(constrained(x_BxTxD, None, None, columns), SEQUENCES, None, TENSOR)
+    return shard_batch(x_BxTxD)

@@ -29,7 +29,7 @@ from sparseloco_jax.training.state import (
     started,
     state_shapes,
 )
-from sparseloco_jax.training.step import Gradient, Tally, nth
+from sparseloco_jax.training.step import Gradient, Tally, nth, step_in_place
 from sparseloco_jax.transforms.compressors import RandomKState
 from sparseloco_jax.transforms.fragments import WHOLE, Fragment, Fragments, last_step
 from sparseloco_jax.transforms.method import Method, errors, map_states
@@ -93,7 +93,7 @@ class Engine:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*args)
 
-        compiler_options = compiler.options(self._platform, self.sharded)
+        compiler_options = compiler.options(self._platform)
         return jax.jit(under_mesh, compiler_options=compiler_options, **options)
 
     def _shardings(self) -> TrainState:
@@ -190,6 +190,9 @@ class Engine:
         frozen: Any = None,
     ) -> tuple[Any, Any, Tally]:
         """Each replica's inner steps on its batches from `first` to `end`. Its state is PRIVATE."""
+        # Only AdamW is cheap enough to repeat, and a CPU is seldom short of memory.
+        twice = self.config.inner.optimizer == "adamw" and not self._on_cpu
+        optimize = step_in_place if twice else Method.step
 
         def replica(weights: Any, inner: Any, tally: Tally, batches: Batch, shared: Any) -> Any:
             first, end, frozen = shared
@@ -198,7 +201,7 @@ class Engine:
                 weights, inner, tally = carry
                 scalars, grads = self.gradient(weights, batch := nth(batches, i), frozen)
                 with jax.named_scope("optimizer"):
-                    updates, inner, finite = self.method.step(grads, inner, weights)
+                    updates, inner, finite = optimize(self.method, grads, inner, weights)
                     weights = self._in_shards(optax.apply_updates(weights, updates))
                 return weights, inner, tally.add(scalars, batch, finite)
 

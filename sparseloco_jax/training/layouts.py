@@ -5,7 +5,7 @@ All of it is worked out from shapes. `scripts/compile_step.py` holds it against 
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -61,10 +61,14 @@ def _recomputing(config: Config) -> Iterator[Config]:
         yield from (settings.updated(config, {"model": {"recompute": p}}) for p in recompute.KEPT)
 
 
-def settled(config: Config, layout: MeshLayout, room: float | None) -> Config:
-    """With `auto` replaced by the policy that keeps the most in `room` bytes, if that is known."""
+def settled(config: Config, layout: MeshLayout, room: float | None, copies: int = 0) -> Config:
+    """With `auto` replaced by the policy that keeps the most in `room` bytes, if that is known.
+
+    A transport may hold more `copies` of the weights than the collective does.
+    """
     *quicker, smallest = _recomputing(config)
     least = least_bytes_per_device(config, layout.groups, layout.ways.devices)
+    least += 4 * copies * count(config.trainable.shapes) // layout.ways.devices
     fitting = (one for one in quicker if room and sum(memory(one, layout, least)) <= _USABLE * room)
     return next(fitting, smallest)
 
@@ -75,14 +79,14 @@ def least_traffic(config: Config, ways: Ways) -> dict[tuple[str, ...], float]:
     In each part of a batch, a block's weights are gathered for both passes, unless they are kept,
     the output matrix is gathered once, and all gradients are summed once.
     """
-    model, sent = config.model, Counter[tuple[str, ...]]()
+    model, sent = config.model, defaultdict[tuple[str, ...], float](float)
     size, parts = jnp.dtype(model.dtype).itemsize, config.inner.accumulate
     trained, kept = count(config.trainable.shapes), recompute.KEPT[_policy(config, ways)]
 
     def send(amount: float, *axes: str) -> None:
         devices = math.prod(getattr(ways, name) for name in axes)
         if devices > 1:
-            sent[tuple(n for n in axes if getattr(ways, n) > 1)] += amount * (1 - 1 / devices)  # type: ignore[assignment]
+            sent[tuple(n for n in axes if getattr(ways, n) > 1)] += amount * (1 - 1 / devices)
 
     if model.factory:
         send(12 * parts * count(config.trainable.whole.shapes), FSDP)

@@ -39,11 +39,12 @@ def train(
     engine_type: type[Engine] = Engine,
     known: lineage.Known | None = None,
     frozen_source: frozen.Get | None = None,
+    more_copies: int = 0,
 ) -> int:
     """Runs or resumes a run. Gives 0 when it is finished, or the signal that stopped it.
 
     A run that joins others splits its data as they do, which is `known`, and copies their frozen
-    weights from `frozen_source`.
+    weights from `frozen_source`. Its transport holds `more_copies` of the weights than ours.
     """
     set_up_cpu_devices(config)
     cluster.join(config.cluster)
@@ -61,7 +62,7 @@ def train(
     with contextlib.ExitStack() as stack:
         with hosts.together():
             mesh = build_mesh(config)
-            config = layouts.settled(config, MeshLayout.of(mesh), room)
+            config = layouts.settled(config, MeshLayout.of(mesh), room, more_copies)
             engine = engine_type(config, mesh)
             # These refuse a short corpus and a bad location before anything is written.
             batches = Batches(corpus, config, engine.mesh)

@@ -15,6 +15,7 @@ from sparseloco_jax.models.sharding import DATA, constrained
 from sparseloco_jax.models.trainable import Trainable
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.mesh import MeshLayout
+from sparseloco_jax.transforms.method import Method
 
 Scalars = dict[str, jax.Array]
 
@@ -54,6 +55,15 @@ def nth(batches: Batch, number: Any) -> Batch:
 
 def _placed(tree: Any, specs: Any) -> Any:
     return jax.tree.map(lambda x, spec: constrained(x, *spec), tree, specs)
+
+
+def step_in_place(method: Method, grads: Any, state: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """`method.step`, computed twice: first only to see whether it is finite.
+
+    Or the new state would wait for that answer beside the old one, and take as much memory again.
+    """
+    finite = method.step(grads, state, weights)[2]
+    return method.step(*lax.optimization_barrier((grads, state, weights, finite)))
 
 
 def adds_in_place(config: Config, layout: MeshLayout) -> bool:
@@ -115,7 +125,7 @@ class Gradient:
             slope = share.astype(objective.dtype)
             if self._in_place:
                 places = jax.tree.map(jax.new_ref, grads)
-                backward.with_refs(places)(slope)
+                backward.with_refs(places)(slope)  # type: ignore[attr-defined]
                 grads = jax.tree.map(jax.freeze, places)
             else:
                 grads = optax.tree.add(grads, *backward(slope))

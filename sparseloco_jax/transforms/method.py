@@ -130,12 +130,18 @@ class Method(NamedTuple):
             anchor = jax.tree.map(ahead, error, anchor, is_leaf=is_masked)
         return anchor
 
-    def step(self, grads: Any, state: Any, weights: Any, **extra: Any) -> tuple[Any, Any, Any]:
-        """Updates, state, and whether they were finite. If not, zeros and the old state."""
+    def step(
+        self, grads: Any, state: Any, weights: Any, known: Any = None, /, **extra: Any
+    ) -> tuple[Any, Any, Any]:
+        """Updates, state, and whether they were finite, unless that is `known` already.
+
+        If they were not, zeros and the old state.
+        """
         inner = optax.with_extra_args_support(self.inner)
         updates, new = inner.update(grads, state, weights, **extra)
-        moved = optax.apply_updates(weights, updates)
-        finite = stayed_finite(moved, weights) & stayed_finite(new, state)
+        if (finite := known) is None:
+            moved = optax.apply_updates(weights, updates)
+            finite = stayed_finite(moved, weights) & stayed_finite(new, state)
         updates = jax.tree.map(
             lambda u, w: jnp.where(finite & jnp.isfinite(w), u, 0), updates, weights
         )

@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import re
 
+import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
 import sparseloco_jax as sl
 from sparseloco_jax import models, settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.models import costs, recompute
+from sparseloco_jax.models import costs, recompute, sharding
 from sparseloco_jax.models.sharding import Ways
 from sparseloco_jax.models.trainable import on_mesh
 from sparseloco_jax.swarm.anchor.programs import Programs
@@ -23,6 +25,8 @@ from sparseloco_jax.training.mesh import MeshLayout, build_mesh, ways_of
 from sparseloco_jax.training.methods import count
 from sparseloco_jax.training.presets import load_config
 from sparseloco_jax.training.state import Progress, per_replica
+from sparseloco_jax.training.step import step_in_place
+from sparseloco_jax.transforms.method import Method
 from tests.training import tiny
 
 SHAPE = {"width": 32, "heads": 4, "kv_heads": 2, "ffn": 64, "layers": 2, "loss_chunk": 6}
@@ -101,7 +105,9 @@ def on_one_device(name):
         ("adapter", {"data": 2, "fsdp": 2, "tensor": 2}, {"recompute": "all"}, 1),
     ],
 )
-def test_losses_and_gradients_are_those_of_one_device(name, mesh, model, replicas):
+def test_losses_and_gradients_are_those_of_one_device(name, mesh, model, replicas, monkeypatch):
+    if mesh.get("expert") == 4:  # By the collectives that CPUs use between hosts.
+        monkeypatch.setattr(sharding, "between_cpu_hosts", lambda: True)
     engine = engine_of(MODELS[name], {"mesh": mesh, "model": model, "replicas": replicas})
     scalars, grads, compiled = gradient(engine)
     expected_scalars, expected = on_one_device(name)
@@ -184,29 +190,27 @@ def test_each_policy_keeps_less_than_the_one_before_and_as_much_as_is_estimated(
 def test_auto_keeps_the_most_that_fits_and_yields_to_a_choice():
     config, layout = load_config("llama-8b"), MeshLayout(4, Ways(fsdp=8))
 
-    def chosen(room, **model):
+    def chosen(room, copies=0, **model):
         given = settings.updated(config, {"model": model})
-        return recompute.policy(layouts.settled(given, layout, room).model, True)
+        return recompute.policy(layouts.settled(given, layout, room, copies).model, True)
 
     rooms = 90e9, 64e9, 50e9, 39e9, 20e9, None
     assert [*map(chosen, rooms)] == ["none", "cheap", "ffn", "products", "all", "all"]
+    assert chosen(64e9, copies=2) == "ffn"  # As a swarm's peer holds.
     assert (chosen(90e9, remat=True), chosen(20e9, recompute="ffn")) == ("all", "ffn")
 
 
-@pytest.mark.parametrize(
-    ("flags", "left_out"),
-    [
-        ("", set()),
-        ("--xla_disable_hlo_passes=cse", {"xla_disable_hlo_passes"}),
-        ("--xla_gpu_enable_while_loop_double_buffering=false", {"optimization_level"}),
-        (
-            "--xla_gpu_enable_latency_hiding_scheduler=false",
-            {"optimization_level", "xla_gpu_enable_latency_hiding_scheduler"},
-        ),
-    ],
-)
-def test_a_users_compiler_flags_win(monkeypatch, flags, left_out):
-    monkeypatch.setenv("XLA_FLAGS", "")
-    ours = compiler.options("gpu", sharded=True)
-    monkeypatch.setenv("XLA_FLAGS", flags)
-    assert ours.keys() - compiler.options("gpu", sharded=True).keys() == left_out
+def test_a_users_compiler_flags_win(monkeypatch):
+    hiding = "xla_gpu_enable_latency_hiding_scheduler"
+    assert compiler.options("gpu")[hiding]
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to=x --{hiding}=false")
+    assert hiding not in compiler.options("gpu")
+
+
+@pytest.mark.parametrize("gradient", [0.5, 1e30, np.nan])
+def test_a_step_in_place_is_the_plain_one_also_where_the_state_overflows(gradient):
+    method, weights = Method(optax.adam(0.1), optax.identity()), np.ones(3, "f4")
+    given = np.float32([1, gradient, -2]), method.inner.init(weights), weights
+    found = jax.jit(functools.partial(step_in_place, method))(*given)
+    chex.assert_trees_all_close(found, jax.jit(method.step)(*given))
+    assert found[2] == (gradient < 1)

@@ -6,6 +6,7 @@ A query sees the keys up to its own position: with a `window`, only that many of
 included; with `documents` [B, T], only those of its own document.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,8 @@ from sparseloco_jax.models.sharding import SEQUENCES, TENSOR, batch_shards, spec
 
 QUERIES_AT_ONCE = 512
 """Plain XLA holds the scores of this many positions at a time."""
+_STAIRS = 4
+"""They skip three eighths of the scores. More would skip little more, and compile for longer."""
 
 
 def _visible(
@@ -74,29 +77,45 @@ def attend_in_blocks(
 ) -> jax.Array:
     """`attend` for whole sequences, in memory that grows with their length and not its square.
 
+    The queries are taken in a few stairs, each with only the keys up to its end.
+    """
+    length, outs = q_BxTxHxK.shape[1], []
+    stairs = 1 if window else min(max(4 * length // block, 1), _STAIRS)
+    for start, end in itertools.pairwise(length * n // stairs for n in range(stairs + 1)):
+        seen = jax.tree.map(lambda x, end=end: x[:, :end], (k_BxTxGxK, v_BxTxGxK, documents))
+        outs.append(_attend_last(q_BxTxHxK[:, start:end], seen, block, scale=scale, window=window))
+    return checkpoint_name(jnp.concatenate(outs, axis=1), ATTENTION)
+
+
+def _attend_last(q: jax.Array, seen: tuple, block: int, **options: Any) -> jax.Array:
+    """For the last positions of the keys, values and documents that are `seen`.
+
     A block of queries reads only the keys in its window, and the backward pass scores it again.
     """
-    length = q_BxTxHxK.shape[1]
-    if length <= block:
-        out = attend(q_BxTxHxK, k_BxTxGxK, v_BxTxGxK, documents, scale=scale, window=window)
-        return checkpoint_name(out, ATTENTION)
+    length, keys = q.shape[1], seen[0].shape[1]
+    before = keys - length
+    if keys <= block:
+        return attend(q, *seen, start=before, **options)
     blocks = -(-length // block)
     block = -(-length // blocks)
-    reach = min(block + (window or length) - 1, blocks * block)
+    reach = min(block + (options["window"] or keys) - 1, before + blocks * block)
 
     def padded(x: jax.Array) -> jax.Array:
         return jnp.pad(x, [(0, 0), (0, blocks * block - length)] + [(0, 0)] * (x.ndim - 2))
 
-    q, seen = jax.tree.map(padded, (q_BxTxHxK, (k_BxTxGxK, v_BxTxGxK, documents)))
+    q, seen = jax.tree.map(padded, (q, seen))
 
     def of_block(start: jax.Array) -> jax.Array:
-        first = jnp.maximum(start + block - reach, 0)
+        first = jnp.maximum(before + start + block - reach, 0)
         own = jax.lax.dynamic_slice_in_dim(q, start, block, axis=1)
         near = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1), seen)
-        return attend(own, *near, scale=scale, window=window, start=start - first)
+        return attend(own, *near, start=before + start - first, **options)
 
-    outs = jax.lax.map(jax.checkpoint(of_block, prevent_cse=False), jnp.arange(blocks) * block)
-    return checkpoint_name(outs.swapaxes(0, 1).reshape(q.shape)[:, :length], ATTENTION)
+    # A loop of one block is unrolled, and XLA would then keep its scores after all.
+    outs = jax.lax.map(
+        jax.checkpoint(of_block, prevent_cse=blocks == 1), jnp.arange(blocks) * block
+    )
+    return outs.swapaxes(0, 1).reshape(q.shape)[:, :length]
 
 
 def choose_kernel(choice: str, q: jax.Array, has_documents: bool) -> Callable[..., jax.Array]:

@@ -95,13 +95,14 @@ def _routed(
         matrices = {name: _own(matrices[name].astype(x.dtype), specs[name]) for name in specs}
     staying = {name for entry in specs.get("up", ()) for name in sharding.names_in(entry)}
     if EXPERT in staying:
-        # Every token visits all devices along the axis: less than a copy for each of its experts.
-        *routed, chosen = (
+        # Every token visits all devices along the axis: no route is needed, and none is dropped.
+        all_NxD, shares, chosen = (
             checkpoint_name(_gathered(x, (EXPERT,)), HIDDEN)
             for x in (x_NxD, shares_NxK, chosen_NxK)
         )
         chosen -= jax.lax.axis_index(EXPERT) * len(matrices["up"])
-        out = _shared_out(groups.through_own(activation, matrices, *routed, chosen, config.experts))
+        out = groups.through_own(activation, matrices, all_NxD, shares, chosen, config.experts)
+        out = _shared_out(out)
     else:
         out = groups.through_all(activation, matrices, x_NxD, shares_NxK, chosen_NxK)
     out = jax.lax.psum(out, TENSOR) if TENSOR in staying else out

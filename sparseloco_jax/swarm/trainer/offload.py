@@ -8,7 +8,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from sparseloco_jax.errors import UserError
+from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.engine import Engine
+
+
+def more_copies(config: Config, overlap: bool) -> int:
+    """Of the weights, beyond `train`'s: two anchors in cells, and what was sent."""
+    return 0 if config.mesh.offload else 2 + overlap
 
 
 def _on_cpus(mesh: Mesh) -> Mesh:

@@ -31,6 +31,7 @@ from sparseloco_jax.swarm.protocol.settings import Settings
 from sparseloco_jax.swarm.store.bucket import Bucket
 from sparseloco_jax.swarm.store.store import Store
 from sparseloco_jax.swarm.trainer import batches, frozen, local_paths
+from sparseloco_jax.swarm.trainer.offload import more_copies
 from sparseloco_jax.swarm.trainer.transport import DIRECTORY, PeerOptions, Swarm
 from sparseloco_jax.training import cluster, lineage, loop, origin
 from sparseloco_jax.training.config import Config
@@ -268,7 +269,10 @@ def join(url: str, store: Store, config: Config, options: PeerOptions) -> int:
 
     # The loop's advice is for `train`, and names flags that a peer cannot change.
     try:
-        return loop.train(config, connect, known=known, frozen_source=frozen.source(store))
+        more = more_copies(config, options.overlap)
+        return loop.train(
+            config, connect, known=known, frozen_source=frozen.source(store), more_copies=more
+        )
     except Diverged as error:
         cause = re.sub(r" Try .*", "", str(error))
         raise Diverged(f"{cause} {_after_divergence(url, out)}") from None
