@@ -46,13 +46,18 @@ def device_groups(line: str, devices: int) -> list[list[int]]:
         return [_numbers(group) for group in re.findall(r"\{([\d,]*)\}", match[1])]
     if match := re.search(rf"replica_groups=(\[[\d,]+\])<=({counted})", line):
         return _counted(match[2]).reshape(_numbers(match[1])).tolist()
-    mesh = rf"replica_groups=mesh\[([^\]]*)\](?:, device_ids=\(?({counted})\)?)? \{{([^}}:]*)\}}"
+    mesh = rf"replica_groups=mesh\[([^\]]*)\](?:, device_ids=\(?({counted})\)?)? \{{([^}}]*)\}}"
     if match := re.search(mesh, line):
         axes = {name: int(size) for name, size in re.findall(r"'([^']+)'=(\d+)", match[1])}
-        ids = (_counted(match[2]) if match[2] else np.arange(devices)).reshape([*axes.values()])
-        inside = [list(axes).index(name) for name in re.findall(r"'([^']+)'", match[3])]
-        ids = np.moveaxis(ids, inside, range(-len(inside), 0))
-        return ids.reshape(-1, math.prod(ids.shape[-len(inside) :])).tolist()
+        ids = (_counted(match[2]) if match[2] else np.arange(devices)).ravel()
+        places = dict(zip(axes, np.indices([*axes.values()]).reshape(len(axes), -1), strict=True))
+        # 'a':(2)4 is the middle one of the axes 2, 4 and the rest, into which `a` is cut.
+        for name, before, size in re.findall(r"'([^']+)'(?::\((\d+)\)(\d+))?", match[3]):
+            size = int(size or axes[name])
+            stride = axes[name] // (int(before or 1) * size)
+            places[name] -= places[name] // stride % size * stride
+        firsts = np.ravel_multi_index([*places.values()], [*axes.values()])
+        return [ids[firsts == first].tolist() for first in np.unique(firsts)]
     if "replica_groups={}" not in line:
         raise ValueError(f"The devices of this collective cannot be read: {line[:300]}")
     return [list(range(devices))]
