@@ -34,7 +34,8 @@ def _task(
     experiment = design.load(name)
     experiment = dataclasses.replace(experiment, native=experiment.native and native)
     if scale not in (None, experiment.scale):
-        experiment = dataclasses.replace(experiment, scale=scale, tune=True, native=False)
+        own = {n: x for n, x in experiment.set.items() if n not in ("model", "data", "steps")}
+        experiment = dataclasses.replace(experiment, scale=scale, set=own, tune=True, native=False)
     base = settings.updated(design.load_scale(experiment.scale), experiment.set)
     if data:
         base = settings.updated(base, {"data": {"path": data}})

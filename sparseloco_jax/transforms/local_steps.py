@@ -186,7 +186,7 @@ def synced_params(state: optax.OptState, params: Any = None) -> Any:
     """The anchor in the state of `local_steps`, or of a chain or wrapper around it.
 
     These are the weights to evaluate, hash and export: the parameters differ between replicas
-    during a round, and by rounding even after a sync.
+    during a round, and even after a sync, by the step ahead and by rounding.
 
     Under `optax.partition` the groups' anchors are joined. Leaves that are in none of them, such as
     frozen ones, are taken from `params`. Outside `jit`, it warns if a replica has missed rounds.
