@@ -25,7 +25,7 @@ def feedback(sync_every: int, density: float = 1 / 32) -> Feedback:
     The buffer should forget sooner where rounds are long, and later where an entry waits long for
     its turn.
     """
-    forgetting = 0.18 * (sync_every / 15) ** 0.4 * (32 * density) ** 0.5
+    forgetting = 0.18 * (sync_every / 15) ** 0.15 * min(32 * density, 1) ** 0.5
     return Feedback(round(1 / (1 + forgetting), 2), 0.3)
 
 

@@ -1,5 +1,7 @@
 """Each method's sender and receiver against a NumPy restatement, and whether it learns."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,7 +68,7 @@ def bfloat16(x):
             2 * 4096,
         ),
         ("--outer.momentum 0.9", lambda: nesterov(moves()), 148),
-        ("--compress.decay 0", lambda: moves(decay=0), 148),
+        ("--compress.decay 0 --outer.stride 0", lambda: moves(decay=0), 148),
     ],
 )
 def test_a_method_matches_its_restatement(flags, steps, size):
@@ -94,12 +96,12 @@ def test_random_k_sends_the_buffers_mean_at_shared_entries_and_no_indices():
     assert sent == 4 * 128
 
 
-def test_the_default_chain_converges_and_only_with_error_feedback():
+def test_the_default_chain_converges_and_the_papers_only_with_error_feedback():
     target = jax.random.normal(jax.random.key(0), (64, 64)) / 8
 
-    @jax.jit
-    def final_loss(decay):
-        tx = sl.sparseloco(optax.adamw(1e-3), 5, "replica", decay=decay)
+    @functools.partial(jax.jit, static_argnums=1)
+    def final_loss(decay, stride=0):
+        tx = sl.sparseloco(optax.adamw(1e-3), 5, "replica", decay=decay, stride=stride)
 
         def step(carry, key):
             grads = carry[0] - target + 0.1 * jax.random.normal(key, target.shape)
@@ -114,5 +116,5 @@ def test_the_default_chain_converges_and_only_with_error_feedback():
         )
         return jnp.mean((anchor - target[None]) ** 2) / jnp.mean(target**2)
 
-    assert final_loss(0.95) < 0.1
+    assert max(final_loss(None, None), final_loss(0.95)) < 0.1
     assert final_loss(0.0) > 0.3

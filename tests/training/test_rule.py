@@ -34,11 +34,11 @@ def test_the_rule_has_no_range(changes):
 
 
 def test_the_decay_falls_as_rounds_grow_longer_and_payloads_fuller():
-    assert outer_step(sync_every=50, steps=5000) == (1.8, 17, 0.77, 0.3)
-    assert outer_step(sync_every=250, steps=15_000) == (1.8, 8, 0.64, 0.3)
+    assert outer_step(sync_every=50, steps=5000) == (1.8, 17, 0.82, 0.3)
+    assert outer_step(sync_every=250, steps=15_000) == (1.8, 8, 0.78, 0.3)
     assert outer_step(compress={"k": 24}) == (1.8, 30, 0.93, 0.3)
     assert outer_step(compress={"k": 32, "chunk_size": 1024}) == OURS
-    assert 0 < outer_step(sync_every=10**5, compress={"k": 4096})[2] < 0.1
+    assert outer_step(compress={"k": 4096}) == OURS
 
 
 def test_a_short_run_warms_up_for_a_third_of_its_rounds():
