@@ -1,6 +1,6 @@
 """Tokens a second of our inner step and of MaxText's, on this machine's devices.
 
-    python scripts/bench_against_maxtext.py [10m] [100m] [--turns 5]
+    python scripts/bench_against_maxtext.py [10m] [100m] [--turns 5] [--steps 3]
 
 Run it where MaxText is installed. Both train the same Llama on the same batch with AdamW and
 clipping, and take turns in one process. On a CPU, the times are CPU seconds of all threads, so that
@@ -32,8 +32,8 @@ SIZES = {
     "10m": ({"vocab_size": 4096, "width": 320, "layers": 6, "heads": 5, "ffn": 896}, 4, 512),
     "100m": ({"vocab_size": 8192, "width": 768, "layers": 12, "heads": 12, "ffn": 2048}, 2, 512),
 }
-Run = Callable[[], Any]
-"""Takes a step, and gives its loss."""
+Run = Callable[[int], Any]
+"""Takes so many steps as its trainer would: ours in one program, MaxText's in one each."""
 
 
 def _config(name: str) -> Config:
@@ -44,19 +44,19 @@ def _config(name: str) -> Config:
     return Config.from_dict({"replicas": 1, "model": model, "data": data})
 
 
-def _ours(config: Config, tokens: np.ndarray) -> Run:
+def _ours(config: Config, tokens: np.ndarray, most: int) -> Run:
     mesh = build_mesh(config)
     engine = Engine(
         layouts.settled(config, MeshLayout.of(mesh), device_memory(jax.devices())), mesh
     )
     anchor, inner = engine.random_state(0)[:2]
-    held, layout = [per_replica(anchor, 1), inner], batch_layout(config, mesh, 1).tokens
-    batch = Batch(jax.device_put(tokens.reshape(layout.shape), layout.sharding))
+    held, layout = [per_replica(anchor, 1), inner], batch_layout(config, mesh, most).tokens
+    batch = Batch(jax.device_put(np.resize(tokens, layout.shape), layout.sharding))
     placed = *jax.tree.map(lambda x: x.sharding, held), None
     step = engine.jit(engine.steps, donate_argnums=(0, 1), out_shardings=placed)
 
-    def run() -> Any:
-        *held[:], tally = step(*held, engine.first_tally, batch, 1)
+    def run(steps: int) -> Any:
+        *held[:], tally = step(*held, engine.first_tally, batch, steps)
         return tally.sums["loss"][0]
 
     return run
@@ -82,24 +82,26 @@ def _theirs(config: Config, tokens: np.ndarray, overrides: str) -> Run:
     state = jax.tree.map_with_path(first, step.arguments[0])
     held = list(jax.device_put((state, batch), step.compiled.input_shardings[0]))
 
-    def run() -> Any:
-        held[0], metrics = step.compiled(*held)
+    def run(steps: int) -> Any:
+        for _ in range(steps):
+            held[0], metrics = step.compiled(*held)
         return metrics["scalar"]["learning/loss"]
 
     return run
 
 
-def _seconds(run: Run) -> float:
+def _seconds(run: Run, steps: int) -> float:
     clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
-    start, loss = clock(), float(run())
+    start, loss = clock(), float(run(steps))
     assert np.isfinite(loss), "A step that has diverged is no measure."
-    return clock() - start
+    return (clock() - start) / steps
 
 
 def main(
     sizes: tuple[str, ...] = tuple(SIZES),
     /,
     turns: int = 5,
+    steps: int = 3,
     maxtext: tuple[str, ...] = ("remat_policy=full", "remat_policy=none scan_layers=false"),
 ) -> None:
     """Prints each one's median speed, and the median of our speed over it.
@@ -107,15 +109,17 @@ def main(
     Args:
         sizes: The models.
         turns: How often each is timed, after a step that is not.
+        steps: In each turn.
         maxtext: Its settings for each of its rows. By default its own, and its quickest on a CPU.
     """
     for name in sizes:
         config = _config(name)
         shape = config.data.batch_size, config.data.sequence_length + 1
         tokens = np.random.default_rng(0).integers(0, config.model.vocab_size, shape, np.int32)
-        runs = {"ours": _ours(config, tokens)}
+        runs = {"ours": _ours(config, tokens, steps)}
         runs |= {f"MaxText, {one}": _theirs(config, tokens, one) for one in maxtext}
-        seconds = np.array([[*map(_seconds, runs.values())] for _ in range(1 + turns)])[1:]
+        counts = 1, *[steps] * turns
+        seconds = np.array([[_seconds(run, n) for run in runs.values()] for n in counts])[1:]
         weights, size = count(config.trainable.shapes), f"{shape[0]}×{shape[1] - 1} tokens"
         print(f"{weights:,} weights, {size}, {config.model.dtype}, JAX {jax.__version__}")
         for title, own in zip(runs, seconds.T, strict=True):
