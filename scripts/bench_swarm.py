@@ -227,8 +227,8 @@ def link(millions: int = 100, down: int = 100, up: int = 22, rounds: int = 2) ->
             later = [trial.round()[0] for _ in range(1 + rounds)][1:]
         finally:
             trial.kill()
-    peer = PeerResources(up_mbps=up, host_cores=os.cpu_count())
-    planned = plan.of_anchor(crowd.anchor, swarm.Settings(), 20, down, peer, math.inf)
+    peer = PeerResources(host_cores=os.cpu_count())
+    planned = plan.of_anchor(crowd.anchor, swarm.Settings(), 20, (down, up), peer, math.inf)
     for name, expected, found in (
         ("Exchange, s", planned.exchange_seconds, statistics.mean(x["seconds"] for x in later)),
         ("Snapshot, s", planned.snapshot_seconds, join["seconds"]),
@@ -287,9 +287,7 @@ def strangers(
             return [facts | {"cpu": facts["cpu"] - facts["training_cpu"]} for facts in found]
 
         slow = (int(1000 * sealer),) * 2, (int(1000 * down), int(1000 * up))
-        peer = PeerResources(
-            up_mbps=up, sealer_mbps=sealer, host_cores=len(os.sched_getaffinity(0))
-        )
+        peer = PeerResources(sealer_mbps=sealer, host_cores=len(os.sched_getaffinity(0)))
         for thinned in False, True:
             round(fast, fast)  # It compiles.
             for number in range(rounds):
@@ -298,7 +296,7 @@ def strangers(
                 own, sealers = round(*slow)
                 _show("The contributor", own, weights)
                 _show("The sealer", sealers, weights)
-                given = swarm.Settings(), 20, down, peer, math.inf
+                given = swarm.Settings(), 20, (down, up), peer, math.inf
                 planned = plan.of_anchor(crowd.anchor, *given)
                 seconds = planned.exchange_seconds + planned.sealer_seconds
                 print(

@@ -21,6 +21,7 @@ from scripts.experiments.__main__ import main
 from scripts.experiments.cosines import cosines
 from scripts.experiments.late import Late
 from scripts.experiments.native.replicas import Replicas, check
+from scripts.experiments.runs import Runs
 from scripts.experiments.store import VERSION, Job, Store
 from scripts.experiments.workers import run_all
 from sparseloco_jax import data, models, settings
@@ -280,3 +281,16 @@ def test_the_native_steps_refuse_what_they_cannot_do(changes):
     check(SCALE)
     with pytest.raises(UserError, match="--no-native"):
         check(settings.updated(SCALE, changes))
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("native")
+def test_a_native_run_ends_where_the_trainers_does(tmp_path):
+    changes = {"method": "diloco", "replicas": 2, "steps": 30, "data": {"path": tiny.TEXT}}
+    changes |= {"log": {"eval_sequences": 6}, "mesh": {"cpu_devices": None}}
+    config = resolved(settings.updated(SCALE, changes))
+    runs = Runs(Store(tmp_path / "one.jsonl"), tmp_path)
+    ours, trainers = (runs.measured(Job(config, native=native)) for native in (True, False))
+    assert ours["bytes_sent"] == trainers["bytes_sent"]
+    assert ours["val_loss"] == pytest.approx(trainers["val_loss"], abs=0.01)
+    assert ours["val_loss"] < 4

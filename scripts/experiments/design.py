@@ -142,6 +142,8 @@ def fitting(experiment: Experiment, scale: Config) -> Experiment:
             raise UserError(f"{row.name!r}: all rows take their data and steps from the scale.")
         if row.late and (row.cosines or config.method not in ("sparseloco", "diloco")):
             raise UserError(f"{row.name!r}: late needs sparseloco or diloco, and no cosines.")
+        if row.cosines and experiment.native:
+            raise UserError(f"{row.name!r}: cosines need the trainer. Pass --no-native.")
         if not 0 <= row.late <= config.sync_every:
             raise UserError(f"{row.name!r}: late must be from 0 to sync_every.")
         if sequences % config.replicas or row.like not in [None, *(kept.name for kept in rows)]:

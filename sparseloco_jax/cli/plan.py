@@ -70,8 +70,7 @@ def _as_swarm(flags: _PlanFlags, config: Config, layout: MeshLayout) -> dict[str
     if not flags.swarm:
         if flags.peer != plan.PeerResources():
             raise UserError(
-                "--up-mbps, --sealer-mbps, --save-every, --hosts and --host-cores are a swarm's. "
-                "Add --swarm."
+                "--sealer-mbps, --save-every, --hosts and --host-cores are a swarm's. Add --swarm."
             )
         return None
     from sparseloco_jax.swarm.trainer.plan import of_run  # It needs the swarm's extra.
@@ -191,7 +190,8 @@ def main(argv: list[str]) -> None:
     size = f"{weights:,} weights" + (f" ({trained:,} are trained)" if trained != weights else "")
     print(f"{size}, {config.replicas} replicas, {devices} devices ({layout.ways})")
     print(f"A round is {config.sync_every} steps of {_duration(step)}, {speed}.")
-    print(f"Links carry {hardware.link_mbps:,g} Mbit/s each way.")
+    down = hardware.link_mbps
+    print(f"Links carry {down:,g} Mbit/s down and {hardware.up_mbps or down:,g} up.")
     Console(highlight=False).print(_table(estimates, config.steps * step))
     if peer:
         Console(highlight=False).print(_swarm_table(peer, config.sync_every * step))

@@ -121,7 +121,8 @@ def sparseloco(**options: Any) -> Iterator[None]:
         specs = jax.tree.map(lambda x: x.sharding.spec, nnx.state(model, nnx.Param))
         inner = own_optimizer(config, schedule, model, mesh=mesh)
         every = config.diloco_sync_period
-        tx = presets.sparseloco(inner, every, _AXIS, param_specs=specs, **options)
+        ours = {"param_specs": specs, "steps": config.steps}
+        tx = presets.sparseloco(inner, every, _AXIS, **ours | options)
         return for_vmap(tx, mesh, _AXIS)
 
     names = "to_diloco_checkpoint_dict", "from_diloco_checkpoint_dict"

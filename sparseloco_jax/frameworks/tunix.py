@@ -107,6 +107,7 @@ class SparseLoCoTrainer(peft_trainer.PeftTrainer):
         self._wrt = nnx.LoRAParam if utils.is_lora_enabled(model) else nnx.Param
         params = nnx.as_pure(nnx.state(model, self._wrt))
         self._specs = jax.tree.map(_spec, params)
+        options = {"steps": training_config.max_steps or None} | options
         tx = presets.sparseloco(optimizer, sync_every, _AXIS, param_specs=self._specs, **options)
         self._tx = for_vmap(tx, mesh, _AXIS)
 

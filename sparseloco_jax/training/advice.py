@@ -77,7 +77,7 @@ def suggest(
         keep, (fragments, overlap) = min(k * thinned // kept, size) * can_thin, way
         training, (whole, blocking) = length * step_seconds, seconds(k, keep, fragments)
         share = training / (max(training + blocking, whole) if overlap else training + whole)
-        feedback = rule.feedback(length, k / size)
+        feedback = rule.PUBLISHED if config.outer.stride == 0 else rule.feedback(length, k / size)
         found.append(Suggestion(length, k, keep, fragments, overlap, share, *feedback))
         if share >= target_share:
             return found[-1]

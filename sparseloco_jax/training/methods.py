@@ -114,7 +114,8 @@ def with_defaults(config: Config) -> Config:
         density = (config.compress.k or defaults["k"]) / config.compress.chunk_size
         warmup = rule.warmup_rounds(config.sync_every, config.rounds)
         defaults |= {"stride": stride, "warmup_rounds": warmup}
-        defaults |= rule.feedback(config.sync_every, density)._asdict()
+        if config.compress.decay != 0:  # Which means that the buffer is of no use.
+            defaults |= rule.feedback(config.sync_every, density)._asdict()
 
     def fill(section: Any) -> Any:
         unset = {k: v for k, v in defaults.items() if getattr(section, k, 0) is None}

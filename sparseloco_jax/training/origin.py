@@ -100,6 +100,8 @@ def _with_base(config: Config) -> Config:
 
 def _resumed(config: Config, stored: Config) -> Config:
     """It needs nothing from where it began, which may be gone."""
+    if config.outer.learning_rate and config.outer.stride is None:  # As it would in a new run.
+        config = settings.updated(config, {"outer": {"stride": 0.0}})
     config = config.inheriting(stored)
     if config.init and config.init == stored.init:
         kept = (x for x in settings.flatten(stored) if config.sources.get(x[0]) == "tuning")

@@ -11,6 +11,8 @@ from sparseloco_jax.training.config import CompressConfig, Config, OuterConfig
 from sparseloco_jax.training.mesh import MeshLayout, ways_of
 from sparseloco_jax.training.methods import build_method
 
+_EIGHT_BITS = "diloco-8-bit"
+
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
@@ -26,6 +28,8 @@ class Hardware:
     """A measured time for one step, in place of the estimate from --device-tflops."""
     link_mbps: float = setting(500.0, 0, above=True)
     """Mbit/s of each replica's link to the others, in each direction."""
+    up_mbps: float | None = setting(None, 0, above=True)
+    """Mbit/s of its uploads, if they differ from --link-mbps."""
     target_share: float = setting(0.9, 0, 0.9999, above=True)
     """The share of time spent training that the suggested k and H must reach."""
 
@@ -42,8 +46,6 @@ class Hardware:
 class PeerResources:
     """With --swarm."""
 
-    up_mbps: float | None = setting(None, 0, above=True)
-    """Mbit/s of a peer's uploads, if they differ from --link-mbps."""
     sealer_mbps: float | None = setting(None, 0, above=True)
     """Mbit/s of the sealer's link, each way. Default: those of a peer."""
     save_every: int = setting(1, 1)
@@ -106,7 +108,8 @@ def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> floa
 def _sync(config: Config, hardware: Hardware) -> tuple[links.Traffic, float]:
     """A replica's bytes in one sync, and the seconds that its link is busy."""
     moved = links.traffic(build_method(config), config.trainable.shapes, config.replicas)
-    return moved, 8 * moved.received / (hardware.link_mbps * 1e6)
+    slower = min(hardware.link_mbps, hardware.up_mbps or hardware.link_mbps)
+    return moved, 8 * moved.received / (slower * 1e6)
 
 
 def _as_method(config: Config, method: str) -> Config:
@@ -121,11 +124,13 @@ def estimate(config: Config, hardware: Hardware, layout: MeshLayout) -> list[Est
     """SparseLoCo, DiLoCo at 32 and 8 bits, data parallel, and the run's own method."""
     training = config.sync_every * step_seconds(config, hardware, layout)
     variants = {name: _as_method(config, name) for name in ("sparseloco", "diloco")}
-    variants["diloco-8-bit"] = settings.updated(variants["diloco"], {"compress": {"bits": 8}})
+    variants[_EIGHT_BITS] = dataclasses.replace(variants["diloco"], compress=CompressConfig())
     variants |= {name: _as_method(config, name) for name in ("ddp", config.method)}
     estimates = []
     for method, variant in variants.items():
         moved, seconds = _sync(variant, hardware)
+        if method == _EIGHT_BITS:  # At its best, summed round a ring. `train` would gather these.
+            moved, seconds = links.Traffic(*(size // 4 for size in moved)), seconds / 4
         syncs = config.sync_every if build_method(variant).every_step else 1
         share = training / (training + syncs * seconds)
         memory = _memory(variant, hardware, layout)

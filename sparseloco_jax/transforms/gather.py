@@ -138,7 +138,7 @@ def _gather(
 
 def from_each(x_N: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
     """Every replica's vector, as rows."""
-    return _gather([x_N], axes, None)[0]
+    return _gather([x_N], axes, target.open_mesh(x_N))[0]
 
 
 def _total(x: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:

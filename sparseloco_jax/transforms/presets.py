@@ -33,6 +33,7 @@ def sparseloco(
     fragments: int = 1,
     stride: float | None = None,
     keep: int | None = None,
+    steps: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """SparseLoCo: local steps, then a sparse, quantized exchange with error feedback.
 
@@ -42,6 +43,7 @@ def sparseloco(
     that suit `sync_every` and `k`. With an `outer_learning_rate`, `scheme="published"` or
     `stride=0` it is the paper's instead: a plain rate, by default 1, a `decay` of 0.95 and no step
     ahead. An `outer_learning_rate` that is given with a `stride` takes the warm-up's place.
+    `steps`, the length of the run, shortens the warm-up to at most a third of that.
 
     Give `param_specs` when a replica is itself sharded; see `per_shard`. Give `keep` for a
     `thinned_average`. The other arguments are those of the parts.
@@ -49,6 +51,7 @@ def sparseloco(
     Reference: "Communication Efficient LLM Pre-training with SparseLoCo", Templar AI, 2025.
     """
     arguments.check_integer("sync_every", sync_every, 1)
+    arguments.check_integer("steps", 1 if steps is None else steps, 1)
     if stride is None:
         stride = rule.STRIDE if outer_learning_rate is None and scheme != "published" else 0
     has_stride = isinstance(stride, jax.Array) or stride != 0
@@ -63,9 +66,11 @@ def sparseloco(
     if has_stride:
         exchange = strided(exchange, stride, axis_name)
     if outer_learning_rate is None:
-        outer_learning_rate = rule.warmup(rule.warmup_rounds(sync_every)) if has_stride else 1.0
+        rounds = rule.warmup_rounds(sync_every, steps and -(-steps // sync_every))
+        outer_learning_rate = rule.warmup(max(rounds, 1)) if has_stride else 1.0
     outer = _then(exchange, optax.sgd(outer_learning_rate))
-    step_ahead = usual.step_ahead if step_ahead is None else step_ahead
+    if step_ahead is None:
+        step_ahead = usual.step_ahead * (decay is None or decay != 0)
     return local_steps(inner, outer, sync_every, step_ahead=step_ahead, fragments=fragments)
 
 

@@ -8,7 +8,7 @@ import optax
 from jax import lax
 
 from sparseloco_jax.compress.varying import varying_axes
-from sparseloco_jax.transforms import arguments, rule
+from sparseloco_jax.transforms import arguments
 from sparseloco_jax.transforms.context import context
 from sparseloco_jax.transforms.gather import AxisName, from_each, is_tracked, replica_axes
 
@@ -26,17 +26,23 @@ def rate(stride: Any, typical: Any, average_norm: Any) -> jax.Array:
 
 
 def norm(tree: Any, axes: tuple[Any, ...] = ()) -> jax.Array:
-    """Of a replica's whole tree, also where a `shard_map` shows each device only its part."""
-    squares = (jnp.sum(jnp.square(x.astype(jnp.float32))) for x in jax.tree.leaves(tree))
-    total = jnp.asarray(sum(squares), jnp.float32)
-    for axis in jax.sharding.get_abstract_mesh().manual_axes:
-        if axis not in axes and (axis in varying_axes(total) or not is_tracked(axis)):
-            total = lax.psum(total, axis)
+    """Of a replica's whole tree, also where a `shard_map` shows each device only its part.
+
+    One that does not check what varies counts a leaf that it has not cut once for each device.
+    """
+    inside = [name for name in jax.sharding.get_abstract_mesh().manual_axes if name not in axes]
+
+    def squares(x: jax.Array) -> jax.Array:
+        cut = tuple(name for name in inside if name in varying_axes(x) or not is_tracked(name))
+        own = jnp.sum(jnp.square(x.astype(jnp.float32)))
+        return lax.psum(own, cut) if cut else own
+
+    total = jnp.asarray(sum(map(squares, jax.tree.leaves(tree))), jnp.float32)
     return jnp.sqrt(total)
 
 
 def strided(
-    exchange: optax.GradientTransformation, stride: float = rule.STRIDE, axis_name: AxisName = None
+    exchange: optax.GradientTransformation, stride: float, axis_name: AxisName
 ) -> optax.GradientTransformationExtraArgs:
     """Scales the average that `exchange` gives to `stride` times the length of a pseudo-gradient.
 

@@ -104,7 +104,7 @@ def assert_only_payloads_cross(trainer, weights):
 def test_full_tuning_is_sparseloco_on_each_replicas_half_of_the_batch(base):
     model, inner = load(base), optax.inject_hyperparams(optax.sgd)(0.5)
     graph, start, rest = nnx.split(model, nnx.Param, ...)
-    start, tx = weights_of(model), sl.sparseloco(optax.sgd(0.5), 2, "replicas")
+    start, tx = weights_of(model), sl.sparseloco(optax.sgd(0.5), 2, "replicas", steps=2)
 
     def loss(weights, tokens):
         inputs = model_inputs(peft_trainer.TrainingInput(tokens, None))

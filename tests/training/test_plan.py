@@ -30,6 +30,8 @@ HARDWARE, LAYOUT = Hardware(step_seconds=2.0, link_mbps=1000.0), MeshLayout(8, W
 def test_times_follow_from_a_gather_and_a_ring():
     sparse, diloco, eight_bit, ddp = estimate(PAPER, HARDWARE, LAYOUT)
     assert eight_bit.bytes_per_round == pytest.approx(WEIGHTS, rel=0.01)
+    uneven = estimate(PAPER, dataclasses.replace(HARDWARE, up_mbps=100.0), LAYOUT)[0]
+    assert uneven.seconds_per_sync == pytest.approx(10 * sparse.seconds_per_sync)
     assert sparse.bytes_received_per_round == 7 * sparse.bytes_per_round
     # A full chunk is 148 bytes at k = 128, and the link moves 125 MB a second.
     assert sparse.bytes_per_round == pytest.approx(WEIGHTS / 4096 * 148, rel=0.01)

@@ -2,7 +2,7 @@ import pytest
 
 from sparseloco_jax import settings
 from sparseloco_jax.errors import UserError
-from sparseloco_jax.training import advice
+from sparseloco_jax.training import advice, origin
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, with_defaults
 
@@ -60,7 +60,8 @@ def test_an_outer_step_that_is_given_in_the_papers_terms_keeps_its_meaning(chang
 
 
 def test_given_values_stay_and_other_methods_take_no_stride():
-    assert outer_step(compress={"decay": 0}, outer={"step_ahead": 0}) == (1.8, 30, 0, 0)
+    assert outer_step(compress={"decay": 0}) == (1.8, 30, 0, 0)
+    assert outer_step(outer={"step_ahead": 0}) == (*OURS[:3], 0)
     assert outer_step(outer={"stride": 3, "learning_rate": 0.5}) == (3, *OURS[1:])
     assert outer_step(method="diloco") == (0, 0, None, 0)
     assert outer_step(method="demo") == (0, 0, 0.999, 0)
@@ -71,6 +72,17 @@ def test_a_stored_run_keeps_its_own_values():
     assert outer_step(MEASURED.inheriting(Config.from_stored(released))) == PAPERS
     short = with_defaults(settings.updated(MEASURED, {"steps": 45}))
     assert outer_step(MEASURED.inheriting(short))[1] == 1
+
+
+def test_asking_for_the_papers_rate_does_not_resume_a_run_with_a_stride():
+    stored, asked = (
+        with_defaults(MEASURED),
+        settings.updated(MEASURED, {"outer": {"learning_rate": 1}}),
+    )
+    assert origin._resumed(MEASURED, stored).differences(stored) == []
+    assert origin._resumed(asked, stored).differences(stored) == [
+        "outer.stride is 1.8 there and 0.0 here"
+    ]
 
 
 @pytest.mark.parametrize(

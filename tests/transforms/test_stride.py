@@ -49,7 +49,9 @@ def test_a_replica_s_shards_take_one_rate_in_a_shard_map_of_one_s_own(checked):
     options = {"mesh": mesh, "in_specs": (specs,), "out_specs": outputs, "check_vma": checked}
     steps = jax.jit(jax.shard_map(step, **options))(deltas)
     first, second = np.asarray(steps["whole"])
-    assert first == second > 1
+    whole = 1 if checked else 2
+    typical = (np.sqrt(9 + whole) + np.sqrt(16 + whole)) / 2
+    assert first == second == pytest.approx(1.5 * typical / np.sqrt(6.25 + whole), rel=2**-8)
     np.testing.assert_array_equal(steps["split"], first * np.float32([[[1.5, 2]]]))
 
 
@@ -89,10 +91,18 @@ def test_a_bad_stride_is_refused(value):
 
 def test_a_stride_around_payloads_or_inside_the_feedback_is_refused():
     x = jnp.ones(4)
-    for tx in (sl.strided(sl.chunked_top_k()), sl.error_feedback(sl.strided(optax.identity()))):
+    inside = sl.error_feedback(sl.strided(optax.identity(), 1, None))
+    for tx in (sl.strided(sl.chunked_top_k(), 1, None), inside):
         with pytest.raises(TypeError, match="strided"):
             jax.eval_shape(tx.update, x, tx.init(x))
 
 
 def test_the_warm_up_rises_evenly_from_a_quarter_and_then_stays():
     assert rule.warmup(3, 2.0)(jnp.arange(5)).tolist() == [0.5, 1, 1.5, 2, 2]
+
+
+@pytest.mark.parametrize(("steps", "second"), [(None, 0.25 + 0.75 / 117), (6, 0.625), (1, 1)])
+def test_a_run_that_is_known_to_be_short_warms_up_sooner(steps, second):
+    tx = sl.sparseloco(optax.sgd(1.0), 1, k=1, chunk_size=1, bits=16, stride=1, steps=steps)
+    state = tx.update(jnp.ones(1), tx.init(jnp.zeros(1)), jnp.zeros(1))[1]
+    assert tx.update(jnp.ones(1), state, state.anchor)[0] == pytest.approx(-second)

@@ -40,7 +40,7 @@ class _Programs:
     """The engine's exchanges, from and to flat weights, at any rates."""
 
     def __init__(self, config: Config) -> None:
-        self.engine = engine = Engine(config, build_mesh(config))
+        self.engine = engine = Engine(config, build_mesh(config, jax.devices()[:1]))
         self._tree = jax.vmap(ravel_pytree(engine.random_state(0).anchor)[1])
         self.sync = engine.jit(self._sync, donate_argnums=0)
         self.step = engine.jit(self._step, donate_argnums=0)

@@ -67,7 +67,7 @@ def of_anchor(
     anchor: Anchor,
     rules: Settings,
     peers: int,
-    down_mbps: float,
+    mbps: tuple[float, float],
     peer: PeerResources,
     training_seconds: float,
     private_copies: float = 1,
@@ -75,7 +75,7 @@ def of_anchor(
 ) -> Costs:
     """A peer saves `private_copies` of the weights in each round: its error buffer, and more.
 
-    A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes.
+    `mbps` is down and up. A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes.
     """
     hosts, others, method = peer.hosts or 1, min(peers, rules.cap) - 1, anchor.method
     cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
@@ -84,9 +84,8 @@ def of_anchor(
     weights = 4 * sum(math.prod(shape) for held in anchor.by_fragment for shape in held.shapes)
     payload, snapshot = sum(limits), sum(anchor.snapshot_limits)
     journal, all_payloads = private_copies * weights, (others + 1) * payload
-    own = down_mbps, peer.up_mbps or down_mbps
     down, up, sealer_down, sealer_up = (
-        _GOODPUT * 1e6 / 8 * x for x in (*own, *(peer.sealer_mbps or x for x in own))
+        _GOODPUT * 1e6 / 8 * x for x in (*mbps, *(peer.sealer_mbps or x for x in mbps))
     )
 
     received, applied = (sum(thinned),) * 2 if method.keep else (others * payload, all_payloads)
@@ -147,7 +146,7 @@ def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerRes
         anchor,
         Settings(),
         config.replicas,
-        hardware.link_mbps,
+        (hardware.link_mbps, hardware.up_mbps or hardware.link_mbps),
         dataclasses.replace(peer, hosts=hosts),
         config.sync_every * step_seconds(config, hardware, layout),
         private_copies=count(saved) / count(shapes) + (config.fragments > 1),

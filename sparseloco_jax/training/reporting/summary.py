@@ -85,13 +85,14 @@ def summarize(run: Run, transport: Transport, val_loss: float) -> None:
             f"({dense / sent:.1f}× less)"
         )
         if both := [record for record in records if record.get("bytes_received")]:
-            up, down = (
-                sum(record[key] for record in both) for key in ("bytes_sent", "bytes_received")
-            )
-            saving = 2 * dense / sent * up / (up + down)
+            up, down = (sum(r[key] for r in both) for key in ("bytes_sent", "bytes_received"))
+            # Dense arrays pass a collective's ring twice. A swarm would fetch their average.
+            copies = 2 - 2 / config.replicas if position.bytes_sent else 1
+            received = round(down * sent / up)
+            saving = copies * dense / received
             print(
-                f"Received: {down / up:.1f} times as much. Both ways, dense float32 takes "
-                f"{saving:.1f}× our bytes, and 8 bits {saving / 4:.1f}×."
+                f"Received: {decimal(received)}. Dense float32 takes {saving:.1f}× as much, and "
+                f"8 bits {saving / 4:.1f}×"
             )
     write_atomically(
         out / "loss.png", _plot(records, f"{config.method}, {count(anchor):,} weights")
