@@ -75,7 +75,7 @@ def of_anchor(
 ) -> Costs:
     """A peer saves `private_copies` of the weights in each round: its error buffer, and more.
 
-    `mbps` is down and up. A sealer has such hosts too, and takes `loss_seconds` for each loss that it computes.
+    `mbps` is down and up. A sealer has such hosts too, and takes `loss_seconds` for each loss.
     """
     hosts, others, method = peer.hosts or 1, min(peers, rules.cap) - 1, anchor.method
     cores, fragments = hosts * min(peer.host_cores, TRANSFERS), len(anchor.by_fragment)
