@@ -7,7 +7,7 @@ unshare --net python scripts/bench_swarm.py link
 unshare --net python scripts/bench_swarm.py strangers [--keep 256]
 
 `peers` runs all of them, on a directory. The others need SeaweedFS's `weed`, and the last two
-also root and iproute2. A billion weights need 20 GB.
+also root and iproute2. A billion weights need 20 GB. Only `strangers` has a stride.
 """
 
 import contextlib
@@ -76,7 +76,7 @@ class Trial:
         self._hosts: list[subprocess.Popen] = []
         count = len(crowd.keys) + 1
         self.start()
-        [self.founding] = self.order("create", {"quorum": count, "grace": 3600, "clip": 1000})
+        [self.founding] = self.order("create", {"quorum": count, "grace": 3600, "clip": 1000}, 0)
         self.kill()
         crowd.enter(self._url, self._folder / "key.pem")
 
@@ -165,7 +165,7 @@ def peers(millions: int = 8, rounds: int = 11, count: int = 20) -> None:
         running = [subprocess.Popen(command, **_PIPES) for command in commands]
         for process in running:
             stack.callback(process.kill)
-        _order(running[:1], "create", {"quorum": count, "grace": 3600, "clip": 1000})
+        _order(running[:1], "create", {"quorum": count, "grace": 3600, "clip": 1000}, 0)
         for folder in folders:
             swarm.admit(
                 url, swarm.keygen(folder / "key.pem"), key=folders[0] / "key.pem", seals=True
@@ -264,7 +264,7 @@ def strangers(
             both.append(links.behind(number, *fast, command, stdout=subprocess.PIPE))
             stack.callback(both[-1].kill)
         rules = {"quorum": 20, "clip": 1000, "private_outboxes": True, "snapshot_every": 1000}
-        _order(both[:1], "create", rules)
+        _order(both[:1], "create", rules, None)
         founder, address = folders[0] / "key.pem", f"{server.endpoint}/out/run"
         swarm.admit(url, ours := swarm.keygen(folders[1] / "key.pem"), key=founder, outbox=address)
         crowd.enter(url, founder, address)

@@ -25,7 +25,7 @@ from sparseloco_jax.compress.aggregate import word_count
 from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.models.sharding import batch_axes
 from sparseloco_jax.models.trainable import on_mesh
-from sparseloco_jax.swarm.anchor import packed, summing
+from sparseloco_jax.swarm.anchor import norms, packed, summing
 from sparseloco_jax.swarm.anchor.anchor import Anchor
 from sparseloco_jax.swarm.anchor.cells import Spread
 from sparseloco_jax.swarm.anchor.programs import Programs
@@ -67,7 +67,7 @@ def _on_one_card(tree: Any) -> int:
 def _in_cells(compiler: Compiler, anchor: Anchor, spread: Spread, payloads: Any) -> int:
     """Compiles what moves, packs and averages cells. Gives the anchor's bytes on one card."""
     layout, [arrays], held = anchor._open, anchor.by_fragment, 0
-    terms, _ = anchor._stepper.step(anchor._scalars)
+    terms, _ = anchor._stepper.step(anchor._scalars, anchor.method.stride)
     card, count, seen = jax.sharding.SingleDeviceSharding(spread.devices[0]), Settings().cap, set()
 
     def on_card(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -89,7 +89,14 @@ def _in_cells(compiler: Compiler, anchor: Anchor, spread: Spread, payloads: Any)
         compiler.name, ones, zero = "average", [1] * count, np.int32(0)
         addends = summing.Addends.of([np.zeros(1, np.uint32)] * count, ones, ones, 0, count)
         addends = addends._replace(words_RxW=on_card((count, word_count(format)), np.uint32))
-        arguments = format, "senders", cut.axis, [shard], zero, terms[n], zero, addends
+        given: Any = addends
+        if anchor.method.keep:
+            thinned = anchor._applied.formats[n]
+            compiler.call(summing.thin_cell, format, "senders", thinned, addends)
+        if anchor.method.stride:
+            compiler.call(summing.average_cell, format, "senders", addends)
+            compiler.call(norms.squares, given := on_card(format.shape, np.float32))
+        arguments = format, "senders", cut.axis, [shard], zero, terms[n], zero, given
         compiler.call(summing.step_cell, *arguments)
     return held
 
@@ -120,6 +127,8 @@ def _exchange(compiler: Compiler, steps: _Steps) -> int:
     spread = Spread.of(weights)
     compiler.name = "compress"
     payloads, error, _ = programs.propose(0, weights, weights, programs.fresh(), True)
+    compiler.name = "length"
+    programs.squares(0, weights, weights, error)
     anchor = Anchor.for_founding(weights, lambda _: engine.method, {}, spread, True)
     in_cells = _in_cells(compiler, anchor, spread, payloads)
     compiler.name = "restart"

@@ -114,9 +114,9 @@ def serve(url: str, folder: str, shapes: Shapes, host: int, hosts: int, port: in
         start, facts = time.perf_counter(), {}
         if order == "create":
             first = trained([jnp.zeros(x.shape, device=sharding) for x in like], 999)
-            swarm.create(
-                url, first, key=key, config=CONFIG, settings=swarm.Settings(**arguments[0])
-            )
+            rules, stride = arguments
+            settings = swarm.Settings(**rules)
+            swarm.create(url, first, key=key, config=CONFIG, settings=settings, stride=stride)
         elif order == "join":
             places = {"directory": Path(folder, "peer"), "key": key} | dict(arguments)
             exchange = swarm.Exchange(url, like, **places)

@@ -100,7 +100,7 @@ def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys, request):
         command("swarm", "rollback", url, "--round", 2, *key)
         release(4)
         arrive(5, *peers)
-        command("swarm", "amend", url, "--steps", 24, "--sync-every", 5, *key)
+        command("swarm", "amend", url, "--steps", 24, "--sync-every", 5, "--outer.keep", 96, *key)
         for round in range(5, 9):  # Steps 6 to 9, and three rounds of five.
             arrive(round, *peers)
             release(round)
@@ -113,6 +113,7 @@ def test_five_peers_are_steered_to_one_checksum(url, tmp_path, capsys, request):
     assert checksum[5] == checksum[2] != checksum[4]
     assert metrics["ada"][3]["bytes_sent"] < 0.75 * metrics["ada"][2]["bytes_sent"]
     store = open_store(url)
+    assert store.run(evidence.attempts(store.log, 8)).manifests[0].average
     assert store.run(walk.open_round(store.log)).number == 9
     [left_out] = [
         e
