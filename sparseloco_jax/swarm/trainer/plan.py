@@ -19,10 +19,10 @@ from sparseloco_jax.training.plan import Hardware, PeerResources, step_seconds
 from sparseloco_jax.training.state import state_shapes
 
 # Core-seconds for a byte, from scripts/bench_swarm.py on an AMD EPYC.
-_CHECK, _AVERAGE = 29e-9, 34e-9
+_CHECK, _SUM, _AVERAGE = 29e-9, 10e-9, 34e-9
 """Of each packed payload."""
 _DECODE = 57e-9
-_HASH, _SAVE, _COMPRESS, _NORM, _THIN = 0.8e-9, 1.6e-9, 4e-9, 1e-9, 4e-9
+_HASH, _SAVE, _COMPRESS, _NORM, _THIN = 0.8e-9, 1.6e-9, 4e-9, 0.75e-9, 1.1e-9
 """Of float32 state."""
 _GOODPUT = 0.95
 """Of a link, after the headers of TCP and IP."""
@@ -92,7 +92,7 @@ def of_anchor(
     upload, download = payload / up, received / down
     check = _CHECK + (0 if rules.packed else _DECODE)
     codec = applied * (_CHECK if method.keep else check) / cores
-    norm = (applied * _AVERAGE + weights * _NORM) / cores if method.stride else 0
+    norm = (applied * _SUM + weights * _NORM) / cores if method.stride else 0
     applying = norm + (applied * _AVERAGE + snapshot * _HASH) / cores
     compressing = weights * (_COMPRESS + _NORM * bool(method.stride))
     refunding = (payload + applied) * _AVERAGE + weights * _NORM if method.keep else 0
@@ -104,10 +104,11 @@ def of_anchor(
     collecting, sealer = others * payload / sealer_down, fragments * losses * loss_seconds
     thinning = 0.0
     if method.keep:
-        summing = (all_payloads * _AVERAGE + weights * _THIN) / cores
+        summing = (all_payloads * _SUM + weights * _THIN) / cores
         thinning = collecting + all_payloads * check / cores
         thinning += max(summing, received / sealer_up) + codec + norm
-        thinning += fragments * sum(_noticed(x / fragments) for x in (upload, upload + thinning))
+        waits = upload, upload + collecting, upload + thinning  # The sealer's two, and the peer's.
+        thinning += fragments * sum(_noticed(waited / fragments) for waited in waits)
     else:
         sealer += collecting + others * payload / sealer_up
     exchange = local + upload + thinning + max(download, codec)
