@@ -87,14 +87,15 @@ def _steer(base: type, command: str, argv: list[str]) -> None:
             raise UserError(f"--{flag} needs a value.")
     trainer = {name: given[name] for name in names if name in given}
     opened, key = founder.open_as_founder(flags.store, flags.key)
-    k, rate, *outer = (trainer.pop(name, None) for name in founder.IN_TRAINER.values())
+    shared = {own: trainer.pop(name, None) for own, name in founder.IN_TRAINER.items()}
+    shared |= {name: shared.pop(f"outer_{name}") for name in ("stride", "keep")}
     if trainer and "trainer" not in opened.log.terms.config:
         raise UserError(
             f"This swarm runs its founder's own loop, which has no {next(iter(trainer))}. Its "
             "length is --rounds."
         )
     revise = founder.revision(
-        rules, flags.rounds, k, rate, settings.nested(trainer.items()), *outer
+        rules, flags.rounds, config=settings.nested(trainer.items()), **shared
     )
     _tell(opened, founder.steer(opened, key, revise, back_to=given.get("round")))
 

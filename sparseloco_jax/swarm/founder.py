@@ -368,8 +368,10 @@ def revision(
         changes = as_config({**(config or {}), **chains})
         if "outer_learning_rate" in changes and outer_setting(old.config, "stride"):
             changes.setdefault("outer_stride", 0)  # As at the founding.
-        if "outer_warmup_rounds" in changes:
-            raise UserError("outer_warmup_rounds cannot be amended: it shapes the outer state.")
+        if fixed := changes.keys() & {"outer_warmup_rounds", "outer_step_ahead"}:
+            raise UserError(f"{min(fixed)} is fixed at the founding, and cannot be amended.")
+        if changes.get("outer_stride") and "outer_learning_rate" not in changes:
+            amending.require_no_rate(old.config, old.config.get("outer_learning_rate", 1))
         _check_outer(changes)
         new = merged(old.config, changes)
         if new.get("k") != old.config.get("k"):

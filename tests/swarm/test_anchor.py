@@ -408,6 +408,7 @@ def test_the_rate_is_the_library_s_and_a_sealer_s_short_round_does_not_lower_it(
         assert rate_of([float(length)], float(norm)) == stride.rate(1.0, length, norm)
     assert rate_of([1.0], norm=0.0) == rate_of([1.0], weights=[0]) == 0
     assert rate_of([0.5, 3.0], weights=[ONE // 8, ONE]) == 3
+    assert rate_of([3.0, 3.0, 0.5, 0.5, 0.5], weights=[ONE] * 2 + [ONE // 8] * 3) == 3
     assert rate_of([0.5, 1e9], weights=[ONE // 8, ONE]) == 4
 
 

@@ -313,7 +313,10 @@ def test_a_new_swarm_has_a_stride_unless_it_is_given_a_step_and_refuses_an_idle_
     assert config_of("off", stride=0) == {"outer_stride": 0}
     assert config_of("chain", outer=optax.sgd(0.5)) == config_of("own", compressor=TOP_2) == {}
     assert config_of("rate", config={"outer_learning_rate": 2}) == {"outer_learning_rate": 2}
-    config_of("dense", compressor=optax.identity())
+    with pytest.raises(UserError, match="rate of 2 would multiply the stride"):
+        swarm.amend(tmp_path / "rate", stride=1.0)
+    config_of("dense", compressor=optax.identity(), keep=0)
+    swarm.amend(tmp_path / "dense", rounds=5)
     with pytest.raises(UserError, match="keep needs top-k"):
         swarm.amend(tmp_path / "dense", keep=8)
     with pytest.raises(UserError, match="keep needs an error buffer"):

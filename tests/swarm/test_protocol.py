@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from scripts.benchmarking.made_up import Tally, key_of, write_snapshot
-from sparseloco_jax.swarm.protocol import judging, records, weighing
+from sparseloco_jax.swarm.protocol import judging, membership, records, weighing
 from sparseloco_jax.swarm.protocol.round import Round
 from sparseloco_jax.swarm.protocol.sealing import OpenRound
 from sparseloco_jax.swarm.store import snapshots
@@ -341,6 +341,9 @@ def test_without_the_founder_an_average_needs_most_sealers_and_each_recomputes_i
     signed = records.parse(world.objects["rounds/0/manifest.0"], records.Signed)
     assert {signed.signer, *dict(signed.cosigned)} == {node.key.public for node in honest}
     (first, signature), (second, _) = signed.cosigned
+    [heir] = (node.key for node in honest if node.key.public == signed.signer)
+    world.store.run(membership.offer(world.log, world.founder, heir.public))
+    world.store.run(membership.accept(world.log, heir))  # It makes no earlier signature enough.
     for cosigned in [(first, signature)] * 2, [(first, signature), (second, signature)]:
         data = replace(signed, cosigned=cosigned).data
         with pytest.raises(records.Invalid):

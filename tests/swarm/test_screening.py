@@ -10,7 +10,7 @@ from sparseloco_jax.swarm.protocol.actions import Score
 from sparseloco_jax.swarm.protocol.records import ONE, Header, Offer
 from sparseloco_jax.swarm.protocol.scores import Scores
 from sparseloco_jax.swarm.protocol.scoring import COUNTED, Scorer
-from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Measure
+from sparseloco_jax.swarm.protocol.verdicts import SCORE_STEP, Delivery, Measure, norm_of
 
 SIZE, SENT = 2**17, 4096
 
@@ -46,7 +46,7 @@ class Sealer:
 
         self.scorer, self.goal = Scorer(scores=goal is not None), goal
 
-    def judge(self, unseen=(), tokens=(), **updates):
+    def judge(self, unseen=(), tokens=(), lengths=(), **updates):
         """Peers send in the order given. Gives the reasons, and who counts."""
         store, log, verdicts, goal = self.scribe.store, self.scribe.log, {}, self.goal
         name = log.members.name
@@ -58,14 +58,16 @@ class Sealer:
         self.scorer.follow(self.round, verdicts)
         for who, values in updates.items():
             run, key, claim = log.terms.id, key_of(who), dict(tokens).get(who, 100)
-            offer = Offer(run, self.round, run, 1, key.public, run, claim, 1, 0, 0)
+            offer = Offer(
+                run, self.round, run, 1, key.public, run, claim, 1, 0, 0, (), dict(lengths).get(who)
+            )
             store.run(tickets.take(offer))
             if who not in unseen:
                 verdicts[key.public] = Delivery(Header(*offer.signed(key), ()), measured(values))
         deliveries = [verdicts[peer] for peer in sorted(verdicts)]
         steps = self.scorer.assess(log.rules(self.round), log.members, deliveries, log.terms.start)
         found = store.run(steps, {Score: gains})
-        self.round += 1
+        self.round, self.trusted = self.round + 1, name(found.trusted)
         self.last = {name(c.offer.peer): c for c in found.contributions}
         counted = sorted(name for name, c in self.last.items() if c.weight)
         return {name(peer): reason for peer, reason in found.notes}, "".join(counted)
@@ -235,3 +237,14 @@ def test_honest_scores_that_are_mostly_chance_are_seldom_held_against_a_peer(pee
     assert sum(map(len, doubted(*gains.tolist()))) / gains.size < 0.01
     gains[:, -1] -= 10
     assert sum(map(len, doubted(*gains.tolist()))) > 0.95 * len(gains)
+
+
+@pytest.mark.parametrize(("founder", "claimed", "trusted"), [(1, 0.01, "a"), (0.01, 1, "b")])
+def test_under_a_stride_the_other_of_two_wins_a_longer_step_and_no_shorter_one(
+    founder, claimed, trusted
+):
+    sealer = Sealer(goal=update(0) + update(1), config={"outer_stride": 1.5})
+    a, b = founder * update(0), 3 * update(1)
+    lengths = {"a": norm_of(measured(a).squares), "b": claimed * norm_of(measured(b / 3).squares)}
+    sealer.judge(a=a, b=b, lengths=lengths)
+    assert sealer.trusted == trusted

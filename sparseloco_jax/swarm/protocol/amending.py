@@ -11,10 +11,19 @@ from sparseloco_jax.swarm.protocol.actions import Create, Steps
 from sparseloco_jax.swarm.protocol.keys import Key
 from sparseloco_jax.swarm.protocol.log import Log
 from sparseloco_jax.swarm.protocol.records import Agreement, Amendment, Rollback, Snapshot
-from sparseloco_jax.swarm.protocol.rules import History, Period, pace_of
+from sparseloco_jax.swarm.protocol.rules import History, Period, outer_setting, pace_of
 
 Revise = Callable[[Period], Period]
 """Changes the settings, the config or, for a loop of the founder's own, the rounds."""
+
+
+def require_no_rate(config: dict[str, Any], rate: float | None) -> None:
+    """Before a stride is turned on with no word of the outer rate."""
+    if rate != 1 and not outer_setting(config, "stride"):
+        raise UserError(
+            f"The swarm's outer learning rate of {rate} would multiply the stride. Give that "
+            "too: 1 for the stride alone."
+        )
 
 
 def milestone(log: Log, round: int) -> Steps[Snapshot]:
@@ -79,7 +88,7 @@ def draft(
         raise UserError(
             f"slots cannot change from {old.settings.slots}: peers would read each other's data."
         )
-    if unread := [name for name in history.terms.unread if name in new.config]:
+    if unread := [name for name in history.terms.unread if new.config.get(name)]:
         if unread == ["outer_keep"]:
             raise UserError(
                 "keep needs top-k payloads with an error buffer, and this swarm's are not."

@@ -69,7 +69,8 @@ class Averages:
         """With the average and the rate that follow from its payloads. Thinning comes first."""
         rules, members = self._log.rules(self._round), self._log.versions[draft.members]
         if rules.keep:
-            draft = replace(draft, average=(yield from self._once(do.Thin(sum, draft.attempt))))
+            average = yield from self._once(do.Thin(sum, draft.attempt))
+            draft = replace(draft, average=average, handovers=len(self._log.founders) - 1)
             sum = yield from self.published(draft)
         draft = replace(draft, norm=(yield from self.norm(sum)))
         return replace(draft, rate=weighing.rate(rules, members, draft))
@@ -82,9 +83,9 @@ class Averages:
                 own = self._log.open(data, Manifest)[0].attempt
                 self._note((yield from judging.proposed(self._log, data, self._round, own)), data)
                 self._read.add(key)
-        now = attempt, self._log.members.version
-        found = self._proposals.values()
-        return [p for p in found if (p.manifest.attempt, p.manifest.members) == now]
+        now = attempt, self._log.members.version, len(self._log.founders) - 1
+        found = ((p, p.manifest) for p in self._proposals.values())
+        return [p for p, m in found if (m.attempt, m.members, m.handovers) == now]
 
     def _note(self, manifest: Manifest, data: bytes) -> None:
         signed = records.parse(data, Signed)

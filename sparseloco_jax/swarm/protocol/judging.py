@@ -42,10 +42,15 @@ def open_payload(log: Log, round: int, key: str, data: bytes) -> Header:
     return header
 
 
-def may_publish(log: Log, version: int, signers: Collection[str]) -> bool:
-    """Whether peers take an average on their word: a founder's, or that of most of the sealers."""
-    signed = (sealers := log.versions[version].sealers).intersection(signers)
-    return bool(signed.intersection(log.founders)) or 2 * len(signed) > len(sealers)
+def may_publish(log: Log, signers: Collection[str], manifest: Manifest | None = None) -> bool:
+    """Whether peers take an average on their word: a founder's, or that of most of the sealers.
+
+    Who those are is as the manifest names it, or else as it is now.
+    """
+    sealers = (log.versions[manifest.members] if manifest else log.members).sealers
+    founders = log.founders[: manifest.handovers + 1] if manifest else log.founders
+    signed = sealers.intersection(signers)
+    return bool(signed.intersection(founders)) or 2 * len(signed) > len(sealers)
 
 
 def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]:
@@ -59,10 +64,9 @@ def attested(log: Log, data: bytes, round: int, attempt: int) -> Steps[Manifest]
         signers = [peer for peer, mark in signed.cosigned if keys.verifies(peer, message, mark)]
         if len(signers) < len(signed.cosigned):
             raise Unreadable("bad signature", [records.manifest_key(round, attempt)])
-        evidence = log, manifest.members, [signed.signer, *signers]
-        if not may_publish(*evidence):
-            yield from log.refresh(copies=True)  # The swarm may have been handed over.
-        if not may_publish(*evidence):
+        if manifest.handovers >= len(log.founders):
+            yield from log.refresh(copies=True)
+        if not may_publish(log, [signed.signer, *signers], manifest):
             raise Invalid("its average is signed by neither the founder nor most of the sealers")
     return manifest
 

@@ -358,6 +358,8 @@ class Manifest(Record, frozen=True, tag_field="kind", tag="manifest"):
     """The contributor that the sealer goes by where two leave no median."""
     average: tuple[Hex, ...] = ()
     """With `keep`: the hash of each part of the thinned average, which is all that is applied."""
+    handovers: Count = 0
+    """With `keep`: those that its sealer knew, so that no later one can make it valid."""
     norm: Length | None = None
     """With a stride: that of the average."""
     rate: Length | None = None

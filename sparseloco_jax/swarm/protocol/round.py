@@ -431,7 +431,7 @@ class Round(Walk):
         seals = members.table[self._me or ""].seals and not self._skims
         if seals and self.rules.keep:
             for proposal in (yield from self._cosigned()):
-                if judging.may_publish(self.log, proposal.manifest.members, proposal.signatures):
+                if judging.may_publish(self.log, proposal.signatures, proposal.manifest):
                     yield from self._seal(*proposal)
                     return True
                 seals = False  # It has done its part.
@@ -471,7 +471,7 @@ class Round(Walk):
                 self.verdicts.clear()
                 self._averages = averaging.Averages(self.log, self.number)
                 return False
-        if self.rules.keep and not judging.may_publish(self.log, manifest.members, [key.public]):
+        if self.rules.keep and not judging.may_publish(self.log, [key.public], manifest):
             yield from self._averages.propose(manifest, key)
         else:
             yield from self._seal(manifest, {})

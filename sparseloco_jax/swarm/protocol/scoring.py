@@ -36,10 +36,10 @@ def _name(delivery: Delivery) -> tuple[str, str]:
     return delivery.header.offer.peer, delivery.header.offer.content
 
 
-def _stretch(rules: Rules, delivery: Delivery) -> float:
-    """With a stride, the factor that makes a payload as long as its pseudo-gradient."""
+def _shrinking(rules: Rules, delivery: Delivery) -> float:
+    """With a stride, the factor that makes a payload no longer than its pseudo-gradient."""
     length = weighing.length(rules, delivery.header.offer, delivery.measure)
-    return length / norm_of(delivery.measure.squares) if length else 1.0
+    return min(length / norm_of(delivery.measure.squares), 1) if length else 1.0
 
 
 class Scorer:
@@ -131,13 +131,17 @@ class Scorer:
         other = 1 - trusted
         clips, clips_if_not = (_weighed(rules, pair, (), n).clips for n in (trusted, other))
         if clips[other] < ONE:
-            step = _stretch(rules, pair[other]) / SCORE_STEP
-            whole, cut = yield from self._gains(
-                *((pair[other], c * step) for c in (ONE, clips[other]))
-            )
-            return other if whole > max(cut, 0) else trusted
+            steps = ONE, clips[other]
+            if rules.stride:  # It may win only a longer step, and by showing that this is better.
+                norm = norm_of(pair[other].measure.squares)
+                lengths = [weighing.length(rules, d.header.offer, d.measure) or 0 for d in pair]
+                within = min(lengths[other], rules.settings.clip * lengths[trusted])
+                steps = int(ONE * lengths[other] / norm), int(ONE * within / norm)
+            whole, cut = yield from self._gains(*((pair[other], c / SCORE_STEP) for c in steps))
+            return other if steps[0] > steps[1] and whole > max(cut, 0) else trusted
         if clips_if_not[trusted] < ONE:
-            ours, theirs = yield from self._gains((pair[trusted], ONE), (pair[other], ONE))
+            both = pair[trusted], pair[other]
+            ours, theirs = yield from self._gains(*((d, ONE * _shrinking(rules, d)) for d in both))
             return other if ours + self._scores[rules.fragment].chance < 0 < theirs else trusted
         return trusted
 
@@ -197,7 +201,7 @@ class Scorer:
         if (most := min(most, weighing.most_dropped(rules, [contributors[n] for n in used]))) > 0:
             scored, checked = self._sampled(rules, {n: peers[n] for n in used})
             # Under a stride, payloads may be far longer than any step that is taken along them.
-            step = min(weighing.usual({n: _stretch(rules, kept[n]) for n in used}, trusted), 1)
+            step = weighing.usual({n: _shrinking(rules, kept[n]) for n in used}, trusted)
             gains = yield from self._gains(*((kept[n], clips[n] * step) for n in scored))
             scores = {n: float(f"{gain:.4g}") for n, gain in zip(scored, gains, strict=True)}
             by_peer = {peers[n]: gain for n, gain in zip(scored, gains, strict=True)}

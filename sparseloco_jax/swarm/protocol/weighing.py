@@ -88,13 +88,13 @@ def typical_length(rules: Rules, members: Members, manifest: Manifest) -> float:
     """The median of three or more. Of two, either could move that, so the trusted one bounds it."""
     used = {c.offer.peer: c for c in manifest.contributions if c.weight}
     lengths, weights = [c.length or 0.0 for c in used.values()], [c.weight for c in used.values()]
+    # Rounds that were cut short must not shorten the step of the full ones.
+    full = {peer: (c.length or 0.0) * (max(weights) / c.weight) for peer, c in used.items()}
     if len(used) > 2:
-        return statistics.median(lengths)
-    trusted = used.get(manifest.trusted or "")
-    if trusted is None or not used.keys() & members.sealers:
+        return min(statistics.median(full.values()), max(lengths))
+    own = full.get(manifest.trusted or "")
+    if own is None or not used.keys() & members.sealers:
         return min(lengths, default=0.0)
-    # Its own round may have been cut short, which must not shorten the other's.
-    own = (trusted.length or 0.0) * max(weights) / trusted.weight
     if used.keys() <= members.sealers:
         return min(
             own * rules.settings.clip, math.fsum(map(operator.mul, lengths, weights)) / sum(weights)

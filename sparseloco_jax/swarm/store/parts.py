@@ -267,8 +267,9 @@ class Parts:
         """Gives the hashes of this host's parts. One is uploaded while the next is computed."""
 
         def upload(key: str, data: bytes) -> None:
-            if self.store.get(key, len(data)) != data:  # Another sealer may have been first.
-                self.store.put_back(key, data)
+            # Another sealer may have been first.
+            if self.store.get(key, len(data)) != data and not self.store.put_back(key, data):
+                raise Invalid(f"{key} holds something else")
 
         hashes, uploads = {}, []
         for n, data in self.anchor.thin(self._summands(sum), sum.exponents):

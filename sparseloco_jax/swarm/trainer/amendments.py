@@ -7,6 +7,7 @@ from typing import Any
 from sparseloco_jax import settings as config_settings
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.settings import flatten, nested
+from sparseloco_jax.swarm.protocol.amending import require_no_rate
 from sparseloco_jax.swarm.protocol.rules import Period
 from sparseloco_jax.training.config import Config
 from sparseloco_jax.training.methods import build_method, unused, with_defaults
@@ -34,8 +35,11 @@ def amended(period: Period, changes: Mapping[str, Any]) -> dict[str, Any]:
     old = with_defaults(Config.from_stored(period.config["trainer"]))
     changes = dict(changes)
     weights = None
-    if isinstance(changes.get("outer"), Mapping) and "learning_rate" in changes["outer"]:
-        changes["outer"] = {"stride": 0.0, **changes["outer"]}  # As at the founding.
+    outer = changes["outer"] if isinstance(changes.get("outer"), Mapping) else {}
+    if "learning_rate" in outer:
+        changes["outer"] = {"stride": 0.0, **outer}  # As at the founding.
+    elif outer.get("stride") and old.method == "sparseloco":
+        require_no_rate(period.config, old.outer.learning_rate)
     if isinstance(changes.get("data"), Mapping) and "weights" in changes["data"]:
         changes["data"] = dict(changes["data"])
         weights = changes["data"].pop("weights")

@@ -184,7 +184,7 @@ class Activity:
             return f"{round} cannot end, as no peer may seal. Admit one with --seals True.", []
         log, idle = self._store.log, [peer for peer in sealers if peers[peer] not in _AT_WORK]
         rules, working = log.rules(self._round), set(sealers) - set(idle)
-        if not (judging.may_publish(log, log.members.version, working) if rules.keep else working):
+        if not (judging.may_publish(log, working) if rules.keep else working):
             return f"{round} waits for {sealing.needed(rules)} seal it: {self._some(idle)}.", idle
         if len(arrived) < quorum:
             return f"{round}: {count}. Still training: {self._some(coming)}.", None
