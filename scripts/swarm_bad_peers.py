@@ -117,12 +117,16 @@ class Bad(Honest):
         return optax.tree.add_scale(self._params, -2, lie)
 
 
-def run(training: Training, folder: Path, attack: str | None, score: bool) -> tuple[float, str]:
+def run(
+    training: Training, folder: Path, attack: str | None, score: bool, stride: float
+) -> tuple[float, str]:
     """The final loss, and how often payloads were left out."""
     count, store, founder = HONEST + bool(attack), folder / "store", folder / "0.pem"
     rounds = training.config.steps // training.config.sync_every
     settings = swarm.Settings(quorum=count, grace=600, score=score)
-    swarm.create(store, training.first, key=founder, settings=settings, rounds=rounds)
+    swarm.create(
+        store, training.first, key=founder, settings=settings, rounds=rounds, stride=stride
+    )
     for n in range(1, count):
         name = "bad" if n == HONEST else f"honest-{n}"
         swarm.admit(store, swarm.keygen(folder / f"{n}.pem"), key=founder, name=name, seals=False)
@@ -143,7 +147,7 @@ def run(training: Training, folder: Path, attack: str | None, score: bool) -> tu
     return loss, f"left out: honest {out[False]} of {HONEST * rounds}{caught}"
 
 
-def main(steps: int = 600, seed: int = 0, unscored: bool = False) -> None:
+def main(steps: int = 600, seed: int = 0, unscored: bool = False, stride: float = 0) -> None:
     """--unscored also runs each attack without scoring."""
     cases = [(attack, True) for attack in (None, *ATTACKS)]
     cases += [(attack, False) for attack in ATTACKS] * unscored
@@ -156,7 +160,7 @@ def main(steps: int = 600, seed: int = 0, unscored: bool = False) -> None:
         )
         losses = []
         for n, (attack, score) in enumerate(cases):
-            loss, counts = run(training, Path(scratch, str(n)), attack, score)
+            loss, counts = run(training, Path(scratch, str(n)), attack, score, stride)
             losses.append(loss)
             name = f"{attack or 'no bad peer'}, scoring {'on' if score else 'off'}"
             print(f"{name:24} loss {loss:.4f} ({loss / losses[0] - 1:+.1%}); {counts}", flush=True)

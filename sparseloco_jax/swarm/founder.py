@@ -90,10 +90,14 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _check_outer(config: Mapping[str, Any]) -> None:
-    if (stride := config.get("outer_stride", 0)) != 0:
-        arguments.check_positive("stride", stride)
-    arguments.check_integer("keep", config.get("outer_keep", 0), 0, _CHUNK)
+def _check_ranges(config: Mapping[str, Any], k: int = 1) -> None:
+    try:
+        if (stride := config.get("outer_stride", 0)) != 0:
+            arguments.check_positive("stride", stride)
+        arguments.check_integer("keep", config.get("outer_keep", 0), 0, _CHUNK)
+        arguments.check_integer("k", k, 1, _CHUNK)
+    except ValueError as error:  # They may have come from the command line.
+        raise UserError(str(error)) from None
 
 
 def create(
@@ -134,7 +138,7 @@ def create(
     config = as_config({**(config or {}), **_given(outer_stride=stride, outer_keep=keep)})
     if compressor is None and outer is None and "outer_learning_rate" not in config:
         config.setdefault("outer_stride", rule.STRIDE)
-    _check_outer(config)
+    _check_ranges(config)
     if compressor is None and config.get("outer_stride"):
         arguments.check_integer("k", k := config.get("k", 128), 1, _CHUNK)
         decay, ahead = rule.feedback(_SYNC_EVERY, k / _CHUNK)
@@ -372,10 +376,10 @@ def revision(
             raise UserError(f"{min(fixed)} is fixed at the founding, and cannot be amended.")
         if changes.get("outer_stride") and "outer_learning_rate" not in changes:
             amending.require_no_rate(old.config, old.config.get("outer_learning_rate", 1))
-        _check_outer(changes)
+        _check_ranges(changes)
         new = merged(old.config, changes)
         if new.get("k") != old.config.get("k"):
-            arguments.check_integer("k", new["k"], 1, _CHUNK)
+            _check_ranges({}, new["k"])
         rate = new.get("outer_learning_rate")
         is_rate = isinstance(rate, int | float) and rate > 0
         if rate != old.config.get("outer_learning_rate") and not is_rate:
