@@ -286,7 +286,7 @@ def test_the_native_steps_refuse_what_they_cannot_do(changes):
 @pytest.mark.slow
 @pytest.mark.xdist_group("native")
 def test_a_native_run_ends_where_the_trainers_does(tmp_path):
-    changes = {"method": "diloco", "replicas": 2, "steps": 30, "data": {"path": tiny.TEXT}}
+    changes = {"method": "diloco", "steps": 30, "data": {"path": tiny.TEXT, "batch_size": 2}}
     changes |= {"log": {"eval_sequences": 6}, "mesh": {"cpu_devices": None}}
     config = resolved(settings.updated(SCALE, changes))
     runs = Runs(Store(tmp_path / "one.jsonl"), tmp_path)

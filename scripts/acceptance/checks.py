@@ -167,12 +167,13 @@ def speed() -> Rows:
     least = sum(layouts.least_traffic(config, engine.ways).values())
     sent = f"{sum(costs.sent.values()) / 1e9:.3g} GB sent (at least {least / 1e9:.3g})"
     operations = costs.operations / steps.useful_operations(config, devices)
+    # A TPU's products are convolutions, which are not counted.
+    work = "" if jax.default_backend() == "tpu" else f"{operations:.2f}× the useful operations, "
     estimate = sum(layouts.memory(config, MeshLayout.of(engine.mesh)))
     yield (
         f"A step of {engine.ways}, recompute {config.model.recompute}",
         "compiled",
-        f"{sent}, {operations:.2f}× the useful operations, "
-        f"{costs.memory / 1e9:.3g} GB held (estimated: {estimate / 1e9:.3g})",
+        f"{sent}, {work}{costs.memory / 1e9:.3g} GB held (estimated: {estimate / 1e9:.3g})",
     )
 
     state = jax.block_until_ready(engine.round(engine.random_state(0), tokens, 1))[0]

@@ -106,9 +106,14 @@ def _swarm_table(peer: dict[str, Any], training_seconds: float) -> Table:
     return table
 
 
-def _proposal(config: Config, hardware: plan.Hardware, layout: MeshLayout) -> dict[str, Any] | None:
-    if not (best := layouts.propose(config, layout, hardware.default_room)):
-        if not (best := layouts.propose(config, layout, 0.95 * hardware.device_gb * 2**30)):
+def _proposal(flags: _PlanFlags, config: Config, layout: MeshLayout) -> dict[str, Any] | None:
+    hardware, copies = flags.hardware, 0
+    if flags.swarm:
+        from sparseloco_jax.swarm.trainer.offload import more_copies  # It needs the swarm's extra.
+
+        copies = more_copies(config, overlap=True)
+    if not (best := layouts.propose(config, layout, hardware.default_room, copies)):
+        if not (best := layouts.propose(config, layout, 0.95 * hardware.device_gb * 2**30, copies)):
             return None
         _log.warning("On a GPU, the proposed step needs XLA_CLIENT_MEM_FRACTION=0.95.")
     names = [*(f"mesh.{name}" for name in layout.ways._fields), "inner.accumulate"]
@@ -175,7 +180,7 @@ def main(argv: list[str]) -> None:
         _log.warning("This run would not fit devices of %g GB.", hardware.device_gb)
     _warn_of_loss(config)
     peer, best = _as_swarm(flags, config, layout), _suggestion(flags, config, layout)
-    proposal = _proposal(config, hardware, layout)
+    proposal = _proposal(flags, config, layout)
     if flags.json:
         facts = {"weights": weights, "devices": devices, **layout.ways._asdict()}
         facts |= {"step_seconds": step, "trained_weights": trained, "proposal": proposal}

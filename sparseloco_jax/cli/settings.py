@@ -58,7 +58,10 @@ def split_source(argv: list[str]) -> tuple[Config, list[str]]:
         # What a file sets is the same over any defaults.
         tuned = dict(settings.flatten(base))
         sources = {name: "tuning" for name in _TUNING if not source or tuned[name] != plain[name]}
-    return dataclasses.replace(base, sources=sources | _flagged(flags)), flags
+    sources |= _flagged(flags)
+    if source in presets() and "mesh.fsdp" in sources:  # That is a whole mesh, unless it says more.
+        base = settings.updated(base, {"mesh": {"expert": 1}})
+    return dataclasses.replace(base, sources=sources), flags
 
 
 def parse_config(argv: list[str], command: str) -> Config:

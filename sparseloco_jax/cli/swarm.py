@@ -98,7 +98,7 @@ def _flags_of_join(config: Config) -> list[str]:
         if name in stored:
             is_local = name == "data.path" and not all(map(local_paths.is_url, value))
             wanted = is_local or (name in _CODE and named_code.is_name(value))
-        elif name.startswith(("log.", "checkpoint.")):
+        elif name.startswith(("log.", "checkpoint.")) or name == "mesh.expert":
             wanted = name in typed or value != defaults[name]
         else:
             wanted = name in typed and not name.startswith(("init", "replicas", "cluster."))

@@ -125,10 +125,16 @@ def batch_axes(mesh: Mesh | AbstractMesh) -> Any:
     return _entry(name for name in SEQUENCES if name in mesh.axis_names)
 
 
+def traced_axes() -> dict[str, int]:
+    """The traced mesh's. Where there is no axis "replica", "data" is a user's name for that."""
+    sizes = dict(jax.sharding.get_abstract_mesh().shape)
+    return {name: size for name, size in sizes.items() if name != DATA or "replica" in sizes}
+
+
 def automatic(*names: str) -> dict[str, int]:
     """The sizes of those of these axes that the compiler divides the traced program over."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return {n: mesh.shape[n] for n in names if n in mesh.auto_axes and mesh.shape[n] > 1}
+    auto, sizes = jax.sharding.get_abstract_mesh().auto_axes, traced_axes()
+    return {n: sizes[n] for n in names if n in auto and sizes.get(n, 1) > 1}
 
 
 def is_sharded() -> bool:
@@ -160,8 +166,7 @@ def shard_batch(x: jax.Array) -> jax.Array:
 
 def resting_spec(shape: tuple[int, ...], cut: int | None = None, of_experts: bool = False) -> P:
     """Of a built-in model's weight, in the traced program."""
-    data = jax.sharding.get_abstract_mesh().shape.get(DATA, 1)
-    ways = Ways(data, **automatic(FSDP, EXPERT, TENSOR))
+    ways = Ways(traced_axes().get(DATA, 1), **automatic(FSDP, EXPERT, TENSOR))
     return spec_of(
         *resting(lambda n, **more: split(shape, n, **more, cut=cut, of_experts=of_experts), ways)
     )

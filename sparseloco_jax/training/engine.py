@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sparseloco_jax as sl
+from sparseloco_jax.compress.payload import is_compressed
 from sparseloco_jax.models import Batch, Model
 from sparseloco_jax.models.sharding import Ways
 from sparseloco_jax.models.trainable import Trainable, on_mesh
@@ -136,10 +137,16 @@ class Engine:
             sharding = NamedSharding(mesh, aligned_spec(spec, leaf.shape, mesh, chunk_size))
             return jax.ShapeDtypeStruct(sharding.shard_shape(leaf.shape), leaf.dtype)
 
+        def from_all(leaf: Any, shard: Any, sent: Any) -> list[Any]:
+            """Devices that hold the same payload each send a share of it."""
+            return [sent] * (
+                leaf.size // max(shard.size, 1) if is_compressed(sent) else self.ways.devices
+            )
+
         pieces = jax.eval_shape(self.fragments[number].take, self.model.shapes)
         shards = jax.tree.map(shard, pieces, self.param_specs)
-        each = links.traffic(self.method, shards, self.config.replicas)
-        return links.Traffic(*(self.ways.devices * size for size in each))
+        sent = jax.tree.map(from_all, pieces, shards, self.method.payloads(shards))
+        return links.traffic(sent, self.method.keep, self.config.replicas)
 
     def on_replicas(
         self, function: Callable[..., Any], inputs: tuple[P, ...], outputs: tuple[P, ...]

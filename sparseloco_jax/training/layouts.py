@@ -61,14 +61,18 @@ def _recomputing(config: Config) -> Iterator[Config]:
         yield from (settings.updated(config, {"model": {"recompute": p}}) for p in recompute.KEPT)
 
 
+def _least(config: Config, layout: MeshLayout, copies: int) -> int:
+    more = 4 * copies * count(config.trainable.shapes) // layout.ways.devices
+    return more + least_bytes_per_device(config, layout.groups, layout.ways.devices)
+
+
 def settled(config: Config, layout: MeshLayout, room: float | None, copies: int = 0) -> Config:
     """With `auto` replaced by the policy that keeps the most in `room` bytes, if that is known.
 
     A transport may hold more `copies` of the weights than the collective does.
     """
     *quicker, smallest = _recomputing(config)
-    least = least_bytes_per_device(config, layout.groups, layout.ways.devices)
-    least += 4 * copies * count(config.trainable.shapes) // layout.ways.devices
+    least = _least(config, layout, copies)
     fitting = (one for one in quicker if room and sum(memory(one, layout, least)) <= _USABLE * room)
     return next(fitting, smallest)
 
@@ -127,11 +131,11 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def propose(config: Config, layout: MeshLayout, room: float) -> Config | None:
+def propose(config: Config, layout: MeshLayout, room: float, copies: int = 0) -> Config | None:
     """The quickest mesh, recomputation and microbatch that fit the same devices, if any does."""
     devices = layout.ways.devices
     config = settings.updated(config, {"model": {"remat": False, "recompute": "auto"}})
-    least, found = least_bytes_per_device(config, layout.groups, devices), []
+    least, found = _least(config, layout, copies), []
     for sizes in itertools.product(_divisors(devices), repeat=len(Ways._fields)):
         if (ways := Ways(*sizes)).devices != devices or unsuited(config, ways):
             continue

@@ -6,7 +6,6 @@ import jax
 
 from sparseloco_jax.compress import thinning
 from sparseloco_jax.compress.payload import is_compressed, template
-from sparseloco_jax.transforms.method import Method
 from sparseloco_jax.transforms.payloads import payload_bytes
 
 
@@ -17,15 +16,13 @@ class Traffic(NamedTuple):
     """In a ring it passes on as much, so the slower direction of its link sets the pace."""
 
 
-def traffic(method: Method, shapes: Any, replicas: int) -> Traffic:
+def traffic(sent: Any, keep: int | None, replicas: int) -> Traffic:
     """Payloads are gathered. Dense arrays, or payloads with `keep`, are summed in shares."""
-    payloads = jax.tree.leaves(method.payloads(shapes), is_leaf=is_compressed)
+    payloads = jax.tree.leaves(sent, is_leaf=is_compressed)
     own = result = payload_bytes(payloads)
-    if method.keep:
-        result = payload_bytes(
-            [template(thinning.format_of(x.format, method.keep)) for x in payloads]
-        )
+    if keep:
+        result = payload_bytes([template(thinning.format_of(x.format, keep)) for x in payloads])
     elif any(map(is_compressed, payloads)):
         return Traffic(own, (replicas - 1) * own)
-    share = result // replicas if method.keep else 0
+    share = result // replicas if keep else 0
     return Traffic(own + share, (own + result) * (replicas - 1) // replicas)

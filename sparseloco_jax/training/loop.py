@@ -58,6 +58,8 @@ def train(
     cluster.check_alike(config, corpus.fingerprint)
     # All hosts must compile one program, so they go by the smallest memory.
     room = min(hosts.from_all(device_memory(jax.devices()) or 0))
+    # The estimates have been held only against a GPU's compiler. A TPU's pads more.
+    room *= jax.default_backend() != "tpu"
 
     with contextlib.ExitStack() as stack:
         with hosts.together():

@@ -107,7 +107,8 @@ def step_seconds(config: Config, hardware: Hardware, layout: MeshLayout) -> floa
 
 def _sync(config: Config, hardware: Hardware) -> tuple[links.Traffic, float]:
     """A replica's bytes in one sync, and the seconds that its link is busy."""
-    moved = links.traffic(build_method(config), config.trainable.shapes, config.replicas)
+    method = build_method(config)
+    moved = links.traffic(method.payloads(config.trainable.shapes), method.keep, config.replicas)
     slower = min(hardware.link_mbps, hardware.up_mbps or hardware.link_mbps)
     return moved, 8 * moved.received / (slower * 1e6)
 

@@ -81,10 +81,12 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
 def copies_of(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
     """The mesh axes inside a replica along which devices hold the same payload of this leaf."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not (told.after_local_steps or told.stacked) or not set(axes) & set(mesh.manual_axes):
+    if not set(axes) & set(mesh.manual_axes):
         return set()
     if told.copies is not None:
         return set(told.copies.get(path, ()))
+    if not (told.after_local_steps or told.stacked):
+        return set()
     return {name for name, size in mesh.shape.items() if size > 1} - set(mesh.manual_axes)
 
 
@@ -138,7 +140,7 @@ def _gather(
 
 def from_each(x_N: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
     """Every replica's vector, as rows."""
-    return _gather([x_N], axes, target.open_mesh(x_N))[0]
+    return _gather([x_N], axes, None)[0]
 
 
 def _total(x: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:

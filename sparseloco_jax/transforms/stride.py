@@ -25,20 +25,20 @@ def rate(stride: Any, typical: Any, average_norm: Any) -> jax.Array:
     return lax.reduce_precision(jnp.where(wanted > 0, wanted, 0), 8, 7)
 
 
-def norm(tree: Any, axes: tuple[Any, ...] = ()) -> jax.Array:
+def norm(tree: Any, axes: tuple[Any, ...] = (), cut_as: Any = None) -> jax.Array:
     """Of a replica's whole tree, also where a `shard_map` shows each device only its part.
 
     One that does not check what varies counts a leaf that it has not cut once for each device.
     """
     inside = [name for name in jax.sharding.get_abstract_mesh().manual_axes if name not in axes]
 
-    def squares(x: jax.Array) -> jax.Array:
-        cut = tuple(name for name in inside if name in varying_axes(x) or not is_tracked(name))
+    def squares(x: jax.Array, like: jax.Array) -> jax.Array:
+        cut = tuple(name for name in inside if name in varying_axes(like) or not is_tracked(name))
         own = jnp.sum(jnp.square(x.astype(jnp.float32)))
         return lax.psum(own, cut) if cut else own
 
-    total = jnp.asarray(sum(map(squares, jax.tree.leaves(tree))), jnp.float32)
-    return jnp.sqrt(total)
+    each = jax.tree.map(squares, tree, tree if cut_as is None else cut_as)
+    return jnp.sqrt(jnp.asarray(optax.tree.sum(each), jnp.float32))
 
 
 def strided(
@@ -72,7 +72,7 @@ def strided(
         axes = replica_axes(axis_name)
         own = jnp.where(told.sends(updates), norm(updates, axes), 0)
         # Replicas may round the norm of the same average differently, so that is agreed on too.
-        lengths_Rx2 = from_each(jnp.stack([own, norm(average, axes)]), axes)
+        lengths_Rx2 = from_each(jnp.stack([own, norm(average, axes, updates)]), axes)
         typical = jnp.nanmedian(jnp.where(lengths_Rx2[:, 0] > 0, lengths_Rx2[:, 0], jnp.nan))
         factor = rate(stride, typical, lengths_Rx2[:, 1].max())
         return jax.tree.map(lambda x: x * factor.astype(x.dtype), average), state

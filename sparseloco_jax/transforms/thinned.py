@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from sparseloco_jax.compress import aggregate, choice, packing, thinning, tiling
+from sparseloco_jax.compress import aggregate, choice, packing, target, thinning, tiling
 from sparseloco_jax.compress.aggregate import Over
 from sparseloco_jax.compress.payload import Format, Payload, is_compressed
 from sparseloco_jax.compress.varying import varying_axes
@@ -117,6 +117,12 @@ def thinned_average(
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         told = context(extra_args)
         axes, send = gather.checked_axes(axis_name, params, told), told.sends(updates)
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        if axes and target.open_mesh(updates) and not set(axes) & set(manual):
+            raise ValueError(
+                "Under vmap on a mesh, a thinned average would cross the links dense. Leave out "
+                "the vmap around update, and use sl.stacked(tx, mesh, axis_name)."
+            )
         sent, state = inner.update(updates, state, params, **telling(extra_args, healthy=send))
         flat, structure = jax.tree.flatten_with_path(sent, is_compressed)
         if not errors(state) or not all(is_compressed(leaf) for _, leaf in flat):

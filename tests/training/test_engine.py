@@ -26,6 +26,7 @@ from tests.training import tiny
 pytestmark = pytest.mark.xdist_group("engine")
 
 BASE = settings.updated(load_config(tiny.SETTINGS), {"replicas": 4, "model": {"width": 128}})
+LEAVES = len(jax.tree.leaves(BASE.trainable.shapes))
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 4, 3, 4, 17), np.int32)
 """[round, replica, step, sequence, position]"""
 
@@ -95,6 +96,11 @@ def assert_moved_alike(anchor, expected, tolerance):
     assert optax.tree.norm(optax.tree.sub(anchor, expected)) < tolerance * moved
 
 
+def padding(engine, gather, counted):
+    """Devices share out the words of a leaf that is not cut, which may leave each one more."""
+    return 4 * gather.shapes[0][1] * engine.ways.devices // engine.config.replicas - counted
+
+
 @pytest.fixture(scope="module")
 def sparse_anchor():
     return with_optax(sl.sparseloco(adamw(), 3, "replica"))
@@ -119,7 +125,7 @@ def test_every_mesh_trains_as_the_transformation_and_sends_only_payloads(
     groups, fsdp = engine.mesh.devices.shape
     gather = hlo.assert_only_payloads_cross(text, groups, fsdp, scalars=6)
     assert not any("while" in c.name for c in hlo.across_replicas(text, groups, fsdp))
-    assert 4 * gather.shapes[0][1] * fsdp == engine.config.replicas * engine.exchange_bytes()
+    assert 0 <= padding(engine, gather, engine.exchange_bytes()) <= 4 * LEAVES * (fsdp - 1)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +138,10 @@ def test_step_ahead_and_fragments_train_as_the_transformation(devices, fsdp, fra
     assert_moved_alike(state.anchor, with_optax(tx), 0.05)
     crossing = [c for c in hlo.across_replicas(text, devices // fsdp, fsdp) if "gather" in c.kind]
     crossing = [c for c in crossing if not hlo.is_of_lengths(c)]
-    sent = {4 * engine.exchange_bytes(n) for n in range(fragments)}
-    assert {4 * gather.shapes[0][1] * fsdp for gather in crossing} == sent
+    crossing = sorted({gather.shapes[0]: gather for gather in crossing}.items())
+    sent = sorted({engine.exchange_bytes(n) for n in range(fragments)})
+    for (_, gather), size in zip(crossing, sent, strict=True):
+        assert 0 <= padding(engine, gather, size) <= 4 * LEAVES * (fsdp - 1)
 
 
 def test_the_end_of_a_run_syncs_every_fragment():

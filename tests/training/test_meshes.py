@@ -12,6 +12,7 @@ import pytest
 
 import sparseloco_jax as sl
 from sparseloco_jax import models, settings
+from sparseloco_jax.cli.settings import parse_config
 from sparseloco_jax.errors import UserError
 from sparseloco_jax.models import costs, recompute, sharding
 from sparseloco_jax.models.sharding import Ways
@@ -37,6 +38,14 @@ BASE = settings.updated(
 MODELS = {
     "llama": {},
     "experts": {"model": {"family": "qwen3_moe", "experts": 8, "balance": 0.5}},
+    "windows": {
+        "model": {
+            "family": "gemma3",
+            "sliding_window": 4,
+            "full_layers": [1],
+            "tie_embeddings": True,
+        }
+    },
     "recurrent": {"model": {"family": "qwen3_5", "tie_embeddings": True}},
     "adapter": {"model": {"family": "olmo3"}, "lora": {"rank": 4}},
 }
@@ -99,6 +108,7 @@ def on_one_device(name):
     [
         ("llama", {"data": 2, "fsdp": 2, "tensor": 2}, {"recompute": "ffn"}, 1),
         ("llama", {"data": 4}, {"dtype": "bfloat16"}, 2),
+        ("windows", {"fsdp": 2}, {"recompute": "cheap"}, 1),
         ("experts", {"data": 2, "fsdp": 2, "expert": 2}, {"recompute": "none"}, 1),
         ("experts", {"expert": 4, "tensor": 2}, {"recompute": "products"}, 2),
         ("recurrent", {"fsdp": 2, "tensor": 2}, {"recompute": "cheap"}, 1),
@@ -214,3 +224,32 @@ def test_a_step_in_place_is_the_plain_one_also_where_the_state_overflows(gradien
     found = jax.jit(functools.partial(step_in_place, method))(*given)
     chex.assert_trees_all_close(found, jax.jit(method.step)(*given))
     assert found[2] == (gradient < 1)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_every_device_along_tensor_holds_crosses_the_link_once():
+    changes = {"replicas": 2, "lora": {"rank": 16}, "model": {"width": 128, "ffn": 128}}
+    engine, alone = (engine_of(changes, {"mesh": {"tensor": n}}) for n in (2, 1))
+    mesh = build_mesh(engine.config, jax.devices()[:4])
+    engine = Engine(engine.config, mesh)
+    compiled = engine.lowered(batch_layout(engine.config, mesh, 1))["sync"].compile()
+    assert engine.exchange_bytes() == alone.exchange_bytes()
+    assert sl.link_bytes(compiled, mesh, "replica") < 1.2 * engine.exchange_bytes()
+
+
+def test_a_replica_axis_of_a_users_that_is_called_data_is_left_alone():
+    mesh = jax.make_mesh((2, 2), ("data", "fsdp"), (jax.sharding.AxisType.Auto,) * 2)
+    model = settings.updated(BASE, MODELS["experts"]).trainable.whole
+    step = sl.replicate(lambda p, tokens: model.loss(p, models.Batch(tokens))[0], mesh, "data")
+    params = jax.eval_shape(functools.partial(per_replica, replicas=2), model.shapes)
+    assert not re.search(r"psum\w*\[[^\]]*data", str(jax.make_jaxpr(step)(params, TOKENS)))
+    with jax.set_mesh(mesh):
+        assert sharding.automatic(*Ways._fields) == {"fsdp": 2}
+
+
+def test_a_presets_cut_of_the_experts_yields_to_a_flag_for_the_whole_replica():
+    def ways(*flags):
+        return ways_of(parse_config(["qwen3-30b-a3b", *flags], "train"), 128)
+
+    assert ways() == ways("--mesh.fsdp", "8", "--mesh.expert", "4") == Ways(fsdp=8, expert=4)
+    assert ways("--mesh.fsdp", "32") == Ways(fsdp=32)

@@ -182,10 +182,7 @@ def test_link_bytes_counts_every_trip_of_a_loop_and_only_the_axis_asked_for():
     assert [sl.link_bytes(compiled, mesh, axis) for axis in mesh.axis_names] == [5 * 400, 0]
 
 
-@pytest.mark.slow
-def test_a_thinned_average_under_vmap_over_a_sharded_axis_sends_packed_chunks():
-    mesh = mesh_of((4, 1))
-    compiled, _ = under_vmap(
-        chain(keep=128), jax.device_put(TARGETS, NamedSharding(mesh, P("replica")))
-    )
-    assert PAYLOAD < sl.link_bytes(compiled, mesh, "replica") < 1.5 * PAYLOAD
+def test_a_thinned_average_under_vmap_over_a_sharded_axis_is_refused():
+    targets = jax.device_put(TARGETS, NamedSharding(mesh_of((4, 1)), P("replica")))
+    with pytest.raises(ValueError, match=r"sl\.stacked"):
+        under_vmap(chain(keep=128), targets)

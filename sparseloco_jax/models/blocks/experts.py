@@ -31,7 +31,7 @@ class Load(NamedTuple):
 
     def of_all_data(self, tokens: jax.Array) -> "Load":
         """Where the trainer shows each place on the axis "data" only its own `tokens`."""
-        if DATA not in jax.sharding.get_abstract_mesh().manual_axes:
+        if DATA not in sharding.traced_axes().keys() & jax.sharding.get_abstract_mesh().manual_axes:
             return self
         *sums, count = jax.lax.psum([*(x * tokens for x in self), tokens], DATA)
         return Load(*(x / count.clip(1) for x in sums))
