@@ -25,10 +25,10 @@ from sparseloco_jax.compress.varying import varying_axes, varying_like
 FEW = 4
 
 
-def _groups(formats: Sequence[Format], arrays: Sequence[Any]) -> list[list[int]]:
+def _groups(formats: Sequence[Format], kinds: Sequence[Hashable]) -> list[list[int]]:
     """The numbers of the leaves in each group. None stacks much more than a third of the model."""
     alike: dict[Hashable, list[int]] = {}
-    for number, key in enumerate(zip(formats, map(varying_axes, arrays), strict=True)):
+    for number, key in enumerate(zip(formats, kinds, strict=True)):
         alike.setdefault(key, []).append(number)
     sizes = [math.prod(format.shape) for format in formats]
     groups = []
@@ -58,7 +58,7 @@ def encode_all(
     """`encode.encode_with` for each format, pseudo-gradient, error and seed."""
     results: dict[int, tuple[Payload, jax.Array]] = {}
     last = None
-    for group in _groups([leaf[0] for leaf in leaves], [leaf[1:] for leaf in leaves]):
+    for group in _groups([leaf[0] for leaf in leaves], [varying_axes(leaf[1:]) for leaf in leaves]):
         (format, *_), deltas, errors, seeds = zip(*(leaves[n] for n in group), strict=True)
         path = choice.choose(format), format
         if (ready := fences.after(last)) is not None and varying_axes(ready) <= varying_axes(
@@ -97,17 +97,19 @@ def _encode_stack(
 
 def average_all(
     payloads: Sequence[Payload],
-    gather: Callable[[list[jax.Array], list[list[int]]], list[jax.Array]],
+    routes: Sequence[Any],
+    gather: Callable[[list[jax.Array], list[Any]], list[jax.Array]],
     over: Over,
     replicas: jax.Array,
 ) -> list[jax.Array]:
     """Each leaf's average. `gather` turns vectors of words into every replica's, as rows.
 
-    It is also told which payloads each vector holds.
+    It is also told the route of each vector, which holds only payloads with equal `routes`.
     """
     for payload in payloads:
         payload.check()
-    groups = _groups([payload.format for payload in payloads], payloads)
+    kinds = list(zip(map(varying_axes, payloads), routes, strict=True))
+    groups = _groups([payload.format for payload in payloads], kinds)
     stacks = [_stack([payloads[n] for n in g]) if len(g) > 1 else payloads[g[0]] for g in groups]
     words = [
         lax.map(aggregate.to_words, stack).ravel() if len(group) > 1 else aggregate.to_words(stack)
@@ -115,7 +117,8 @@ def average_all(
     ]
     results: dict[int, jax.Array] = {}
     last = None
-    for group, stack, words_RxW in zip(groups, stacks, gather(words, groups), strict=True):
+    gathered = gather(words, [routes[group[0]] for group in groups])
+    for group, stack, words_RxW in zip(groups, stacks, gathered, strict=True):
         path = choice.choose(stack.format, len(words_RxW)), stack.format, over
         if (ready := fences.after(last)) is not None and varying_axes(ready) - varying_axes(
             words_RxW

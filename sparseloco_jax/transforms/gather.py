@@ -78,16 +78,16 @@ def _check_private(params: Any, axes: tuple[Hashable, ...]) -> None:
             )
 
 
-def copies_of(path: Any, axes: tuple[Hashable, ...], told: Context) -> set[str]:
+def copies_of(path: Any, axes: tuple[Hashable, ...], told: Context) -> tuple[str, ...]:
     """The mesh axes inside a replica along which devices hold the same payload of this leaf."""
     mesh = jax.sharding.get_abstract_mesh()
     if not set(axes) & set(mesh.manual_axes):
-        return set()
+        return ()
     if told.copies is not None:
-        return set(told.copies.get(path, ()))
+        return told.copies.get(path, ())
     if not (told.after_local_steps or told.stacked):
-        return set()
-    return {name for name, size in mesh.shape.items() if size > 1} - set(mesh.manual_axes)
+        return ()
+    return tuple(n for n, size in mesh.shape.items() if size > 1 and n not in mesh.manual_axes)
 
 
 def once(
@@ -207,12 +207,8 @@ def all_gather_average(
         ]
         copies = [copies_of(path, axes, context(extra_args)) for path in paths]
         whole = functools.partial(_gather, axes=axes, mesh=target.open_mesh(updates, params))
-
-        def gather(words: list[jax.Array], groups: list[list[int]]) -> list[jax.Array]:
-            common = [set.intersection(*(copies[n] for n in group)) for group in groups]
-            return once(words, [tuple(sorted(names)) for names in common], whole)
-
-        averages = iter(leaves.average_all(payloads, gather, over, replicas))
+        gather = functools.partial(once, gather=whole)
+        averages = iter(leaves.average_all(payloads, copies, gather, over, replicas))
 
         def average(leaf: Any) -> jax.Array:
             if is_compressed(leaf):

@@ -128,7 +128,7 @@ def thinned_average(
         if not errors(state) or not all(is_compressed(leaf) for _, leaf in flat):
             raise TypeError("sl.thinned_average needs sl.error_feedback(sl.chunked_top_k()).")
         payloads = [payload for _, payload in flat]
-        copies = [tuple(sorted(gather.copies_of(path, axes, told))) for path, _ in flat]
+        copies = [gather.copies_of(path, axes, told) for path, _ in flat]
         senders = gather.count(send, axes)
         averages = _exchange(payloads, copies, keep, axes=axes, over=over, senders=senders)
         back = jax.tree.unflatten(structure, map(thinning.dropped, payloads, averages))
