@@ -6,7 +6,7 @@ import optax
 
 import sparseloco_jax as sl
 
-REPLICAS, STEPS = 4, 450
+REPLICAS, STEPS = 4, 600
 TEACHER = jax.random.normal(jax.random.key(0), (64, 64)) / 8
 
 tx = sl.sparseloco(optax.adamw(1e-3), sync_every=15, axis_name="replica")  # Was: optax.adamw(1e-3)

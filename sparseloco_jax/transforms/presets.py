@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from sparseloco_jax.compress.aggregate import Over
@@ -65,13 +66,23 @@ def sparseloco(
         exchange = optax.chain(per_shard(exchange, param_specs, chunk_size))
     if has_stride:
         exchange = strided(exchange, stride, axis_name)
-    if outer_learning_rate is None:
+    descent = optax.sgd(1.0 if outer_learning_rate is None else outer_learning_rate)
+    if has_stride and outer_learning_rate is None:
         rounds = rule.warmup_rounds(sync_every, steps and -(-steps // sync_every))
-        outer_learning_rate = rule.warmup(max(rounds, 1)) if has_stride else 1.0
-    outer = _then(exchange, optax.sgd(outer_learning_rate))
+        descent = _scheduled(rule.warmup(max(rounds, 1)))
+    outer = _then(exchange, descent)
     if step_ahead is None:
         step_ahead = usual.step_ahead * (decay is None or decay != 0)
     return local_steps(inner, outer, sync_every, step_ahead=step_ahead, fragments=fragments)
+
+
+def _scheduled(rate: optax.Schedule) -> optax.GradientTransformation:
+    """`optax.sgd`, with a count of no name. `optax.tree.get(state, "count")` stays the user's."""
+
+    def update(updates: Any, count: Any, params: Any = None) -> tuple[Any, Any]:
+        return optax.tree.scale(-rate(count), updates), optax.safe_increment(count)
+
+    return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)
 
 
 def _then(chain: Any, last: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

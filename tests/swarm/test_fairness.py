@@ -82,7 +82,7 @@ def test_with_keep_what_is_dropped_or_clipped_is_refunded_once_across_restarts(p
     # The average has the large entries, clipped, and as many of the founder's.
     step, norm = -np.asarray(founder.anchor["w"]), np.linalg.norm
     assert [np.count_nonzero(x) for x in (step[:8], step[8:, :32], step)] == [256, 256, 512]
-    assert norm(step) == pytest.approx(2 * norm(own), rel=5e-3)
+    assert norm(step) == pytest.approx(2 * norm(own) / 4, rel=5e-3)  # It warms up.
     np.testing.assert_array_equal(founder.state.error["w"], np.where(step, 0, own))
     left = np.where(step, 1 - 2 * norm(own) / norm(large), 1) * large
     for _ in range(2):

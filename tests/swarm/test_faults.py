@@ -24,17 +24,26 @@ def swarm(url, tmp_path):
         yield running
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    """The checksums of two peers that meet no fault."""
-    folder = tmp_path_factory.mktemp("unbroken")
+def with_no_fault(folder, sealers):
     with Swarm(str(folder / "store"), folder) as swarm:
-        swarm.create("ab", ROUNDS)
+        swarm.create("ab", ROUNDS, sealers)
         return swarm.checksums(swarm.start("a"), swarm.start("b"))
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The checksums of two peers that meet no fault."""
+    return with_no_fault(tmp_path_factory.mktemp("unbroken"), "ab")
+
+
+@pytest.fixture(scope="module")
+def one_sealer(tmp_path_factory):
+    """The same where only the first may seal, and so sets the stride's length alone."""
+    return with_no_fault(tmp_path_factory.mktemp("one_sealer"), "a")
+
+
 @pytest.mark.slow
-def test_a_sealer_killed_at_each_stage_ends_on_the_bits_of_an_unbroken_run(swarm, unbroken):
+def test_a_sealer_killed_at_each_stage_ends_on_the_bits_of_an_unbroken_run(swarm, one_sealer):
     swarm.create("ab", ROUNDS, sealers="a")
     other = swarm.start("b")
     for stage in [
@@ -51,7 +60,7 @@ def test_a_sealer_killed_at_each_stage_ends_on_the_bits_of_an_unbroken_run(swarm
         # Snapshots are written in the background, which the rounds must not outrun.
         hold = {("train", "round 5."): "await never"} if "snapshots/4" in stage[1] else {}
         assert ended(swarm.start("a", {stage: "SIGKILL"} | hold)) == -signal.SIGKILL, stage
-    assert swarm.checksums(swarm.start("a"), other) == unbroken
+    assert swarm.checksums(swarm.start("a"), other) == one_sealer
 
 
 def test_all_peers_restart_with_clocks_an_hour_apart(swarm, unbroken):
@@ -185,7 +194,7 @@ def test_bad_payloads_never_harm_the_anchor(swarm, unbroken):
 
 
 @pytest.mark.slow
-def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, unbroken):
+def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, one_sealer):
     swarm.create("abc", 3, sealers="a")
     [port] = seaweed.free_ports(1)
     gates = {("train", f"round {n}."): f"await c sent {n}" for n in range(3)}
@@ -200,7 +209,7 @@ def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, 
         swarm.start("b", gates),
         swarm.start("c", marks, spoil=processes.cheat),
     ]
-    assert swarm.checksums(*peers) == unbroken[:4]
+    assert swarm.checksums(*peers) == one_sealer[:4]
     assert (swarm.folder / "a1.log").read_text() == (swarm.folder / "a.log").read_text()
     assert swarm.outcome(1) == ("ab", {("c", "invalid: a level is not finite")})
 
