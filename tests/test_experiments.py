@@ -264,7 +264,7 @@ def test_the_native_steps_are_the_trainers_in_bfloat16(optimizer):
         return max(jax.tree.leaves(gaps))
 
     moved, state, loss, grads = step(params, tx.init(params), tokens[0, 0])
-    assert native.loss(start, tokens[0, 0]) == pytest.approx(loss, abs=2e-3)
+    assert native.loss(start, tokens[0, 0]) == pytest.approx(float(loss), abs=2e-3)
     assert worst(native.gradients(0)[0], grads) < 0.02
     for batch in tokens[0, 1:]:
         moved, state, *_ = step(moved, state, batch)
