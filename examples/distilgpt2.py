@@ -83,7 +83,7 @@ def main() -> tuple[float, float]:
     rows = np.random.default_rng(0).permutation(rows)
     held_out, batches = rows[:8], rows[8 : 8 + ROUNDS * SYNC_EVERY * REPLICAS]
 
-    tx = sl.sparseloco(optax.adamw(2e-4), sync_every=SYNC_EVERY, axis_name="replica")
+    tx = sl.sparseloco(optax.adamw(2e-4), SYNC_EVERY, "replica", steps=ROUNDS * SYNC_EVERY)
 
     @partial(jax.jit, donate_argnums=(0, 1))
     @partial(jax.vmap, in_axes=(0, 0, None, 0), axis_name="replica")

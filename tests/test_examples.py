@@ -40,7 +40,8 @@ def test_five_lines_turn_a_jit_loop_from_dense_gradients_to_payloads(tmp_path):
         return sl.link_bytes(example["compiled"], example["mesh"], "data", sync=sync)
 
     assert sent(before, sync=False) >= 4 * 128 * 64
-    assert sent(after, sync=True) == pytest.approx(2 * 4 * 37, rel=0.05)
+    # From each of two devices, a chunk and the stride's two lengths.
+    assert sent(after, sync=True) == pytest.approx(2 * 4 * (37 + 2), rel=0.05)
     assert sent(after, sync=False) == 0
 
 

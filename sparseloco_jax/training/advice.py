@@ -13,7 +13,7 @@ from sparseloco_jax.transforms import rule
 FEWEST_ROUNDS = 15
 _SENDS_PER_WEIGHT = 3.75
 
-# Each in the order of the loss that it costs. docs/results.md has the measurements.
+# In order of preference. docs/results.md has what longer rounds and `keep` cost.
 _ROUND_LENGTHS = (15, 30, 50, 100, 250)
 _KEPT_OF_4096 = ((128, 0), (64, 0), (128, 512), (64, 256))
 _OVERLAPPED_FRAGMENTS = (8, 4, 2, 1)
