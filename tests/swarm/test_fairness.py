@@ -74,7 +74,7 @@ def test_what_is_clipped_is_sent_later_even_across_a_restart(pair, sharded):
 
 def test_with_keep_what_is_dropped_or_clipped_is_refunded_once_across_restarts(pair, tmp_path):
     found, join = pair
-    found(keep=512, stride=2.0)
+    found(keep=512, stride=2.0, config={"outer_warmup_rounds": 0})
     founder, other, own = join(0), join(1), np.sign(in_rows(0, 0))
     large = np.sign(in_rows(8, 1)) * np.repeat([8, 1 / 8], 32)
     sent, _ = send(founder, own), send(other, large)
@@ -82,7 +82,7 @@ def test_with_keep_what_is_dropped_or_clipped_is_refunded_once_across_restarts(p
     # The average has the large entries, clipped, and as many of the founder's.
     step, norm = -np.asarray(founder.anchor["w"]), np.linalg.norm
     assert [np.count_nonzero(x) for x in (step[:8], step[8:, :32], step)] == [256, 256, 512]
-    assert norm(step) == pytest.approx(2 * norm(own) / 4, rel=5e-3)  # It warms up.
+    assert norm(step) == pytest.approx(2 * norm(own), rel=5e-3)
     np.testing.assert_array_equal(founder.state.error["w"], np.where(step, 0, own))
     left = np.where(step, 1 - 2 * norm(own) / norm(large), 1) * large
     for _ in range(2):
