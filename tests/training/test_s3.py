@@ -80,7 +80,8 @@ def test_a_run_resumes_past_damage_and_leaves_its_neighbours(root, tmp_path, cap
     assert names == {"4", "6", "8", "99", "damaged", "older", "tokens"}
 
     cli.main(["eval", str(out)])
-    assert f"{before[-1]['val_loss']:.2f}"[:-1] in capsys.readouterr().out
+    loss = float(capsys.readouterr().out.split("Loss: ")[1].split()[0])  # On more of the text.
+    assert loss == pytest.approx(before[-1]["val_loss"], abs=0.1)
     copy(root / "8", tmp_path / "disk/8")
     tiny.train(out, "--replicas", 8, "--checkpoint.directory", tmp_path / "disk", "--steps", 26)
     assert "from step 23" in capsys.readouterr().err

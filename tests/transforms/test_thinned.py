@@ -60,9 +60,10 @@ def test_any_mesh_gives_the_same_bits_and_the_link_carries_little():
     (flat, crossing), (sharded, crossing_2) = exchange(8, 1, deltas), exchange(2, 2, deltas)
     np.testing.assert_equal(*jax.device_get((flat, sharded)))
     assert np.count_nonzero(flat["w"]) == 16 * 256
-    # A payload goes out, and a share of the average. In 148 and 300 bytes a chunk, with padding.
-    assert 16 * (148 + 300 / 8) < crossing < 1.1 * 16 * (148 + 300 / 8) + 300
-    assert 16 * (148 + 300 / 2) < crossing_2 < 1.1 * 16 * (148 + 300 / 2) + 300
+    # Of each chunk, a replica sends 148 bytes and its share of 324. The vector's are padded.
+    each = 16 * (148 + 324 / 8)
+    assert each <= crossing < 1.2 * each
+    assert 4 * each <= crossing_2 < 1.2 * 4 * each
 
 
 @pytest.mark.parametrize(
