@@ -98,7 +98,8 @@ def assert_only_payloads_cross(trainer, weights):
     payload = sl.payload_bytes(jax.eval_shape(lambda w: coded.update(w, coded.init(w))[0], weights))
     between = sl.link_bytes(compiled, MESH, "replica", sync=False)
     assert between <= 64
-    assert sl.link_bytes(compiled, MESH, "replica") - between == pytest.approx(payload, rel=0.05)
+    expected = payload + 8 * MESH.size // MESH.shape["replica"]  # And each device's two lengths.
+    assert sl.link_bytes(compiled, MESH, "replica") - between == pytest.approx(expected, rel=0.05)
 
 
 def test_full_tuning_is_sparseloco_on_each_replicas_half_of_the_batch(base):

@@ -193,14 +193,14 @@ class Swarm(contextlib.AbstractContextManager):
     def __init__(self, url, folder):
         self.url, self.folder, self._processes = url, folder, []
 
-    def create(self, names, rounds, sealers=None, sharded=True, keep=None, **settings):
+    def create(self, names, rounds, sealers=None, sharded=True, keep=None, config=None, **settings):
         founder = self.folder / f"{names[0]}.pem"
         settings = swarm.Settings(
             **{"grace": 0.3, "snapshot_every": 2, "milestone_every": 0} | settings
         )
         with mock.patch.object(cells, "SMALL", SMALL):
             terms = {"rounds": rounds, "settings": settings, "sharded": sharded, "keep": keep}
-            swarm.create(self.url, START, key=founder, **terms)
+            swarm.create(self.url, START, key=founder, config=config, **terms)
         for name in names:
             public = swarm.keygen(self.folder / f"{name}.pem")
             swarm.admit(self.url, public, key=founder, name=name, seals=name in (sealers or names))

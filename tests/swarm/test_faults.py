@@ -195,7 +195,7 @@ def test_bad_payloads_never_harm_the_anchor(swarm, unbroken):
 
 @pytest.mark.slow
 def test_the_hosts_of_one_peer_agree_when_one_of_them_meets_bad_payloads(swarm, one_sealer):
-    swarm.create("abc", 3, sealers="a")
+    swarm.create("abc", 3, sealers="a", config={"outer_warmup_rounds": ROUNDS // 3})
     [port] = seaweed.free_ports(1)
     gates = {("train", f"round {n}."): f"await c sent {n}" for n in range(3)}
     garbled = {
