@@ -195,8 +195,8 @@ def main(argv: list[str]) -> None:
     size = f"{weights:,} weights" + (f" ({trained:,} are trained)" if trained != weights else "")
     print(f"{size}, {config.replicas} replicas, {devices} devices ({layout.ways})")
     print(f"A round is {config.sync_every} steps of {_duration(step)}, {speed}.")
-    down = hardware.link_mbps
-    print(f"Links carry {down:,g} Mbit/s down and {hardware.up_mbps or down:,g} up.")
+    down, up = hardware.mbps
+    print(f"Links carry {down:,g} Mbit/s down and {up:,g} up.")
     Console(highlight=False).print(_table(estimates, config.steps * step))
     if peer:
         Console(highlight=False).print(_swarm_table(peer, config.sync_every * step))

@@ -37,6 +37,11 @@ class Hardware:
         settings.check(self)
 
     @property
+    def mbps(self) -> tuple[float, float]:
+        """Down, and up."""
+        return self.link_mbps, self.up_mbps or self.link_mbps
+
+    @property
     def default_room(self) -> float:
         """The bytes that JAX takes of a GPU: three quarters, of what are really GiB."""
         return 0.75 * self.device_gb * 2**30
@@ -109,8 +114,7 @@ def _sync(config: Config, hardware: Hardware) -> tuple[links.Traffic, float]:
     """A replica's bytes in one sync, and the seconds that its link is busy."""
     method = build_method(config)
     moved = links.traffic(method.payloads(config.trainable.shapes), method.keep, config.replicas)
-    slower = min(hardware.link_mbps, hardware.up_mbps or hardware.link_mbps)
-    return moved, 8 * moved.received / (slower * 1e6)
+    return moved, 8 * moved.received / (min(hardware.mbps) * 1e6)
 
 
 def _as_method(config: Config, method: str) -> Config:

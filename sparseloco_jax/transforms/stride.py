@@ -25,7 +25,7 @@ def rate(stride: Any, typical: Any, average_norm: Any) -> jax.Array:
     return lax.reduce_precision(jnp.where(wanted > 0, wanted, 0), 8, 7)
 
 
-def norm(tree: Any, axes: tuple[Any, ...] = (), cut_as: Any = None) -> jax.Array:
+def _norm(tree: Any, cut_as: Any, axes: tuple[Any, ...]) -> jax.Array:
     """Of a replica's whole tree, also where a `shard_map` shows each device only its part.
 
     One that does not check what varies counts a leaf that it has not cut once for each device.
@@ -37,7 +37,7 @@ def norm(tree: Any, axes: tuple[Any, ...] = (), cut_as: Any = None) -> jax.Array
         own = jnp.sum(jnp.square(x.astype(jnp.float32)))
         return lax.psum(own, cut) if cut else own
 
-    each = jax.tree.map(squares, tree, tree if cut_as is None else cut_as)
+    each = jax.tree.map(squares, tree, cut_as)
     return jnp.sqrt(jnp.asarray(optax.tree.sum(each), jnp.float32))
 
 
@@ -70,9 +70,9 @@ def strided(
         average, state = inner.update(updates, state, params, **extra_args)
         arguments.check_dense(average, "sl.strided", "End its chain with sl.all_gather_average.")
         axes = replica_axes(axis_name)
-        own = jnp.where(told.sends(updates), norm(updates, axes), 0)
+        own = jnp.where(told.sends(updates), _norm(updates, updates, axes), 0)
         # Replicas may round the norm of the same average differently, so that is agreed on too.
-        lengths_Rx2 = from_each(jnp.stack([own, norm(average, axes, updates)]), axes)
+        lengths_Rx2 = from_each(jnp.stack([own, _norm(average, updates, axes)]), axes)
         typical = jnp.nanmedian(jnp.where(lengths_Rx2[:, 0] > 0, lengths_Rx2[:, 0], jnp.nan))
         factor = rate(stride, typical, lengths_Rx2[:, 1].max())
         return jax.tree.map(lambda x: x * factor.astype(x.dtype), average), state

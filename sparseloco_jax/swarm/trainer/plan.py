@@ -147,7 +147,7 @@ def of_run(config: Config, hardware: Hardware, layout: MeshLayout, peer: PeerRes
         anchor,
         Settings(),
         config.replicas,
-        (hardware.link_mbps, hardware.up_mbps or hardware.link_mbps),
+        hardware.mbps,
         dataclasses.replace(peer, hosts=hosts),
         config.sync_every * step_seconds(config, hardware, layout),
         private_copies=count(saved) / count(shapes) + (config.fragments > 1),
